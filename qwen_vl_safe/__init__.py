@@ -1,0 +1,119 @@
+"""Loads images and video for vision-language models, as a drop-in for ``qwen_vl_utils``.
+
+The names in ``__all__``, and upstream's names in ``vision_process``, are the public interface.
+Names load on first use, so that child processes and the command line need not import torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qwen_vl_safe.errors import (
+    BackendUnavailableError,
+    DecodeError,
+    DownloadError,
+    EmptyVideoError,
+    InvalidElementError,
+    LimitError,
+    MediaError,
+    MediaNotFoundError,
+    MediaTimeoutError,
+    RequestError,
+    TooManyFailuresError,
+    VisionError,
+)
+from qwen_vl_safe.options import Options
+from qwen_vl_safe.repairs import Repair
+
+if TYPE_CHECKING:
+    from qwen_vl_safe.adoption import install
+    from qwen_vl_safe.check.findings import Finding
+    from qwen_vl_safe.check.scan import check_dataset
+    from qwen_vl_safe.training.frames import Frames, fetch_frames
+    from qwen_vl_safe.training.processor_inputs import prepare_inputs
+    from qwen_vl_safe.training.skipping import SafeDataset, safe_map
+    from qwen_vl_safe.training.vision_inputs import VisionInputs, count_vision_tokens, load_vision
+    from qwen_vl_safe.vision_process import (
+        extract_vision_info,
+        fetch_image,
+        fetch_video,
+        process_vision_info,
+        smart_resize,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "DecodeError",
+    "DownloadError",
+    "EmptyVideoError",
+    "Finding",
+    "Frames",
+    "InvalidElementError",
+    "LimitError",
+    "MediaError",
+    "MediaNotFoundError",
+    "MediaTimeoutError",
+    "Options",
+    "Repair",
+    "RequestError",
+    "SafeDataset",
+    "TooManyFailuresError",
+    "VisionError",
+    "VisionInputs",
+    "check_dataset",
+    "count_vision_tokens",
+    "extract_vision_info",
+    "fetch_frames",
+    "fetch_image",
+    "fetch_video",
+    "install",
+    "load_vision",
+    "prepare_inputs",
+    "process_vision_info",
+    "safe_map",
+    "smart_resize",
+]
+
+_HOMES = {
+    "install": "adoption",
+    "Finding": "check.findings",
+    "check_dataset": "check.scan",
+    "Frames": "training.frames",
+    "fetch_frames": "training.frames",
+    "prepare_inputs": "training.processor_inputs",
+    "SafeDataset": "training.skipping",
+    "safe_map": "training.skipping",
+    "VisionInputs": "training.vision_inputs",
+    "count_vision_tokens": "training.vision_inputs",
+    "load_vision": "training.vision_inputs",
+}
+_UPSTREAM_HELPERS = (
+    "calculate_video_frame_range",
+    "ceil_by_factor",
+    "floor_by_factor",
+    "get_video_reader_backend",
+    "is_decord_available",
+    "is_torchcodec_available",
+    "round_by_factor",
+    "smart_nframes",
+    "to_rgb",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in (*__all__, *_UPSTREAM_HELPERS, "vision_process") or name.isupper():
+        module = importlib.import_module(f"{__name__}.vision_process")
+        if name == "vision_process":
+            return module
+        # As upstream's do, these stay the originals when vision_process is patched.
+        return module._OURS.get(name) or getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

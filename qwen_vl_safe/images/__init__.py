@@ -1,0 +1,1 @@
+"""Still images: decode, salvage, orient, convert to RGB and resize."""

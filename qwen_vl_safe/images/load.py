@@ -1,0 +1,48 @@
+"""An image part, loaded at the size that the model needs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from qwen_vl_safe import geometry, resampling
+from qwen_vl_safe.elements import Request
+from qwen_vl_safe.geometry import Element, Size
+from qwen_vl_safe.images.decode import Picture, decode_image, drop_orientation, image_header_size
+from qwen_vl_safe.job import Job
+from qwen_vl_safe.limits import check_output
+from qwen_vl_safe.repairs import Repair
+from qwen_vl_safe.sources.resolve import describe
+
+
+def load_image(request: Request, job: Job) -> tuple[Image.Image, list[Repair]]:
+    picture = decode_image(request.source, job, lambda size: image_target(request.element, size, job))
+    if job.options.resize == "fast":
+        image = Image.fromarray(resampling.resize_8bit(np.array(picture.image), picture.target))
+    else:
+        image = resize_exactly(picture)
+        drop_orientation(image)
+    return image, truncation(picture, request.source)
+
+
+def measure_image(request: Request, job: Job) -> Size:
+    return image_target(request.element, image_header_size(request.source, job), job)
+
+
+def image_target(element: Element, source: Size, job: Job) -> Size:
+    size = geometry.image_size(job.rules, element, source, job.factor)
+    check_output(1, size, 1, job.options)
+    return size
+
+
+def resize_exactly(picture: Picture) -> Image.Image:
+    size = (picture.target.width, picture.target.height)
+    return picture.image.resize(size, Image.Resampling.BICUBIC)
+
+
+def truncation(picture: Picture, source: Any) -> list[Repair]:
+    if picture.salvage is None:
+        return []
+    return [Repair("truncated", describe(source), picture.damage, picture.salvage.lost)]

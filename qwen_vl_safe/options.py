@@ -1,0 +1,145 @@
+"""The options of a call, and how the environment fills those left unset."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from qwen_vl_safe.errors import RequestError
+
+BACKEND_NAMES = ("pyav", "torchcodec", "decord", "torchvision")
+_CHOICES = {
+    "on_unreadable": ("raise", "placeholder", "drop"),
+    "resize": ("exact", "fast"),
+    "dtype": ("float32", "uint8"),
+    "frame_list_sizes": ("pypi", "github"),
+}
+_LIMITS = ("max_download_bytes", "max_source_pixels", "max_list_frames", "max_output_bytes")
+_FLAG_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+class DefaultBackends(tuple[str, ...]):
+    """Marks an order that nobody chose, which FORCE_QWENVL_VIDEO_READER may therefore change."""
+
+    __slots__ = ()
+
+
+def _flag(text: str) -> bool:
+    return _FLAG_WORDS[text.lower()]
+
+
+def _whole(text: str) -> int:
+    return int(float(text))
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _folders(text: str) -> tuple[str, ...]:
+    return _names(text.replace(os.pathsep, ","))
+
+
+def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[[], Any]:
+    variable = f"QWEN_VL_SAFE_{name.upper()}"
+
+    def read() -> Any:
+        text = os.environ.get(variable, "").strip()
+        try:
+            return parse(text) if text else default
+        except (ValueError, KeyError, OverflowError) as error:
+            expected = "true or false" if parse is _flag else "a number"
+            raise RequestError(f"{variable} must be {expected}, not {text!r}") from error
+
+    return read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How media is loaded. A field left unset comes from ``QWEN_VL_SAFE_<FIELD>``."""
+
+    max_damage: float = field(default_factory=_from_env("max_damage", 0.75, float))
+    on_unreadable: Literal["raise", "placeholder", "drop"] = field(
+        default_factory=_from_env("on_unreadable", "raise", str)
+    )
+    backends: tuple[str, ...] = field(
+        default_factory=_from_env("backends", DefaultBackends(BACKEND_NAMES), _names)
+    )
+    isolate: bool = field(default_factory=_from_env("isolate", False, _flag))
+    threads: int | None = field(default_factory=_from_env("threads", None, _whole))
+    timeout_s: float = field(default_factory=_from_env("timeout_s", 300.0, float))
+    resize: Literal["exact", "fast"] = field(default_factory=_from_env("resize", "exact", str))
+    dtype: Literal["float32", "uint8"] = field(default_factory=_from_env("dtype", "float32", str))
+    frame_tolerance_s: float = field(default_factory=_from_env("frame_tolerance_s", 0.0, float))
+    exif_orientation: bool = field(default_factory=_from_env("exif_orientation", True, _flag))
+    frame_list_sizes: Literal["pypi", "github"] = field(
+        default_factory=_from_env("frame_list_sizes", "pypi", str)
+    )
+    max_download_bytes: int = field(
+        default_factory=_from_env("max_download_bytes", 4 << 30, _whole)
+    )
+    max_source_pixels: int = field(
+        default_factory=_from_env("max_source_pixels", 178_956_970, _whole)
+    )
+    max_list_frames: int = field(default_factory=_from_env("max_list_frames", 10_000, _whole))
+    max_output_bytes: int = field(default_factory=_from_env("max_output_bytes", 8 << 30, _whole))
+    allowed_hosts: tuple[str, ...] | None = field(
+        default_factory=_from_env("allowed_hosts", None, _names)
+    )
+    allowed_folders: tuple[str, ...] | None = field(
+        default_factory=_from_env("allowed_folders", None, _folders)
+    )
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            self._require(name, getattr(self, name) in choices, f"one of {choices}")
+        for name in ("isolate", "exif_orientation"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name in _LIMITS:
+            self._require(name, _number(getattr(self, name)) >= 1, "a number, at least 1")
+        self._require("max_damage", 0 <= _number(self.max_damage) <= 1, "a number from 0 to 1")
+        self._require("timeout_s", _number(self.timeout_s) > 0, "a number above 0")
+        self._require(
+            "frame_tolerance_s", _number(self.frame_tolerance_s) >= 0, "a number, at least 0"
+        )
+        self._require(
+            "threads",
+            self.threads is None or isinstance(self.threads, Integral),
+            "a whole number or None",
+        )
+        for name in ("backends", "allowed_hosts", "allowed_folders"):
+            self._freeze(name)
+        self._require(
+            "backends",
+            bool(self.backends) and set(self.backends) <= set(BACKEND_NAMES),
+            f"one or more of {BACKEND_NAMES}",
+        )
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise RequestError(
+                f"option {name} (QWEN_VL_SAFE_{name.upper()}) must be {expected}, "
+                f"not {getattr(self, name)!r}"
+            )
+
+    def _freeze(self, name: str) -> None:
+        """Store one name, or any collection of them, as a tuple of strings."""
+        value = getattr(self, name)
+        if value is None or isinstance(value, DefaultBackends):
+            return
+        one_name = isinstance(value, (str, os.PathLike)) or not isinstance(value, Iterable)
+        items = [value] if one_name else list(value)
+        self._require(name, all(isinstance(i, (str, os.PathLike)) for i in items), "strings")
+        object.__setattr__(self, name, tuple(dict.fromkeys(map(os.fspath, items))))
+
+
+def _number(value: object) -> float:
+    """NaN, which fails every comparison, for anything that is not a number."""
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan

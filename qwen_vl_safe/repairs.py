@@ -1,0 +1,28 @@
+"""The record of a repair, and the rule for how much may be repaired."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qwen_vl_safe.errors import DecodeError
+
+RepairKind = Literal[
+    "truncated", "frames_replaced", "frames_repeated", "backend_fallback", "placeholder", "dropped"
+]
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Something done to an item so that it could be used. ``lost`` is a share, 0 to 1."""
+
+    kind: RepairKind
+    source: str
+    detail: str
+    lost: float = 0.0
+
+
+def refuse_past(max_damage: float, lost: float, what: str) -> None:
+    """Refuse damage that was found, if it is too much. At 0 even harmless damage is."""
+    if lost > max_damage or lost >= 1 or max_damage == 0:
+        raise DecodeError(f"{what}; {lost:.0%} is lost and max_damage is {max_damage:g}")

@@ -1,0 +1,1 @@
+"""From whatever names or holds media to bytes that can be opened."""

@@ -1,0 +1,1 @@
+"""Videos: timeline, sampling, concealment, frame lists and the fallback chain."""

@@ -1,0 +1,1 @@
+"""The decoders. A backend only opens a video and yields frames; see ``protocol``."""

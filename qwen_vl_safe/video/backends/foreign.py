@@ -1,0 +1,127 @@
+"""What the torchcodec, decord and torchvision backends share.
+
+These libraries miscount, land on wrong frames after a seek, and overlook damage. So they only
+supply pixels, in order. Which frames exist, when they are shown and which way is up comes from
+PyAV's packet list wherever PyAV can open the file, and from a counting pass where it cannot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+
+from qwen_vl_safe.errors import BackendUnavailableError, VisionError, summary_of
+from qwen_vl_safe.geometry import Size
+from qwen_vl_safe.limits import check_source_size
+from qwen_vl_safe.orientation import UPRIGHT, Pixels
+from qwen_vl_safe.sources import identify
+from qwen_vl_safe.sources.blob import Blob
+from qwen_vl_safe.video.backends import registry
+from qwen_vl_safe.video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
+from qwen_vl_safe.video.timeline import in_order_timeline
+
+
+class Library(Protocol):
+    @property
+    def rotates(self) -> bool:
+        """Whether its frames come with the display matrix's rotation applied."""
+
+    def nominal_fps(self) -> float: ...
+
+    def frames(self) -> Iterator[Callable[[], Pixels]]:
+        """Every frame in order. Pixels are asked for only if wanted."""
+
+    def seek(self, index: int, seconds: float) -> Pixels | None:
+        """The frame, if the library can jump to it and show that it got there."""
+
+
+def descriptor_path(blob: Blob) -> str:
+    """A plain name for the open file, for a library that takes only paths."""
+    blob.file.seek(0)  # on macOS, opening this name shares the position
+    return f"/dev/fd/{blob.descriptor()}"
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        yield
+    except (VisionError, CannotReadError):
+        raise
+    except Exception as error:  # none of these libraries has a dependable error type
+        raise CannotReadError(summary_of(error)) from error
+
+
+def _survey(blob: Blob, settings: ReadSettings) -> Survey | None:
+    if settings.pyav_crashed:
+        return None
+    try:
+        survey: Survey = registry.module_of("pyav").survey(blob, settings)
+    except (CannotReadError, BackendUnavailableError):  # then the library is on its own
+        return None
+    return survey
+
+
+class ForeignReader:
+    def __init__(
+        self, blob: Blob, settings: ReadSettings, open_library: Callable[[Survey | None], Library]
+    ) -> None:
+        # These libraries cannot be told to open no other file, so they get known containers only.
+        if not identify.is_video_container(blob.read(0, 256)):
+            raise CannotReadError("it is not a known video container")
+        self._settings, self._survey = settings, _survey(blob, settings)
+        self._turn = UPRIGHT
+        if survey := self._survey:
+            if survey.timeline.truncated or survey.timeline.lost.any():
+                raise CannotReadError("the file is damaged, and only pyav can tell which frames are")
+            self.timeline, self.size = survey.timeline, survey.orientation.size(survey.stored_size)
+        with _translating():
+            self._library = open_library(survey)
+            if survey is None:
+                self._count()
+            elif not self._library.rotates:
+                self._turn = survey.orientation
+            elif survey.orientation.mirrors:
+                raise CannotReadError("it does not apply a mirrored display matrix")
+
+    def _count(self) -> None:
+        count = 0
+        for count, pixels in enumerate(self._library.frames(), 1):
+            self._settings.deadline.check("counting frames")
+            if count == 1:
+                self.size = Size(*pixels().shape[:2])
+                check_source_size(self.size, self._settings.options)
+        fps = self._library.nominal_fps()
+        if not count or not 0 < fps < np.inf:
+            raise CannotReadError("it finds no frames, or no frame rate")
+        self.timeline = in_order_timeline(np.arange(count) / fps, count / fps)
+
+    def settle(self) -> None:
+        """The count was made final on opening."""
+
+    def read(self, indices: Sequence[int], deliver: Deliver) -> None:
+        for index, pixels in self._frames(list(indices)):
+            deliver(index, self._turn.apply(pixels))
+
+    def _frames(self, waiting: list[int]) -> Iterator[tuple[int, Pixels]]:
+        with _translating():
+            while waiting and self._survey and self._survey.seeks_reliably:
+                self._settings.deadline.check("reading the video")
+                pixels = self._library.seek(waiting[0], float(self.timeline.seconds[waiting[0]]))
+                if pixels is None:
+                    break
+                yield waiting.pop(0), pixels
+            frames = enumerate(self._library.frames()) if waiting else iter(())
+            for index, lazy_pixels in frames:
+                self._settings.deadline.check("reading the video")
+                if index == waiting[0]:
+                    yield waiting.pop(0), lazy_pixels()
+                if not waiting:
+                    return
+        if waiting:
+            raise CannotReadError(f"it stops before frame {waiting[0]} of {len(self.timeline)}")
+
+    def close(self) -> None:
+        del self._library

@@ -1,0 +1,1 @@
+"""The main backend: lists packets without decoding, then decodes only what the sample needs."""

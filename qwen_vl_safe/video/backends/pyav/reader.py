@@ -1,0 +1,187 @@
+"""Reads in the cheapest way that proves right for the file.
+
+1. Quick: seek, skip what nothing refers to, use threads. Any surprise voids the run.
+2. Careful: that run again, whole and on one thread, to tell damage from a misleading container.
+3. Counting: from the first packet, if the container's timestamps turn out to prove nothing.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import av
+import numpy as np
+
+from qwen_vl_safe.geometry import Size
+from qwen_vl_safe.orientation import UPRIGHT
+from qwen_vl_safe.sources.blob import Blob
+from qwen_vl_safe.threads import Crew
+from qwen_vl_safe.video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
+from qwen_vl_safe.video.backends.pyav.counting import Counter
+from qwen_vl_safe.video.backends.pyav.layout import Layout, Run, lay_out
+from qwen_vl_safe.video.backends.pyav.media import Converter, Media, translating
+from qwen_vl_safe.video.backends.pyav.scan import list_packets
+from qwen_vl_safe.video.backends.pyav.sparse import OnFrame, Outcome, decode_run
+from qwen_vl_safe.video.timeline import Timeline
+
+
+def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
+    return PyAVReader(blob, settings)
+
+
+def survey(blob: Blob, settings: ReadSettings) -> Survey:
+    with closing(PyAVReader(blob, settings)) as reader:
+        reader.settle()
+        if reader.converter.orientation is None and not reader.timeline.lost[0]:
+            reader.read([0], lambda *_: None)
+        layout, table = reader.layout, reader.layout.table
+        packets = np.arange(len(table))
+        closed_groups = np.array_equal(layout.entry(packets), np.maximum.accumulate(packets * table.key))
+        # An MP4 without a list of keyframes calls every frame one.
+        honest_keys = not table.key.all() or reader.codec in ("mjpeg", "prores", "png")
+        return Survey(
+            reader.timeline,
+            reader.stored_size,
+            reader.converter.orientation or UPRIGHT,
+            reader.stream_index,
+            reader.is_first_video_stream,
+            ordered_by_timestamps=layout.seekable,
+            seeks_reliably=reader.format in ("mov", "matroska")
+            and layout.seekable
+            and closed_groups
+            and honest_keys
+            and not table.hidden.any(),
+        )
+
+
+class PyAVReader:
+    def __init__(self, blob: Blob, settings: ReadSettings) -> None:
+        self._blob, self._settings = blob, settings
+        self.converter = Converter()
+        with translating():
+            media = Media(blob, settings)
+            try:
+                self.layout: Layout = lay_out(list_packets(media))
+            except BaseException:
+                media.close()
+                raise
+        self.format, self.codec = media.format, media.codec
+        self.stored_size = media.size
+        self.stream_index = media.stream.index
+        self.is_first_video_stream = media.stream is media.container.streams.video[0]
+        self._unused_media = [media]
+        self._counted: Timeline | None = None
+        self._decoded_any = False
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.layout.timeline if self._counted is None else self._counted
+
+    @property
+    def size(self) -> Size:
+        orientation = self.converter.orientation
+        return orientation.size(self.stored_size) if orientation else self.stored_size
+
+    def settle(self) -> None:
+        if not self.layout.seekable and self._counted is None:
+            self.read([], lambda *_: None)
+
+    def read(self, indices: Sequence[int], deliver: Deliver) -> None:
+        def on_frame(index: int, frame: av.VideoFrame) -> None:
+            self._decoded_any = True
+            deliver(index, self.converter.pixels(frame))
+
+        with translating():
+            if self.layout.seekable:
+                for run in self._read_quickly(self.layout.runs(indices), on_frame):
+                    if not self._read_carefully(run, on_frame):
+                        self.read([i for i in indices if not self.timeline.lost[i]], deliver)
+                        break
+            else:
+                self._count(indices, on_frame)
+        if indices and not self._decoded_any and self.timeline.lost.all():
+            raise CannotReadError(f"its {self.codec} decoder fails on every frame")
+
+    def close(self) -> None:
+        while self._unused_media:
+            self._unused_media.pop().close()
+
+    def _media(self) -> closing[Media]:
+        try:
+            return closing(self._unused_media.pop())
+        except IndexError:
+            return closing(Media(self._blob, self._settings))
+
+    def _read_quickly(self, runs: list[Run], on_frame: OnFrame) -> list[Run]:
+        """Returns the runs that did not go as predicted."""
+        threads = self._settings.threads
+        decoders = min(threads, len(runs))
+        crew, waiting, doubtful = Crew(threads), deque(runs), []
+
+        def shed(index: int, frame: av.VideoFrame) -> None:
+            self.converter.observe(frame)
+            crew.shed(partial(on_frame, index, frame))
+
+        def decode() -> None:
+            with self._media() as media:
+                media.use_threads(threads // decoders)
+                try:
+                    while (run := _take(waiting)) is not None:
+                        outcome = decode_run(media, self.layout, run, shed, skip=True)
+                        if not outcome.is_clean(run.start):
+                            doubtful.append(run)
+                finally:
+                    waiting.clear()  # after an error, the other decoders stop too
+
+        crew.run([decode] * decoders)
+        return sorted(doubtful)
+
+    def _read_carefully(self, run: Run, on_frame: OnFrame) -> bool:
+        """False if the container proved misleading, so that the whole read must start again."""
+        layout = self.layout
+        # Starting a keyframe earlier shows whether the run's own keyframe is really at fault.
+        lead_in = int(layout.keys[max(0, np.searchsorted(layout.keys, run.start) - 1)])
+        with self._media() as media:
+            outcome = decode_run(media, layout, run._replace(start=lead_in), on_frame, skip=False)
+        if outcome.entered(run.start):
+            outcome.bad = {n for n in outcome.bad if n >= run.start and _follows(layout, n, run)}
+            outcome.absent = {n for n in outcome.absent if n >= run.start and _follows(layout, n, run)}
+        elif not (outcome.entered(lead_in) and outcome.bad):
+            self.layout = layout.with_keys(layout.keys[:1])  # its keyframes are not real ones
+            return False
+        if outcome.bad:
+            self._mark_lost(run, outcome)
+        elif outcome.absent or outcome.disordered:
+            timeline = replace(layout.timeline, numbering=layout.timeline.numbering + 1)
+            self.layout = replace(layout, timeline=timeline, seekable=False)
+            return False
+        return True
+
+    def _mark_lost(self, run: Run, outcome: Outcome) -> None:
+        """Damage is mostly silent, so nothing is trusted until the decoder confirms a keyframe."""
+        beyond = self.layout.next_key(run.stop)
+        recoveries = outcome.clean_keys - outcome.bad
+        spans = [(n, min((k for k in recoveries if k > n), default=beyond)) for n in outcome.bad | outcome.absent]
+        self.layout = self.layout.spoiled(spans)
+
+    def _count(self, indices: Sequence[int], on_frame: OnFrame) -> None:
+        counter = Counter(self.layout, set(indices), on_frame)
+        with self._media() as media:
+            counter.decode(media, None if self._counted is None else max(indices, default=0))
+        if self._counted is None:
+            self._counted = counter.timeline(self.layout.timeline)
+
+
+def _follows(layout: Layout, packet: int, run: Run) -> bool:
+    return bool(run.start == 0 or layout.ticks[packet] >= layout.ticks[run.start])
+
+
+def _take(waiting: deque[Run]) -> Run | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None

@@ -1,0 +1,226 @@
+"""A video given as a list of images. Its count and timing hold whatever is damaged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from qwen_vl_safe import geometry, resampling
+from qwen_vl_safe.errors import (
+    DecodeError,
+    DownloadError,
+    EmptyVideoError,
+    MediaError,
+    MediaNotFoundError,
+    cause_of,
+)
+from qwen_vl_safe.geometry import Element, Size
+from qwen_vl_safe.images.decode import Picture, decode_image, image_header_size
+from qwen_vl_safe.images.load import image_target, resize_exactly
+from qwen_vl_safe.job import Job
+from qwen_vl_safe.limits import check_list_length
+from qwen_vl_safe.orientation import Orientation, Pixels
+from qwen_vl_safe.repairs import Repair, refuse_past
+from qwen_vl_safe.sources.resolve import describe
+from qwen_vl_safe.threads import map_in_threads
+from qwen_vl_safe.video.clip import Canvas, Clip, Shape, video_target
+
+_Result = TypeVar("_Result")
+FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
+
+DEFAULT_SAMPLE_FPS = 2.0
+_REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
+_FILTER_REACH = 4  # source rows over which two bicubic resizes smear the edge of a loss
+
+
+@dataclass(frozen=True)
+class _Cut:
+    orientation: Orientation
+    lost_rows: float
+    lost: float
+    damage: str
+
+
+def load_frame_list(
+    frames: Sequence[Any], element: Element, job: Job, fetch: FrameFetcher | None = None
+) -> tuple[Clip, list[Repair]]:
+    count = _padded_count(frames, job)
+    failures: dict[int, MediaError] = {}
+    cuts: dict[int, _Cut] = {}
+
+    def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
+        if fetch is None:
+            return decode_image(frames[position], job, target_for)
+        image = fetch(frames[position], _first_pass(job).factor // job.rules.spatial_merge_size)
+        return decode_image(image, job, lambda size: size)
+
+    # The first good frame sets the size for all.
+    def first_target(source: Size) -> Size:
+        size = image_target(element, source, _first_pass(job))
+        video_target(element, size, count, job)
+        return size
+
+    start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
+    size = video_target(element, leader.target, count, job)
+    canvas = Canvas(count, size, job.options.dtype, job)
+
+    def paint(position: int) -> None:
+        picture = leader
+        if position != start:
+            found = _attempt(frames, position, failures, lambda at: decode(at, lambda _: leader.target))
+            if found is None:
+                return
+            picture = found
+        canvas.paint([position], _first_resize(picture, job))
+        if picture.salvage is not None:
+            rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
+            margin = _FILTER_REACH / min(rows, *size) if picture.salvage.lost_rows else 0.0
+            lost_rows = min(1.0, picture.salvage.lost_rows + margin)
+            cuts[position] = _Cut(picture.orientation, lost_rows, picture.salvage.lost, picture.damage)
+
+    workers = min(job.threads, job.rules.max_num_workers_fetch_video)
+    map_in_threads(paint, range(start, len(frames)), workers)
+    _refuse_if_too_few(frames, failures, job)
+    repairs = _conceal(canvas, frames, failures, cuts)
+    canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
+    return list_clip(canvas, element), repairs
+
+
+def measure_frame_list(frames: Sequence[Any], element: Element, job: Job, every_header: bool) -> tuple[Shape, list[Repair]]:
+    """What loading would give, from the first good frame's header or from all the headers."""
+    count = _padded_count(frames, job)
+    failures: dict[int, MediaError] = {}
+
+    def header(position: int) -> Size:
+        return image_header_size(frames[position], job)
+
+    start, source = _first_good(frames, failures, job, header)
+    if every_header:
+        for position in range(start + 1, len(frames)):
+            _attempt(frames, position, failures, header)
+        _refuse_if_too_few(frames, failures, job)
+    size = video_target(element, image_target(element, source, _first_pass(job)), count, job)
+    duration = count / element.get("sample_fps", DEFAULT_SAMPLE_FPS)
+    return Shape(count, size, duration), _replacement_repairs(frames, failures)
+
+
+def list_clip(canvas: Canvas, element: Element) -> Clip:
+    count = len(canvas.array)
+    sample_fps = element.get("sample_fps", DEFAULT_SAMPLE_FPS)
+    raw_fps = element.get("raw_fps", sample_fps)
+    # Processors take index / fps as the time, so indices count in frames of the raw video.
+    indices = [position * raw_fps / sample_fps for position in range(count)]
+    metadata = {
+        "fps": raw_fps,
+        "frames_indices": list(map(round, indices)) if raw_fps >= sample_fps else indices,
+        "total_num_frames": count / sample_fps * raw_fps,
+    }
+    return Clip(canvas.tensor(), metadata, sample_fps, [i / sample_fps for i in range(count)])
+
+
+def _padded_count(frames: Sequence[Any], job: Job) -> int:
+    if len(frames) == 0:
+        raise EmptyVideoError("the frame list is empty")
+    check_list_length(len(frames), job.options)
+    return geometry.ceil_by_factor(len(frames), job.rules.frame_factor)
+
+
+def _first_pass(job: Job) -> Job:
+    """The release on PyPI sizes each frame as an image with the factor doubled."""
+    if job.options.frame_list_sizes == "github":
+        return job
+    return replace(job, factor=job.factor * job.rules.spatial_merge_size)
+
+
+def _first_resize(picture: Picture, job: Job) -> Pixels:
+    if job.options.resize == "fast":
+        return resampling.resize_8bit(np.array(picture.image), picture.target)
+    return np.asarray(resize_exactly(picture))
+
+
+def _attempt(
+    frames: Sequence[Any],
+    position: int,
+    failures: dict[int, MediaError],
+    read: Callable[[int], _Result],
+) -> _Result | None:
+    try:
+        if frames[position] is None or (isinstance(frames[position], str) and not frames[position]):
+            raise MediaNotFoundError("the entry is blank")
+        return read(position)
+    except _REPLACEABLE as error:
+        failures[position] = error.with_traceback(None)  # its frames would pin the canvas
+        return None
+    except MediaError as error:
+        error.args = (f"frame {position}, {describe(frames[position])}: {error}",)
+        raise
+
+
+def _first_good(
+    frames: Sequence[Any], failures: dict[int, MediaError], job: Job, read: Callable[[int], _Result]
+) -> tuple[int, _Result]:
+    position = 0
+    while (result := _attempt(frames, position, failures, read)) is None:
+        position += 1
+        if position == len(frames):
+            _refuse_if_too_few(frames, failures, job)
+    return position, result
+
+
+def _failure_text(frames: Sequence[Any], failures: dict[int, MediaError]) -> str:
+    first = min(failures)
+    return (
+        f"{len(failures)} of {len(frames)} frames are missing or unreadable "
+        f"(frame {first}, {describe(frames[first])}: {cause_of(failures[first])})"
+    )
+
+
+def _refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], job: Job) -> None:
+    if failures:
+        try:
+            share = len(failures) / len(frames)
+            refuse_past(job.options.max_damage, share, _failure_text(frames, failures))
+        except DecodeError as error:
+            raise error from failures[min(failures)]
+
+
+def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:
+    if not failures:
+        return []
+    detail = f"{_failure_text(frames, failures)}; their nearest good frames stand in"
+    return [Repair("frames_replaced", describe(frames), detail, len(failures) / len(frames))]
+
+
+def _conceal(
+    canvas: Canvas, frames: Sequence[Any], failures: dict[int, MediaError], cuts: dict[int, _Cut]
+) -> list[Repair]:
+    decoded = [position for position in range(len(frames)) if position not in failures]
+    intact = [position for position in decoded if position not in cuts]
+
+    def nearest(position: int) -> int:
+        return min(intact or decoded, key=lambda other: abs(other - position))
+
+    repairs = []
+    for position, cut in sorted(cuts.items()):
+        detail = f"frame {position}: {cut.damage}"
+        if intact and cut.lost_rows:
+            region = _lost_region(cut, Size(*canvas.array.shape[2:]))
+            canvas.array[position][region] = canvas.array[nearest(position)][region]
+            detail += f"; they are taken from frame {nearest(position)}"
+        repairs.append(Repair("truncated", describe(frames[position]), detail, cut.lost))
+    for position in failures:
+        canvas.array[position] = canvas.array[nearest(position)]
+    return repairs + _replacement_repairs(frames, failures)
+
+
+def _lost_region(cut: _Cut, size: Size) -> tuple[slice, ...]:
+    """Where the last stored rows lie in the upright output."""
+    transpose, flip_rows, flip_columns = cut.orientation
+    length = math.ceil(cut.lost_rows * (size.width if transpose else size.height))
+    band = slice(length) if (flip_columns if transpose else flip_rows) else slice(-length, None)
+    return (slice(None), slice(None), band) if transpose else (slice(None), band)

@@ -1,0 +1,44 @@
+"""The frames that a video shows, in the order shown. Every backend describes a file this way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Seconds = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+_VARIABLE_RATE_DRIFT_S = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    seconds: Seconds  # when each frame starts, counted from the first
+    duration: float  # from the first frame's start to the last frame's end
+    lost: Mask  # frames known to be missing or wrong; they keep their index
+    depth: Indices  # packets to decode before each frame's own: 0 for a keyframe
+    missing_tail: int = 0  # frames that a cut file promises beyond the last one here
+    truncated: bool = False
+    numbering: int = 0  # changes when a backend finds that it had counted wrongly
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    @property
+    def fps(self) -> float:
+        return len(self) / self.duration
+
+    @cached_property
+    def is_variable_rate(self) -> bool:
+        drift = np.abs(self.seconds - np.arange(len(self)) / self.fps).max()
+        return bool(drift > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps))
+
+
+def in_order_timeline(seconds: Seconds, duration: float, numbering: int = 0) -> Timeline:
+    """For a file that can be read only from its start."""
+    count = len(seconds)
+    return Timeline(seconds, duration, np.zeros(count, bool), np.arange(count), numbering=numbering)
