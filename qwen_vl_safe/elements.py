@@ -55,7 +55,9 @@ class Request:
 def is_sequence(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "OUS" and value.ndim > 0
-    return isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray, memoryview))
+    return isinstance(value, Sequence) and not isinstance(
+        value, (str, bytes, bytearray, memoryview)
+    )
 
 
 def as_batch(conversations: Any) -> tuple[list[Any], bool]:

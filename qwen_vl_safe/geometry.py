@@ -110,7 +110,9 @@ def _target(
     # The default minimum gives way, and growing a small source must not pass the maximum.
     size = fit(*source, min_pixels=most, max_pixels=most)
     if math.prod(size) > most:
-        size = fit(source.height * factor**2, source.width * factor**2, min_pixels=0, max_pixels=most)
+        size = fit(
+            source.height * factor**2, source.width * factor**2, min_pixels=0, max_pixels=most
+        )
     return size
 
 
@@ -128,12 +130,16 @@ def video_size(rules: Rules, element: Element, source: Size, factor: int, frames
     least = element.get("min_pixels", rules.video_min_token_num * factor * factor)
     share = _frame_share(rules, element, factor, frames)
     most = max(min(rules.video_max_token_num * factor * factor, share), int(least * 1.05))
-    return _target(rules, element, source, factor, least, min(element.get("max_pixels", most), most))
+    return _target(
+        rules, element, source, factor, least, min(element.get("max_pixels", most), most)
+    )
 
 
 def overruns_total(rules: Rules, element: Element, size: Size, factor: int, frames: int) -> bool:
     """Whether the minimum for each frame has pushed the video past its total of pixels."""
-    return not _names_size(element) and math.prod(size) > _frame_share(rules, element, factor, frames)
+    return not _names_size(element) and math.prod(size) > _frame_share(
+        rules, element, factor, frames
+    )
 
 
 def _frame_share(rules: Rules, element: Element, factor: int, frames: int) -> float:
@@ -151,7 +157,9 @@ def frame_count(rules: Rules, element: Element, total: int, fps: float) -> int:
     else:
         available = max(total, step)
         least = ceil_by_factor(element.get("min_frames", rules.fps_min_frames), step)
-        most = floor_by_factor(element.get("max_frames", min(rules.fps_max_frames, available)), step)
+        most = floor_by_factor(
+            element.get("max_frames", min(rules.fps_max_frames, available)), step
+        )
         by_rate = total / fps * element.get("fps", rules.fps)
         count = floor_by_factor(min(max(by_rate, least), most, available), step)
     if count < step:

@@ -84,7 +84,9 @@ class Loader:
         warn_of_overrun(request.element, clip, item.source, job)
         return clip, repairs
 
-    def measure(self, item: Item, job: Job, every_header: bool = False) -> tuple[Shape, list[Repair]]:
+    def measure(
+        self, item: Item, job: Job, every_header: bool = False
+    ) -> tuple[Shape, list[Repair]]:
         """What ``load`` would give, from headers and packet lists. An image has 0 frames."""
         request = elements.parse(item.part, item.kind)
         if item.kind == "image":
@@ -126,7 +128,9 @@ class Loader:
             numbers = [number for number, item in enumerate(items) if item.kind == kind]
             # Side by side only what fills the threads; a lone video uses them all by itself.
             fills = kind == "image" or len(numbers) >= threads
-            workers = min(threads, len(numbers)) if concurrently and fills and self.reader is None else 1
+            workers = (
+                min(threads, len(numbers)) if concurrently and fills and self.reader is None else 1
+            )
             share = threads // max(1, workers)
 
             def one(number: int, share: int = share) -> Loaded[_Value]:
@@ -138,7 +142,9 @@ class Loader:
             self._report(result)
         return results
 
-    def run_one(self, item: Item, work: Work[_Value], stand_in: StandIn[_Value] | None = None) -> _Value:
+    def run_one(
+        self, item: Item, work: Work[_Value], stand_in: StandIn[_Value] | None = None
+    ) -> _Value:
         value = self.run([item], work, stand_in)[0].value
         assert value is not None  # callers refuse dropping, or give no stand-in
         return value
@@ -153,7 +159,10 @@ class Loader:
         job, source = self.job(threads), item.source
         nested: list[Repair] = []
         try:
-            with naming(source, str(item.place or "")), scope.loading(OpenItem(job, nested, self.on_repair)):
+            with (
+                naming(source, str(item.place or "")),
+                scope.loading(OpenItem(job, nested, self.on_repair)),
+            ):
                 value, repairs = work(item, job)
         except MediaError as error:
             if stand_in is None or self.options.on_unreadable == "raise":

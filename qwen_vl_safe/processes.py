@@ -24,7 +24,6 @@ from qwen_vl_safe.errors import BackendUnavailableError
 _HEADER = struct.Struct("=Qd")  # the message's length, and the seconds allowed for answering it
 _IDLE_LIFE_S = 60.0
 _REUSE_WITHIN_S = 45.0  # well short of the idle life, so that a child never ends as it is taken
-_MOST_IDLE_OF_A_KIND = 8
 _PARENT_POLL_S = 0.1
 _GRACE_S = 5.0
 _BOOTSTRAP = (
@@ -39,7 +38,9 @@ class ChildDiedError(Exception):
 
 def _send(link: socket.socket, message: object, seconds: float, descriptor: int | None) -> None:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    socket.send_fds(link, [_HEADER.pack(len(body), seconds)], [] if descriptor is None else [descriptor])
+    socket.send_fds(
+        link, [_HEADER.pack(len(body), seconds)], [] if descriptor is None else [descriptor]
+    )
     link.sendall(body)
 
 
@@ -69,7 +70,13 @@ class Child:
         self._link, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         package_root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-        arguments = [module, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path), package_root]
+        arguments = [
+            module,
+            str(theirs.fileno()),
+            str(os.getpid()),
+            *map(str, sys.path),
+            package_root,
+        ]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *arguments],
@@ -81,8 +88,12 @@ class Child:
             )
         _CHILDREN.add(self)
 
-    def send(self, message: object, deadline: Deadline, doing: str, descriptor: int | None = None) -> None:
-        self._exchange(lambda: _send(self._link, message, deadline.remaining(), descriptor), deadline, doing)
+    def send(
+        self, message: object, deadline: Deadline, doing: str, descriptor: int | None = None
+    ) -> None:
+        self._exchange(
+            lambda: _send(self._link, message, deadline.remaining(), descriptor), deadline, doing
+        )
 
     def receive(self, deadline: Deadline, doing: str) -> Any:
         return self._exchange(lambda: _receive(self._link)[0], deadline, doing)
@@ -130,8 +141,8 @@ class Child:
 class ChildPool:
     """Keeps idle children for a short while, since starting one can take seconds."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, module: str, most_idle: int) -> None:
+        self._module, self._most_idle = module, most_idle
         self._forget()
         _POOLS.add(self)
 
@@ -154,13 +165,24 @@ class ChildPool:
         with self._lock:
             idle = self._idle.setdefault(kind, [])
             idle.append((time.monotonic(), child))
-            surplus = idle.pop(0)[1] if len(idle) > _MOST_IDLE_OF_A_KIND else None
+            surplus = idle.pop(0)[1] if len(idle) > self._most_idle else None
         if surplus is not None:
             surplus.kill()
+
+    def clear(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, {}
+        for children in idle.values():
+            for _, child in children:
+                child.kill()
 
 
 _CHILDREN: weakref.WeakSet[Child] = weakref.WeakSet()
 _POOLS: weakref.WeakSet[ChildPool] = weakref.WeakSet()
+
+
+def child_pids() -> list[int]:
+    return [child._process.pid for child in list(_CHILDREN)]
 
 
 def _disown_after_fork() -> None:
@@ -186,17 +208,22 @@ class Parent:
     def __init__(self, link: socket.socket) -> None:
         self._link = link
         self._lock = threading.Lock()
+        self._allowed_s = 0.0
 
     def requests(self) -> Iterator[tuple[Any, int | None]]:
         while True:
             # The alarm ends even a child that spins in C code with the interpreter locked.
             signal.setitimer(signal.ITIMER_REAL, _IDLE_LIFE_S)
             try:
-                message, allowed_s, descriptor = _receive(self._link)
+                message, self._allowed_s, descriptor = _receive(self._link)
             except (EOFError, ConnectionError):
                 return
-            signal.setitimer(signal.ITIMER_REAL, allowed_s + _GRACE_S)
+            self.renew_time()
             yield message, descriptor
+
+    def renew_time(self) -> None:
+        """Start the request's allowance again, for a request that holds several items."""
+        signal.setitimer(signal.ITIMER_REAL, self._allowed_s + _GRACE_S)
 
     def send(self, message: object) -> None:
         with self._lock:

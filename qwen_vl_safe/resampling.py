@@ -13,7 +13,7 @@ from qwen_vl_safe.orientation import Pixels
 from qwen_vl_safe.threads import serial_torch
 
 
-def _interpolate(images: torch.Tensor, size: Size) -> torch.Tensor:
+def interpolate(images: torch.Tensor, size: Size) -> torch.Tensor:
     resized: torch.Tensor = torch.nn.functional.interpolate(
         images, size=tuple(size), mode="bicubic", align_corners=False, antialias=True
     )
@@ -22,15 +22,15 @@ def _interpolate(images: torch.Tensor, size: Size) -> torch.Tensor:
 
 def resize_floats(frames: torch.Tensor, size: Size) -> torch.Tensor:
     with serial_torch():
-        return frames if frames.shape[2:] == size else _interpolate(frames, size)
+        return frames if tuple(frames.shape[2:]) == size else interpolate(frames, size)
 
 
 def resize_8bit(pixels: Pixels, size: Size) -> Pixels:
     if pixels.shape[:2] == size:
         return pixels
-    packed = torch.from_numpy(np.require(pixels, requirements="CW"))
+    packed = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
     with serial_torch():
-        return _interpolate(packed[None].permute(0, 3, 1, 2), size)[0].permute(1, 2, 0).numpy()
+        return interpolate(packed[None].permute(0, 3, 1, 2), size)[0].permute(1, 2, 0).numpy()
 
 
 def resize_into(pixels: Pixels, out: NDArray[Any], exact: bool) -> None:
@@ -42,4 +42,4 @@ def resize_into(pixels: Pixels, out: NDArray[Any], exact: bool) -> None:
     # Planes give the same bits as packed pixels, in little more than half the time.
     planes = torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32, order="C"))
     with serial_torch():
-        np.copyto(out, _interpolate(planes[None], size)[0].clamp_(0, 255).round_().numpy(), "unsafe")
+        np.copyto(out, interpolate(planes[None], size)[0].clamp_(0, 255).round_().numpy(), "unsafe")

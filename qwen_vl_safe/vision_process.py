@@ -74,7 +74,9 @@ def smart_resize(
 def smart_nframes(ele: Mapping[str, Any], total_frames: int, video_fps: float) -> int:
     """How many frames the element takes. Frames repeat if that is above ``total_frames``."""
     _require_positive(total_frames=total_frames, video_fps=video_fps)
-    return geometry.frame_count(_rules(), elements.settings_in(ele, "video"), total_frames, video_fps)
+    return geometry.frame_count(
+        _rules(), elements.settings_in(ele, "video"), total_frames, video_fps
+    )
 
 
 def calculate_video_frame_range(
@@ -152,14 +154,18 @@ def process_vision_info(
             return loader.load(item, job)
         keywords = _accepted_by(fetch, options=options, on_repair=on_repair)
         if item.kind == "video":
-            keywords.update(return_video_sample_fps=True, return_video_metadata=return_video_metadata)
+            keywords.update(
+                return_video_sample_fps=True, return_video_metadata=return_video_metadata
+            )
         return fetch(item.part, image_patch_size=image_patch_size, **keywords), []
 
     # Nothing says that a replacement is safe on threads.
     loaded = loader.run(_items(conversations), work, neutral, not any(fetchers.values()))
     images = [each.value for each in loaded if each.item.kind == "image"]
     pairs = [
-        _video_and_rate(each.value, return_video_metadata) if isinstance(each.value, Clip) else each.value
+        _video_and_rate(each.value, return_video_metadata)
+        if isinstance(each.value, Clip)
+        else each.value
         for each in loaded
         if each.item.kind == "video"
     ]
@@ -247,7 +253,9 @@ def _loader(
     factor = int(image_patch_size * SPATIAL_MERGE_SIZE) if factor is None else factor
     _require_positive(factor=factor)
     backends, reader = _route(options)
-    return Loader(options, _rules(), int(factor), backends, on_repair, reader, _replaced("fetch_image"))
+    return Loader(
+        options, _rules(), int(factor), backends, on_repair, reader, _replaced("fetch_image")
+    )
 
 
 def _route(options: Options) -> tuple[tuple[str, ...], Callable[..., Any] | None]:

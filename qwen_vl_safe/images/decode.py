@@ -64,7 +64,9 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
         if blob is not None and image.format in _SALVAGERS:
             salvage = _SALVAGERS[image.format](blob.read())
         if salvage is not None:
-            damage = f"the {image.format} is cut off or corrupt; {salvage.lost_rows:.0%} of its rows"
+            damage = (
+                f"the {image.format} is cut off or corrupt; {salvage.lost_rows:.0%} of its rows"
+            )
             damage += " are missing" + (", and detail" if salvage.lost > salvage.lost_rows else "")
             refuse_past(job.options.max_damage, salvage.lost, damage)
             image = _open(Blob.of(salvage.data))
@@ -139,7 +141,7 @@ def _bytes_behind(image: Image.Image, job: Job) -> Blob | None:
     """The file under a caller's lazily opened image, unless the caller has altered its decoding."""
     stream = getattr(image, "fp", None)
     pending = isinstance(image, ImageFile.ImageFile) and image.tile and stream is not None
-    if not pending or image.tell() != 0 or getattr(image, "decoderconfig", ()):
+    if not pending or image.tell() != 0 or getattr(image, "decoderconfig", None):
         return None
     return copy_stream(stream, job.options, job.deadline)
 

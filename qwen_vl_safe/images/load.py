@@ -18,7 +18,9 @@ from qwen_vl_safe.sources.resolve import describe
 
 
 def load_image(request: Request, job: Job) -> tuple[Image.Image, list[Repair]]:
-    picture = decode_image(request.source, job, lambda size: image_target(request.element, size, job))
+    picture = decode_image(
+        request.source, job, lambda size: image_target(request.element, size, job)
+    )
     if job.options.resize == "fast":
         image = Image.fromarray(resampling.resize_8bit(np.array(picture.image), picture.target))
     else:

@@ -15,7 +15,15 @@ _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf")
 _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _INFLATE_STEP = 1024
 # Adam7: each pass's first column and row, and its steps across and down.
-_PASSES = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+_PASSES = (
+    (0, 0, 8, 8),
+    (4, 0, 8, 8),
+    (0, 4, 4, 8),
+    (2, 0, 4, 4),
+    (0, 2, 2, 4),
+    (1, 0, 2, 2),
+    (0, 1, 1, 2),
+)
 
 
 class _Chunk(NamedTuple):
@@ -65,7 +73,9 @@ def salvage(data: bytes) -> Salvage | None:
     if ended and all(chunk.checksum_matches for chunk in pixel_chunks):
         return None
     header = [chunk for chunk in chunks if chunk.kind in _PIXEL_CHUNKS and chunk.checksum_matches]
-    width, height, depth, colour, _, _, interlaced = struct.unpack_from(">IIBBBBB", header[0].payload)
+    width, height, depth, colour, _, _, interlaced = struct.unpack_from(
+        ">IIBBBBB", header[0].payload
+    )
     passes = []
     for x, y, across, down in _PASSES if interlaced else ((0, 0, 1, 1),):
         columns = len(range(x, width, across))

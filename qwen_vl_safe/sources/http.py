@@ -78,7 +78,9 @@ def _request(url: str) -> urllib.request.Request:
     if login:
         headers["Authorization"] = "Basic " + base64.b64encode(unquote(login).encode()).decode()
     path, query = (quote(text, string.punctuation) for text in (parts.path, parts.query))
-    return urllib.request.Request(urlunsplit((parts.scheme, host, path, query, "")), headers=headers)
+    return urllib.request.Request(
+        urlunsplit((parts.scheme, host, path, query, "")), headers=headers
+    )
 
 
 def _body(response: http.client.HTTPResponse, options: Options, deadline: Deadline) -> Blob:

@@ -18,12 +18,15 @@ _IMAGE = re.compile(
 )
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.DOTALL)
 _MP4 = re.compile(rb"....(ftyp|moov|mdat|wide|free|skip|styp|moof)", re.DOTALL)
+_OTHER_INDEXED = re.compile(rb"\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _OTHER_VIDEO = re.compile(
-    rb"\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|OggS|GIF8[79]a|DKIF|YUV4MPEG2|\x30\x26\xb2\x75"
+    rb"FLV\x01|OggS|GIF8[79]a|DKIF|YUV4MPEG2|\x30\x26\xb2\x75"
     rb"|\x06\x0e\x2b\x34|\0\0\0?\x01|(....)?G.{187}(....)?G",
     re.DOTALL,
 )
-_PLAYLIST = re.compile(rb"#EXTM3U|ffconcat|<MPD|<CompositionPlaylist|^v=0\s|# VobSub", re.IGNORECASE)
+_PLAYLIST = re.compile(
+    rb"#EXTM3U|ffconcat|<MPD|<CompositionPlaylist|^v=0\s|# VobSub", re.IGNORECASE
+)
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", re.IGNORECASE)
 _MOST_BOXES = 4096
 
@@ -58,8 +61,12 @@ def is_heif(head: bytes) -> bool:
     return bool(_HEIF.match(head)) and b"avif" not in head[:64]
 
 
+def is_indexed_container(head: bytes) -> bool:
+    return bool(_MP4.match(head) or _OTHER_INDEXED.match(head))
+
+
 def is_video_container(head: bytes) -> bool:
-    return bool(_MP4.match(head) or _OTHER_VIDEO.match(head))
+    return is_indexed_container(head) or bool(_OTHER_VIDEO.match(head))
 
 
 def refuse_non_media(blob: Blob) -> None:

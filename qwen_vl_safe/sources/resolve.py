@@ -64,7 +64,9 @@ def is_inline(name: str) -> bool:
     if len(name) > _LONGEST_PATH:
         return True
     head = _from_base64(name[:600])
-    return (identify.is_image(head) or identify.is_video_container(head)) and not os.path.exists(name)
+    return (identify.is_image(head) or identify.is_video_container(head)) and not os.path.exists(
+        name
+    )
 
 
 def open_source(source: Any, options: Options, deadline: Deadline) -> Blob:
@@ -84,7 +86,8 @@ def open_source(source: Any, options: Options, deadline: Deadline) -> Blob:
     from qwen_vl_safe.sources import filesystems, http
 
     over_http = source.lower().startswith(("http://", "https://"))
-    return (http if over_http else filesystems).download(source, options, deadline)
+    download = http.download if over_http else filesystems.download
+    return download(source, options, deadline)
 
 
 def copy_stream(stream: Any, options: Options, deadline: Deadline) -> Blob:

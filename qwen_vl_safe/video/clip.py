@@ -25,6 +25,8 @@ class Clip:
     metadata: dict[str, Any]  # only the keys that transformers accepts
     sample_fps: float
     seconds: list[float]  # when each frame is really shown
+    evenly_timed: bool = True  # index / fps is close enough to that
+    repaired_slots: frozenset[int] = frozenset()
 
 
 class Shape(NamedTuple):

@@ -32,7 +32,9 @@ def load_with(reader: CustomReader, request: Request, job: Job) -> Clip:
     size = video_target(request.element, Size(*video.shape[2:]), len(video), job)
     if video.dtype == torch.uint8:
         canvas, frames = Canvas(len(video), size, job.options.dtype, job), video.permute(0, 2, 3, 1)
-        map_in_threads(lambda n: canvas.paint([n], frames[n].numpy()), range(len(video)), job.threads)
+        map_in_threads(
+            lambda n: canvas.paint([n], frames[n].numpy()), range(len(video)), job.threads
+        )
         resized = canvas.tensor()
     else:
         resized = resampling.resize_floats(video.float(), size)
@@ -56,7 +58,11 @@ def _call(reader: CustomReader, request: Request) -> Any:
 def _unpack(result: Any, request: Request, job: Job) -> tuple[torch.Tensor, dict[str, Any], float]:
     """Over upstream's releases a reader has returned frames, then a rate too, then metadata too."""
     frames, *extras = result if isinstance(result, tuple) else (result,)
-    if not isinstance(frames, (torch.Tensor, np.ndarray)) or frames.ndim != 4 or frames.shape[1] != 3:
+    if (
+        not isinstance(frames, (torch.Tensor, np.ndarray))
+        or frames.ndim != 4
+        or frames.shape[1] != 3
+    ):
         raise RequestError("a video reader must return RGB frames as a TCHW tensor")
     if not len(frames):
         raise EmptyVideoError("the replaced video reader returned no frames")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from qwen_vl_safe.elements import Request
@@ -51,15 +51,13 @@ def load_at_times(
     return _load(source, job, plan, _unscaled(job))
 
 
-def measure_file(request: Request, job: Job, decode_all: bool = False) -> tuple[Shape, list[Repair]]:
+def measure_file(
+    request: Request, job: Job, decode_all: bool = False
+) -> tuple[Shape, list[Repair]]:
     """What ``load_file`` would give. With ``decode_all``, damage anywhere in it is found too."""
 
     def measure(reader: Reader) -> tuple[Shape, list[sampling.Note]]:
-        reader.settle()
-        if decode_all:
-            lost = reader.timeline.lost
-            reader.read([i for i in range(len(lost)) if not lost[i]], lambda *_: None)
-        timeline = reader.timeline
+        timeline = _inspect(reader, every_frame if decode_all else lambda _: ())
         selection = _evenly(request, job)(timeline)
         frames = len(selection.indices)
         size = video_target(request.element, reader.size, frames, job)
@@ -73,18 +71,27 @@ def measure_file(request: Request, job: Job, decode_all: bool = False) -> tuple[
     return shape, _repairs(request.source, notes, route)
 
 
-def video_duration(source: Any, job: Job) -> tuple[float, float]:
-    """How long the frames that exist last, and their rate."""
+def inspect_file(source: Any, job: Job, choose: Callable[[Timeline], Iterable[int]]) -> Timeline:
+    """The timeline, with whatever damage decoding the chosen frames brings to light."""
+    return with_reader(source, job, lambda reader: _inspect(reader, choose))[0]
 
-    def measure(reader: Reader) -> tuple[float, float]:
-        reader.settle()
-        return reader.timeline.duration, reader.timeline.fps
 
-    return with_reader(source, job, measure)[0]
+def every_frame(timeline: Timeline) -> range:
+    return range(len(timeline))
+
+
+def _inspect(reader: Reader, choose: Callable[[Timeline], Iterable[int]]) -> Timeline:
+    reader.settle()
+    lost = reader.timeline.lost
+    if indices := sorted({index for index in choose(reader.timeline) if not lost[index]}):
+        reader.read(indices, lambda *_: None)
+    return reader.timeline
 
 
 def _evenly(request: Request, job: Job) -> Planner:
-    return lambda timeline: sampling.sample_evenly(timeline, request.element, job.rules, job.options)
+    return lambda timeline: sampling.sample_evenly(
+        timeline, request.element, job.rules, job.options
+    )
 
 
 def _unscaled(job: Job) -> CanvasMaker:
@@ -102,7 +109,14 @@ def _load(source: Any, job: Job, plan: Planner, canvas: CanvasMaker) -> tuple[Cl
         "video_backend": route.backend,
     }
     seconds = timeline.seconds[selection.indices].tolist()
-    clip = Clip(filled.tensor(), metadata, selection.sample_fps, seconds)
+    clip = Clip(
+        filled.tensor(),
+        metadata,
+        selection.sample_fps,
+        seconds,
+        not timeline.is_variable_rate,
+        selection.replaced_slots,
+    )
     return clip, _repairs(source, selection.notes, route)
 
 

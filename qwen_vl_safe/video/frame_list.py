@@ -72,7 +72,9 @@ def load_frame_list(
     def paint(position: int) -> None:
         picture = leader
         if position != start:
-            found = _attempt(frames, position, failures, lambda at: decode(at, lambda _: leader.target))
+            found = _attempt(
+                frames, position, failures, lambda at: decode(at, lambda _: leader.target)
+            )
             if found is None:
                 return
             picture = found
@@ -81,17 +83,23 @@ def load_frame_list(
             rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
             margin = _FILTER_REACH / min(rows, *size) if picture.salvage.lost_rows else 0.0
             lost_rows = min(1.0, picture.salvage.lost_rows + margin)
-            cuts[position] = _Cut(picture.orientation, lost_rows, picture.salvage.lost, picture.damage)
+            cuts[position] = _Cut(
+                picture.orientation, lost_rows, picture.salvage.lost, picture.damage
+            )
 
     workers = min(job.threads, job.rules.max_num_workers_fetch_video)
     map_in_threads(paint, range(start, len(frames)), workers)
     _refuse_if_too_few(frames, failures, job)
     repairs = _conceal(canvas, frames, failures, cuts)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
-    return list_clip(canvas, element), repairs
+    return replace(
+        list_clip(canvas, element), repaired_slots=frozenset({*failures, *cuts})
+    ), repairs
 
 
-def measure_frame_list(frames: Sequence[Any], element: Element, job: Job, every_header: bool) -> tuple[Shape, list[Repair]]:
+def measure_frame_list(
+    frames: Sequence[Any], element: Element, job: Job, every_header: bool
+) -> tuple[Shape, list[Repair]]:
     """What loading would give, from the first good frame's header or from all the headers."""
     count = _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
@@ -120,7 +128,10 @@ def list_clip(canvas: Canvas, element: Element) -> Clip:
         "frames_indices": list(map(round, indices)) if raw_fps >= sample_fps else indices,
         "total_num_frames": count / sample_fps * raw_fps,
     }
-    return Clip(canvas.tensor(), metadata, sample_fps, [i / sample_fps for i in range(count)])
+    seconds = [position / sample_fps for position in range(count)]
+    return Clip(
+        canvas.tensor(), metadata, sample_fps, seconds, metadata["frames_indices"] == indices
+    )
 
 
 def _padded_count(frames: Sequence[Any], job: Job) -> int:

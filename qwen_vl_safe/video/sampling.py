@@ -19,6 +19,7 @@ from qwen_vl_safe.threads import serial_torch
 from qwen_vl_safe.video.timeline import Indices, Timeline
 
 _TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
+_ROUNDING_S = 1e-9
 _SMALLEST_FRAME = Size(28, 28)
 
 Note = tuple[RepairKind, str, float]  # a repair that does not know its source
@@ -30,9 +31,12 @@ class Selection:
     total: int  # frames in the range
     sample_fps: float
     notes: tuple[Note, ...]
+    replaced_slots: frozenset[int]
 
 
-def sample_evenly(timeline: Timeline, element: Element, rules: Rules, options: Options) -> Selection:
+def sample_evenly(
+    timeline: Timeline, element: Element, rules: Rules, options: Options
+) -> Selection:
     first, last, promised_beyond = _frame_range(timeline, element)
     total, fps = last - first + 1, _rate_in_range(timeline, element, first, last)
     notes = _damage_in_range(timeline, first, last, promised_beyond, options)
@@ -51,7 +55,9 @@ def sample_evenly(timeline: Timeline, element: Element, rules: Rules, options: O
         wanted = move_to_cheaper(timeline, wanted, first, last, options.frame_tolerance_s)
     used = nearest_trustworthy(timeline, wanted, first, last)
     notes += _replacements(timeline, wanted, used, first, last)
-    return Selection(used.tolist(), total, count / total * fps, tuple(notes))
+    return Selection(
+        used.tolist(), total, count / total * fps, tuple(notes), _differing(wanted, used)
+    )
 
 
 def sample_at(
@@ -61,13 +67,12 @@ def sample_at(
     wanted = _nearest(timeline.seconds, asked)
     used = nearest_trustworthy(timeline, wanted, 0, last)
     beyond = asked.max() >= timeline.duration and timeline.truncated
-    first, final = int(wanted.min()), int(wanted.max())
     notes = _replacements(timeline, wanted, used, 0, last)
     if beyond or notes:
         # Times are asked for one by one, so the share that counts is the whole video's.
         notes += _damage_in_range(timeline, 0, last, timeline.missing_tail, options)
     distance = np.abs(timeline.seconds[used] - asked)
-    if tolerance_s is not None and distance.max() > tolerance_s + _TIME_SLACK_S * 1e-3:
+    if tolerance_s is not None and distance.max() > tolerance_s + _ROUNDING_S:
         worst = int(distance.argmax())
         problem = (
             f"the nearest usable frame to {asked[worst]:.6g} s is at "
@@ -75,7 +80,13 @@ def sample_at(
         )
         damaged = beyond or used[worst] != wanted[worst]
         raise InvalidElementError(f"{problem}; the video is damaged there" if damaged else problem)
-    return Selection(used.tolist(), final - first + 1, timeline.fps, tuple(notes))
+    return Selection(
+        used.tolist(), len(timeline), timeline.fps, tuple(notes), _differing(wanted, used)
+    )
+
+
+def _differing(wanted: Indices, used: Indices) -> frozenset[int]:
+    return frozenset(np.flatnonzero(wanted != used).tolist())
 
 
 def _frame_range(timeline: Timeline, element: Element) -> tuple[int, int, int]:
@@ -94,7 +105,9 @@ def _frame_range(timeline: Timeline, element: Element) -> tuple[int, int, int]:
     else:
         first, last = geometry.frame_range(element, promised, timeline.fps)
     if first >= count:
-        raise DecodeError(f"the file is cut off at {timeline.duration:.2f} s, before the time range")
+        raise DecodeError(
+            f"the file is cut off at {timeline.duration:.2f} s, before the time range"
+        )
     return first, min(last, count - 1), max(0, last - count + 1)
 
 
@@ -103,7 +116,9 @@ def _rate_in_range(timeline: Timeline, element: Element, first: int, last: int) 
         return timeline.fps
     seconds = timeline.seconds
     end = float(seconds[last + 1]) if last + 1 < len(timeline) else timeline.duration
-    step = float(np.median(np.diff(seconds[first : last + 1]))) if last > first else 1 / timeline.fps
+    step = (
+        float(np.median(np.diff(seconds[first : last + 1]))) if last > first else 1 / timeline.fps
+    )
     # A frame that stays on screen long after the range ends does not lengthen the range.
     duration = min(end, element.get("video_end", math.inf) + step) - float(seconds[first])
     return (last - first + 1) / round(duration, 9) if duration > 1e-6 else timeline.fps
@@ -131,7 +146,9 @@ def _replacements(
     replaced = int((wanted != used).sum())
     if not replaced:
         return []
-    detail = f"{replaced} of {len(used)} sampled frames were damaged; the nearest good ones stand in"
+    detail = (
+        f"{replaced} of {len(used)} sampled frames were damaged; the nearest good ones stand in"
+    )
     return [("frames_replaced", detail, float(timeline.lost[first : last + 1].mean()))]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import decord
 
 from qwen_vl_safe.orientation import Pixels
+from qwen_vl_safe.sources import identify
 from qwen_vl_safe.sources.blob import Blob
 from qwen_vl_safe.video.backends.foreign import ForeignReader, descriptor_path
 from qwen_vl_safe.video.backends.protocol import CannotReadError, Reader, ReadSettings, Survey
@@ -19,10 +20,12 @@ def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
 
 
 class _Decord:
-    rotates = True
-
     def __init__(self, blob: Blob, survey: Survey | None) -> None:
         self._blob, self._surveyed = blob, survey is not None
+        # It seeks even to reach the first frame, which lands late in a format without an index.
+        if not identify.is_indexed_container(blob.read(0, 16)):
+            raise CannotReadError("it misplaces frames in this container format")
+        self.rotates = survey is None or survey.container == "mov"
         self._fps = 0.0
 
     def nominal_fps(self) -> float:

@@ -75,7 +75,9 @@ class ForeignReader:
         self._turn = UPRIGHT
         if survey := self._survey:
             if survey.timeline.truncated or survey.timeline.lost.any():
-                raise CannotReadError("the file is damaged, and only pyav can tell which frames are")
+                raise CannotReadError(
+                    "the file is damaged, and only pyav can tell which frames are"
+                )
             self.timeline, self.size = survey.timeline, survey.orientation.size(survey.stored_size)
         with _translating():
             self._library = open_library(survey)

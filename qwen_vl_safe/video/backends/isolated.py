@@ -17,7 +17,7 @@ from qwen_vl_safe.video.backends.protocol import (
 )
 from qwen_vl_safe.video.timeline import Timeline
 
-_POOL = ChildPool("qwen_vl_safe.video.backends.server")
+_POOL = ChildPool("qwen_vl_safe.video.backends.server", most_idle=4)
 
 
 class IsolatedReader:
@@ -52,7 +52,10 @@ class IsolatedReader:
             self._child.kill()
 
     def _call(
-        self, request: tuple[Any, ...], descriptor: int | None = None, deliver: Deliver | None = None
+        self,
+        request: tuple[Any, ...],
+        descriptor: int | None = None,
+        deliver: Deliver | None = None,
     ) -> None:
         self._reusable = False  # until the child has answered in full
         doing = f"{self._name} was reading the video"

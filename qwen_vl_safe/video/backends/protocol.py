@@ -42,6 +42,7 @@ class ReadSettings:
 class Survey:
     """What PyAV can tell another backend about a file."""
 
+    container: str  # FFmpeg's name for the format
     timeline: Timeline
     stored_size: Size
     orientation: Orientation

@@ -27,7 +27,9 @@ def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
     try:
         _core.get_ffmpeg_library_versions()  # it imports without FFmpeg, and fails only here
     except (RuntimeError, OSError, AttributeError) as error:
-        raise registry.unavailable("torchcodec", f"cannot load FFmpeg: {summary_of(error)}") from error
+        raise registry.unavailable(
+            "torchcodec", f"cannot load FFmpeg: {summary_of(error)}"
+        ) from error
     return ForeignReader(blob, settings, partial(_TorchCodec, blob, _threads(settings)))
 
 

@@ -35,7 +35,9 @@ class _TorchVision:
         if not survey.is_first_video_stream:
             raise CannotReadError("it reads the first video stream, which is not the main one")
         self._frames = len(survey.timeline)
-        needed = self._frames * survey.stored_size.height * survey.stored_size.width * _BYTES_PER_PIXEL
+        needed = (
+            self._frames * survey.stored_size.height * survey.stored_size.width * _BYTES_PER_PIXEL
+        )
         if needed > settings.options.max_output_bytes:
             raise CannotReadError(f"it would hold {needed:,.0f} bytes, above max_output_bytes")
         self._blob, self._fps = blob, survey.timeline.fps

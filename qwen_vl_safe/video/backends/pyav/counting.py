@@ -14,6 +14,7 @@ from qwen_vl_safe.video.backends.protocol import CannotReadError
 from qwen_vl_safe.video.backends.pyav.layout import Layout
 from qwen_vl_safe.video.backends.pyav.media import Media
 from qwen_vl_safe.video.backends.pyav.sparse import OnFrame
+from qwen_vl_safe.video.backends.pyav.zeros import ZeroWatch
 from qwen_vl_safe.video.timeline import Timeline
 
 _REORDER_REACH = 32
@@ -36,10 +37,10 @@ class Counter:
         table = self._layout.table
         media.rewind()
         media.decoder.skip_frame = "DEFAULT"
-        number = -1
+        number, zeros = -1, ZeroWatch(media.codec)
         try:
             for number, packet in enumerate(islice(media.packets(), len(table))):
-                if table.broken[number]:
+                if zeros.first_damaged(packet, number) is not None or table.broken[number]:
                     self._last_bad = number
                 packet.pts = number
                 self._decode_packet(media, packet, number)

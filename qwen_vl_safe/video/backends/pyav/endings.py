@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import fields, replace
+from typing import Any
 
 import av
 import numpy as np
@@ -23,7 +24,8 @@ _INDEX_BYTES, _INDEX_BYTES_PER_KEYFRAME = 1024, 48
 def is_transport_stream(data: bytes) -> bool:
     """Whether this is a whole number of transport packets, each with its sync byte."""
     return any(
-        len(data) % size == 0 and set(data[sync::size]) == {0x47} for size, sync in _TRANSPORT_PACKETS
+        len(data) % size == 0 and set(data[sync::size]) == {0x47}
+        for size, sync in _TRANSPORT_PACKETS
     )
 
 
@@ -45,10 +47,13 @@ def whole_packets(media: Media, table: PacketTable, last_is_short: bool) -> int:
     """How many of the packets, counted from the first, are all there."""
     blob, written = media.blob, written_bytes(media)
     if media.format == "mpegts":  # its packets have no length, so a short one looks whole
-        tail = blob.read(int(table.position.max()))
-        last_is_short |= written < blob.size or not any(
-            len(tail) % size == 0 for size, _ in _TRANSPORT_PACKETS
-        )
+        tail_bytes = blob.size - int(table.position.max())
+        aligned = any(tail_bytes % size == 0 for size, _ in _TRANSPORT_PACKETS)
+        # A frame's last transport packet is nearly always padded, and a cut one's is not.
+        header = blob.read(blob.size - 188, 4).ljust(4, b"\0")
+        ours = int.from_bytes(header[1:3], "big") & 0x1FFF == media.stream.id
+        unpadded = ours and not header[3] & 0x20
+        last_is_short |= written < blob.size or not aligned or (unpadded and _ends_in_gap(table))
     elif media.format == "gif":
         last_is_short |= blob.read(written - 1, 1) != b";"
     elif written < blob.size and (unwritten := table.position + table.size > written).any():
@@ -79,7 +84,7 @@ def cut_to(
             truncated |= ended_badly or promised_end_s - reached_s > 1.5 / table.nominal_fps
             # With reordering, the last frames to be stored are not the last to be shown.
             truncated |= cut and _ends_in_gap(table)
-    columns = {
+    columns: dict[str, Any] = {
         column.name: value[:whole]
         for column in fields(table)
         if isinstance(value := getattr(table, column.name), np.ndarray)

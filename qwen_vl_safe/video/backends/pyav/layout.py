@@ -45,7 +45,8 @@ class Layout:
         """
         slot = (np.searchsorted(self.keys, packets, "right") - 1).clip(0)
         leading = self.ticks[packets] < self.ticks[self.keys[slot]]
-        return self.keys[(slot - leading).clip(0)]
+        entries: Indices = self.keys[(slot - leading).clip(0)]
+        return entries
 
     def runs(self, frames: Sequence[int]) -> list[Run]:
         packets = self.packet_of[list(frames)]
@@ -81,7 +82,9 @@ class Layout:
     def with_keys(self, keys: Indices) -> Layout:
         layout = replace(self, keys=keys)
         packets = self.packet_of.clip(0)
-        return replace(layout, timeline=replace(self.timeline, depth=packets - layout.entry(packets)))
+        return replace(
+            layout, timeline=replace(self.timeline, depth=packets - layout.entry(packets))
+        )
 
 
 def lay_out(table: PacketTable) -> Layout:

@@ -77,7 +77,9 @@ class Media:
     def _choose_stream(self) -> av.VideoStream:
         streams = self.container.streams
         art = av.stream.Disposition.attached_pic
-        videos = [stream for stream in streams.video if not stream.disposition & art]
+        videos: list[av.VideoStream] = [
+            stream for stream in streams.video if not stream.disposition & art
+        ]
         if not videos:
             found = "audio only" if streams.audio else "no audio either"
             raise EmptyVideoError(

@@ -43,7 +43,9 @@ def _require(condition: object) -> None:
 
 def _children(blob: Blob, parent: Box, *path: bytes) -> list[Box]:
     found = [box for box in mp4_boxes(blob, parent.start, parent.end) if box.kind == path[0]]
-    return found if len(path) == 1 else [c for box in found for c in _children(blob, box, *path[1:])]
+    return (
+        found if len(path) == 1 else [c for box in found for c in _children(blob, box, *path[1:])]
+    )
 
 
 def _words(blob: Blob, box: Box) -> Indices:

@@ -28,6 +28,8 @@ from qwen_vl_safe.video.backends.pyav.scan import list_packets
 from qwen_vl_safe.video.backends.pyav.sparse import OnFrame, Outcome, decode_run
 from qwen_vl_safe.video.timeline import Timeline
 
+_LARGEST_HEADER_PACKET = 64
+
 
 def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
     return PyAVReader(blob, settings)
@@ -40,10 +42,13 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             reader.read([0], lambda *_: None)
         layout, table = reader.layout, reader.layout.table
         packets = np.arange(len(table))
-        closed_groups = np.array_equal(layout.entry(packets), np.maximum.accumulate(packets * table.key))
+        closed_groups = np.array_equal(
+            layout.entry(packets), np.maximum.accumulate(packets * table.key)
+        )
         # An MP4 without a list of keyframes calls every frame one.
         honest_keys = not table.key.all() or reader.codec in ("mjpeg", "prores", "png")
         return Survey(
+            reader.format,
             reader.timeline,
             reader.stored_size,
             reader.converter.orientation or UPRIGHT,
@@ -96,15 +101,18 @@ class PyAVReader:
             deliver(index, self.converter.pixels(frame))
 
         with translating():
-            if self.layout.seekable:
-                for run in self._read_quickly(self.layout.runs(indices), on_frame):
-                    if not self._read_carefully(run, on_frame):
-                        self.read([i for i in indices if not self.timeline.lost[i]], deliver)
-                        break
-            else:
-                self._count(indices, on_frame)
+            self.decode(indices, on_frame)
         if indices and not self._decoded_any and self.timeline.lost.all():
             raise CannotReadError(f"its {self.codec} decoder fails on every frame")
+
+    def decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
+        if not self.layout.seekable:
+            self._count(indices, on_frame)
+            return
+        for run in self._read_quickly(self.layout.runs(indices), on_frame):
+            if not self._read_carefully(run, on_frame):
+                self.decode([i for i in indices if not self.timeline.lost[i]], on_frame)
+                return
 
     def close(self) -> None:
         while self._unused_media:
@@ -144,16 +152,18 @@ class PyAVReader:
         """False if the container proved misleading, so that the whole read must start again."""
         layout = self.layout
         # Starting a keyframe earlier shows whether the run's own keyframe is really at fault.
-        lead_in = int(layout.keys[max(0, np.searchsorted(layout.keys, run.start) - 1)])
+        lead_in = int(layout.keys[max(0, int(np.searchsorted(layout.keys, run.start)) - 1)])
         with self._media() as media:
             outcome = decode_run(media, layout, run._replace(start=lead_in), on_frame, skip=False)
         if outcome.entered(run.start):
             outcome.bad = {n for n in outcome.bad if n >= run.start and _follows(layout, n, run)}
-            outcome.absent = {n for n in outcome.absent if n >= run.start and _follows(layout, n, run)}
+            outcome.absent = {
+                n for n in outcome.absent if n >= run.start and _follows(layout, n, run)
+            }
         elif not (outcome.entered(lead_in) and outcome.bad):
             self.layout = layout.with_keys(layout.keys[:1])  # its keyframes are not real ones
             return False
-        if outcome.bad:
+        if outcome.bad or self._dropped_frames(outcome):
             self._mark_lost(run, outcome)
         elif outcome.absent or outcome.disordered:
             timeline = replace(layout.timeline, numbering=layout.timeline.numbering + 1)
@@ -161,11 +171,24 @@ class PyAVReader:
             return False
         return True
 
+    def _dropped_frames(self, outcome: Outcome) -> bool:
+        """Whether packets that gave no frame were damaged, rather than never meant to give one."""
+        if self.codec not in ("h264", "hevc") or outcome.interlaced or outcome.disordered:
+            return False
+        absent = np.array(sorted(outcome.absent), np.int64)
+        layout = self.layout
+        own_key = layout.keys[np.searchsorted(layout.keys, absent, "right") - 1]
+        leading = layout.entry(absent) != own_key  # as after a splice
+        return bool((~leading & (layout.table.size[absent] > _LARGEST_HEADER_PACKET)).any())
+
     def _mark_lost(self, run: Run, outcome: Outcome) -> None:
         """Damage is mostly silent, so nothing is trusted until the decoder confirms a keyframe."""
         beyond = self.layout.next_key(run.stop)
         recoveries = outcome.clean_keys - outcome.bad
-        spans = [(n, min((k for k in recoveries if k > n), default=beyond)) for n in outcome.bad | outcome.absent]
+        spans = [
+            (n, min((k for k in recoveries if k > n), default=beyond))
+            for n in outcome.bad | outcome.absent
+        ]
         self.layout = self.layout.spoiled(spans)
 
     def _count(self, indices: Sequence[int], on_frame: OnFrame) -> None:

@@ -73,7 +73,9 @@ def _alpha_bytes(packet: av.Packet[Any]) -> int:
 
 def _row(packet: av.Packet[Any], position: int, skipped: bool, codec: str) -> tuple[int, ...]:
     invisible = codec == "vp8" and not memoryview(packet)[0] & 0x10
-    pts, dts = (UNKNOWN if t is None or abs(t) > -UNKNOWN // 4 else t for t in (packet.pts, packet.dts))
+    pts, dts = (
+        UNKNOWN if t is None or abs(t) > -UNKNOWN // 4 else t for t in (packet.pts, packet.dts)
+    )
     timing = (pts, dts, min(max(packet.duration or 0, 0), 2**40))
     flags = (packet.is_keyframe, packet.is_discard or invisible, packet.is_corrupt, skipped)
     return (*timing, packet.size, position, *flags)
@@ -122,7 +124,7 @@ def _timed_by_avi_index(media: Media, table: PacketTable) -> PacketTable:
 
 def _with_flagged_damage(media: Media, table: PacketTable, flagged: Mask) -> PacketTable:
     broken = np.zeros(len(table), bool)
-    for number in np.flatnonzero(flagged):
+    for number in np.flatnonzero(flagged).tolist():
         if media.format != "mpegts":
             broken[number] = True
         elif not _is_splice(media, table, number):

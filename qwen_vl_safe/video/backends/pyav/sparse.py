@@ -13,6 +13,7 @@ import numpy as np
 from qwen_vl_safe.video.backends.pyav.layout import Layout, Run
 from qwen_vl_safe.video.backends.pyav.media import Media
 from qwen_vl_safe.video.backends.pyav.table import UNKNOWN
+from qwen_vl_safe.video.backends.pyav.zeros import ZeroWatch
 
 OnFrame = Callable[[int, av.VideoFrame], None]
 
@@ -25,6 +26,7 @@ class Outcome:
     clean_keys: set[int] = field(default_factory=set)  # what the decoder itself calls keyframes
     absent: set[int] = field(default_factory=set)  # should have given a frame, and did not
     disordered: bool = False
+    interlaced: bool = False  # two packets may then make one frame
 
     def entered(self, start: int) -> bool:
         return start == 0 or start in self.clean_keys
@@ -39,14 +41,14 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
     packets = _packets_from(media, layout, run.start)
     skip = skip and media.can_skip_frames() and (layout.reorders or not table.has_delay)
     expected = set(run.wanted)
-    latest = UNKNOWN
+    latest, zeros = UNKNOWN, ZeroWatch(media.codec)
 
     def counts(number: int) -> bool:
         # Frames that lead the first keyframe lack their references, and nothing needs them.
         return bool(run.start == 0 or ticks[number] >= ticks[run.start])
 
     def decode(packet: av.Packet[Any] | None, number: int) -> None:
-        nonlocal latest, skip
+        nonlocal latest
         try:
             frames = media.decoder.decode(packet)
         except av.FFmpegError:
@@ -61,7 +63,7 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
                 outcome.disordered |= bool(ticks[source] <= latest)
                 latest = ticks[source]
                 expected.discard(source)
-                skip &= not frame.interlaced_frame  # two packets may then make one frame
+                outcome.interlaced |= bool(frame.interlaced_frame)
                 if frame.is_corrupt:
                     outcome.bad.add(source)
                 elif frame.key_frame:
@@ -74,7 +76,10 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
         if packet is None or packet.size != table.size[number]:
             outcome.disordered = True
             break
-        optional = skip and number != run.start and number not in run.wanted
+        damaged = zeros.first_damaged(packet, number)
+        if damaged is not None and counts(damaged):
+            outcome.bad.add(damaged)
+        optional = skip and not (outcome.interlaced or number == run.start or number in run.wanted)
         media.decoder.skip_frame = "NONREF" if optional else "DEFAULT"
         if not optional and counts(number) and not table.hidden[number]:
             expected.add(number)
@@ -101,7 +106,9 @@ def _seek(media: Media, layout: Layout, key: int, start: int) -> Iterator[av.Pac
     table = layout.table
     by_decode_time = media.format in ("mpegts", "mpeg") and table.dts[key] != UNKNOWN
     try:
-        media.container.seek(int((table.dts if by_decode_time else table.pts)[key]), stream=media.stream)
+        media.container.seek(
+            int((table.dts if by_decode_time else table.pts)[key]), stream=media.stream
+        )
     except av.FFmpegError:
         return None
     packets = _until_error(media.packets())

@@ -1,0 +1,1 @@
+"""The measuring core behind ``qwen-vl-safe bench`` and the project's own benchmark suite."""

@@ -1,0 +1,101 @@
+"""Checks a batch of records in a killable worker, so that a hang or a crash is one finding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from qwen_vl_safe.check.findings import (
+    Depth,
+    EpisodesTask,
+    Finding,
+    Problem,
+    Record,
+    Task,
+    Totals,
+    Verdict,
+    bucket,
+)
+from qwen_vl_safe.deadline import Deadline
+from qwen_vl_safe.errors import BackendUnavailableError, MediaTimeoutError, VisionError
+from qwen_vl_safe.loader import Item, Loader
+from qwen_vl_safe.processes import Child, ChildDiedError, ChildPool
+
+WORKERS = ChildPool("qwen_vl_safe.check.worker", most_idle=4096)
+_KIND = "check"
+_START_S = 300.0  # importing torch from a cold network disk is slow
+_GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
+
+BatchResult = tuple[list[Finding], Totals]
+
+
+def check_batch(records: Sequence[Record], loader: Loader, depth: Depth) -> BatchResult:
+    verdicts = iter(list(_verdicts([task for r in records for task in r.tasks], loader, depth)))
+    findings: list[Finding] = []
+    totals = Totals(records=len(records))
+    for record in records:
+        own = [
+            Finding(record.number, "error", k, None, text, record.line) for k, text in record.faults
+        ]
+        tokens = 0
+        for task, verdict in zip(record.tasks, verdicts, strict=False):
+            own += [_finding(record, task, problem) for problem in verdict.problems]
+            tokens += verdict.tokens
+            totals.items += 1
+            totals.missing += verdict.missing
+            totals.seconds.update(map(bucket, verdict.seconds))
+        if any(finding.severity == "error" for finding in own):
+            totals.unusable += 1
+        elif tokens:
+            totals.tokens[bucket(tokens)] += 1
+        findings += own
+    return findings, totals
+
+
+def _finding(record: Record, task: Task, problem: Problem) -> Finding:
+    if isinstance(task, EpisodesTask):
+        source, episodes = task.path, problem.episodes or tuple(e.number for e in task.episodes)
+    else:
+        source, episodes = Item(*task).source, ()
+    severity, kind, detail, _ = problem
+    return Finding(record.number, severity, kind, source, detail, record.line, episodes)
+
+
+def _verdicts(tasks: list[Task], loader: Loader, depth: Depth) -> Iterator[Verdict]:
+    done, allowed_s = 0, loader.options.timeout_s + _GRACE_S
+    while done < len(tasks):
+        child, healthy = _ready_child(), False
+        try:
+            child.send((loader, depth, tasks[done:]), Deadline(allowed_s), "sending work")
+            while done < len(tasks):
+                reply = child.receive(Deadline(allowed_s), "loading it")
+                if isinstance(reply, VisionError):
+                    raise reply
+                done += 1
+                yield reply
+            healthy = True
+        except MediaTimeoutError:
+            done += 1
+            detail = (
+                f"timeout_s ({loader.options.timeout_s:g} s) ran out, and the worker was killed"
+            )
+            yield Verdict([Problem("error", "MediaTimeoutError", detail)])
+        except ChildDiedError as death:
+            done += 1
+            yield Verdict([Problem("error", "DecodeError", f"it crashed the worker ({death})")])
+        finally:
+            if healthy:
+                WORKERS.give_back(_KIND, child)
+            else:
+                child.kill()
+
+
+def _ready_child() -> Child:
+    """Its start is waited for apart, so that it is never held against an item."""
+    child, deadline = WORKERS.take(_KIND), Deadline(_START_S)
+    try:
+        child.send(None, deadline, "starting")
+        child.receive(deadline, "starting")
+    except (ChildDiedError, MediaTimeoutError) as error:
+        child.kill()
+        raise BackendUnavailableError(f"a checking worker does not start: {error}") from error
+    return child

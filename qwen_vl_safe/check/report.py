@@ -1,0 +1,100 @@
+"""The check report: a header, findings, and progress marks from which a run can resume."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from qwen_vl_safe import jsonlines
+from qwen_vl_safe.check.findings import Finding, Totals
+from qwen_vl_safe.errors import RequestError
+
+_MARK_EVERY_S = 0.5
+_HISTOGRAMS = ("seconds", "tokens")
+
+
+def finding_from(entry: dict[str, Any]) -> Finding:
+    values = {field.name: entry[field.name] for field in fields(Finding)}
+    return Finding(**{**values, "episodes": tuple(values["episodes"])})
+
+
+def totals_from(entry: dict[str, Any]) -> Totals:
+    values = {field.name: entry[field.name] for field in fields(Totals)}
+    return Totals(**{**values, **{name: Counter(dict(values[name])) for name in _HISTOGRAMS}})
+
+
+class Report:
+    """Opening it resumes an unfinished run with the same header, and replaces any other."""
+
+    def __init__(self, path: Path, header: dict[str, Any]) -> None:
+        self._path, self.resumed = path, Totals()
+        self._unmarked, self._marked_at = Totals(), time.monotonic()
+        try:
+            keep = self._resumable_bytes(header) if path.exists() else 0
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab")
+            self._file.truncate(keep)
+        except OSError as error:
+            raise RequestError(f"cannot write the report {path}: {error.strerror}") from error
+        if not keep:
+            self._write({"event": "start", "run": header})
+            self._file.flush()
+
+    def _resumable_bytes(self, header: dict[str, Any]) -> int:
+        entries, totals, keep = jsonlines.read(self._path), Totals(), 0
+        first, _ = next(entries, ({"format": jsonlines.CHECK}, 0))
+        if first is None or first["format"] != jsonlines.CHECK:
+            raise RequestError(f"{self._path} exists and is not a check report; it is left alone")
+        if first.get("run") != header:
+            return 0
+        for entry, offset in entries:
+            if entry is None:
+                break
+            if entry["event"] == "end":
+                return 0
+            if entry["event"] == "progress" and self._ends_a_line(offset):
+                totals.add(totals_from(entry))
+                keep = offset
+        self.resumed = totals
+        return keep
+
+    def _ends_a_line(self, offset: int) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(offset - 1)
+            return file.read(1) == b"\n"
+
+    def earlier_findings(self) -> Iterator[Finding]:
+        entries = (entry for entry, _ in jsonlines.read(self._path) if entry)
+        return (finding_from(entry) for entry in entries if entry["event"] == "finding")
+
+    def add(self, findings: list[Finding], totals: Totals) -> None:
+        for finding in findings:
+            self._write({"event": "finding", **asdict(finding)})
+        self._unmarked.add(totals)
+        if time.monotonic() - self._marked_at >= _MARK_EVERY_S:
+            self._mark()
+
+    def finish(self) -> None:
+        self._mark()
+        self._write({"event": "end"})
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _mark(self) -> None:
+        counts = vars(self._unmarked)
+        self._write(
+            {"event": "progress", **counts, **{n: sorted(counts[n].items()) for n in _HISTOGRAMS}}
+        )
+        self._file.flush()
+        self._unmarked, self._marked_at = Totals(), time.monotonic()
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        self._file.write(jsonlines.encode(jsonlines.CHECK, entry))

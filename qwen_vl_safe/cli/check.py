@@ -1,0 +1,65 @@
+"""Check that every image and video of a dataset loads, before training starts."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from qwen_vl_safe.cli.arguments import add_patch_size, positive_int
+from qwen_vl_safe.cli.progress import Progress
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, not {text!r}")
+    return int(index), int(count)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", help="a JSON, JSON Lines or Parquet file, a LeRobot folder, or a folder of media")
+    add("--root", metavar="DIR", help="the folder that relative media paths start from")
+    add("--report", metavar="FILE", help="write the findings here; an unfinished one is resumed")
+    add("--write-clean", metavar="FILE", help="write the usable records here")
+    depth = parser.add_mutually_exclusive_group()
+    for name, text in (("quick", "read headers only"), ("full", "decode every frame")):
+        depth.add_argument(f"--{name}", dest="depth", action="store_const", const=name, help=text)
+    add(
+        "--shard",
+        type=_shard,
+        default=(0, 1),
+        metavar="I/N",
+        help="every Nth record from I, 0 first",
+    )
+    add("--workers", type=positive_int, help="local processes (default: the usable cores)")
+    add("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="run on Ray")
+    add_patch_size(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from qwen_vl_safe.check.scan import Scan
+    from qwen_vl_safe.cli.summary import Causes, totals_lines
+
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    scan = Scan(
+        arguments.path,
+        arguments.root,
+        None,
+        arguments.depth or "load",
+        arguments.patch_size,
+        arguments.report,
+        arguments.write_clean,
+        arguments.shard,
+    )
+    progress, causes = Progress(scan.record_count(), "records"), Causes()
+    for finding in scan.findings(
+        arguments.workers,
+        arguments.ray,
+        lambda totals: progress.show(totals.records, f"{totals.unusable:,} unusable"),
+    ):
+        causes.add_finding(finding)
+    print(*causes.lines(with_examples=True), *totals_lines(scan.totals), sep="\n")
+    if arguments.write_clean:
+        print(f"The usable records are in {arguments.write_clean}.")
+    return 1 if scan.totals.unusable else 0

@@ -1,0 +1,102 @@
+"""Loads one item and lays its frames out as a captioned sheet."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+from qwen_vl_safe import geometry, vision_process
+from qwen_vl_safe.errors import naming
+from qwen_vl_safe.geometry import Size
+from qwen_vl_safe.loader import Item
+from qwen_vl_safe.options import Options
+from qwen_vl_safe.sources import identify
+from qwen_vl_safe.sources.resolve import describe, open_source
+from qwen_vl_safe.video.clip import Clip
+
+_SHEET_WIDTH, _MARGIN, _LINE, _FONT_SIZE = 1280, 8, 22, 15
+_MOST_TILES = 96
+_BACKGROUND, _INK, _ALERT = (24, 24, 28), (235, 235, 235), (255, 150, 50)
+
+
+class _Tile(NamedTuple):
+    picture: Image.Image
+    label: str = ""
+    repaired: bool = False
+
+
+def preview(
+    files: list[str], settings: dict[str, Any], patch_size: int
+) -> tuple[Image.Image, list[str]]:
+    loader = vision_process._loader(patch_size, replace(Options(), dtype="uint8"))
+    item = Item("video", {"video": files if len(files) > 1 else files[0], **settings})
+    if len(files) == 1:
+        with (
+            naming(describe(files[0])),
+            open_source(files[0], loader.options, loader.job(1).deadline) as blob,
+        ):
+            if identify.is_image(blob.read(0, 64)) or identify.is_heif(blob.read(0, 64)):
+                item = Item("image", {"image": files[0], **settings})
+    loaded = loader.run([item], loader.load)[0]
+    if isinstance(clip := loaded.value, Clip):
+        size, frames = Size(*clip.frames.shape[2:]), len(clip.frames)
+        what = f"{frames} frames of {size.width}x{size.height} at {clip.sample_fps:.2f} a second"
+        tiles = _tiles(clip)
+        what += f" ({len(tiles)} are shown)" if len(tiles) < frames else ""
+    else:
+        assert clip is not None
+        size, frames = Size(clip.height, clip.width), None
+        what, tiles = (
+            f"image of {size.width}x{size.height}",
+            [_Tile(clip, "", bool(loaded.repairs))],
+        )
+    tokens = geometry.token_count(loader.rules, size, loader.factor, frames)
+    caption = [item.source, f"{what}; {tokens:,} tokens at patch size {patch_size}"]
+    repairs = [
+        f"{repair.kind} ({repair.lost:.0%} lost): {repair.detail}" for repair in loaded.repairs
+    ]
+    return _draw(tiles, caption, repairs), caption + repairs
+
+
+def _tiles(clip: Clip) -> list[_Tile]:
+    return [
+        _Tile(
+            Image.fromarray(clip.frames[slot].permute(1, 2, 0).numpy()),
+            f"{clip.seconds[slot]:.2f} s, frame {clip.metadata['frames_indices'][slot]:g}"
+            + (", repaired" if slot in clip.repaired_slots else ""),
+            slot in clip.repaired_slots,
+        )
+        for slot in range(0, len(clip.frames), math.ceil(len(clip.frames) / _MOST_TILES))
+    ]
+
+
+def _draw(tiles: list[_Tile], caption: list[str], repairs: list[str]) -> Image.Image:
+    columns = min(6, math.ceil(math.sqrt(len(tiles))))
+    first = tiles[0].picture
+    width = min(first.width, (_SHEET_WIDTH - _MARGIN) // columns - _MARGIN)
+    height = max(1, round(first.height * width / first.width))
+    step = (_SHEET_WIDTH - _MARGIN) // columns
+    lines = [
+        (line, colour)
+        for texts, colour in ((caption, _INK), (repairs, _ALERT))
+        for text in texts
+        for line in textwrap.wrap(text, 160)
+    ]
+    top, row_height = 2 * _MARGIN + _LINE * len(lines), height + _LINE + _MARGIN
+    sheet = Image.new(
+        "RGB", (_SHEET_WIDTH, top + row_height * math.ceil(len(tiles) / columns)), _BACKGROUND
+    )
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(_FONT_SIZE)
+    for number, (line, colour) in enumerate(lines):
+        pen.text((_MARGIN, _MARGIN + number * _LINE), line, colour, font)
+    for number, tile in enumerate(tiles):
+        x, y = _MARGIN + number % columns * step, top + number // columns * row_height
+        sheet.paste(tile.picture.resize((width, height)), (x, y))
+        if tile.repaired:
+            pen.rectangle((x, y, x + width - 1, y + height - 1), outline=_ALERT, width=4)
+        pen.text((x, y + height + 2), tile.label, _ALERT if tile.repaired else _INK, font)
+    return sheet

@@ -1,0 +1,1 @@
+"""For trainers: processor inputs, token counts, frames by time, and skipping bad records."""
