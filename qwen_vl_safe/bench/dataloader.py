@@ -69,6 +69,7 @@ def _rate(dataset: _Repeated, workers: int) -> float:
         sampler=indices,
         num_workers=workers,
         persistent_workers=True,
+        multiprocessing_context="spawn",  # a forked worker hangs if torch has several threads
         timeout=_TIMEOUT_S,
     )
     sum(1 for _ in loader)

@@ -112,7 +112,7 @@ def _opened(source: Any, job: Job) -> Iterator[tuple[Image.Image, Blob | None]]:
                 blob = _bytes_behind(source, job)
                 if blob is None:
                     source.load()
-        elif hasattr(source, "ndim"):
+        elif hasattr(source, "__array__"):
             image = _from_array(source)
         else:
             blob = open_source(source, job.options, job.deadline)

@@ -22,7 +22,9 @@ def load_image(request: Request, job: Job) -> tuple[Image.Image, list[Repair]]:
         request.source, job, lambda size: image_target(request.element, size, job)
     )
     if job.options.resize == "fast":
-        image = Image.fromarray(resampling.resize_8bit(np.array(picture.image), picture.target))
+        image = Image.fromarray(
+            resampling.Resizer().resize_8bit(np.asarray(picture.image), picture.target)
+        )
     else:
         image = resize_exactly(picture)
         drop_orientation(image)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 import tempfile
-import time
 from collections.abc import Callable
+from time import sleep
 from typing import IO
 
 from qwen_vl_safe.deadline import Deadline
@@ -46,7 +46,7 @@ def with_retries(attempt: Callable[[], Blob], deadline: Deadline) -> Blob:
                 raise DownloadError(
                     f"{fault}; waiting {pause:.1f} s to try again would pass timeout_s"
                 ) from fault
-            time.sleep(pause)
+            sleep(pause)
 
 
 def spool(

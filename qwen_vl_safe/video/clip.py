@@ -61,10 +61,11 @@ class Canvas:
             self.array = np.empty((frames, 3, *size), dtype)
         except MemoryError as error:
             raise LimitError(f"there is not enough memory for the output: {error}") from error
+        self._resizer = resampling.Resizer()
         self._exact = job.options.resize == "exact"
 
     def paint(self, slots: list[int], pixels: Pixels) -> None:
-        resampling.resize_into(pixels, self.array[slots[0]], self._exact)
+        self._resizer.resize_into(pixels, self.array[slots[0]], self._exact)
         for slot in slots[1:]:
             self.array[slot] = self.array[slots[0]]
 

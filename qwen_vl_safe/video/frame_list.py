@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe import geometry, resampling
+from qwen_vl_safe import geometry
 from qwen_vl_safe.errors import (
     DecodeError,
     DownloadError,
@@ -26,6 +26,7 @@ from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_list_length
 from qwen_vl_safe.orientation import Orientation, Pixels
 from qwen_vl_safe.repairs import Repair, refuse_past
+from qwen_vl_safe.resampling import Resizer
 from qwen_vl_safe.sources.resolve import describe
 from qwen_vl_safe.threads import map_in_threads
 from qwen_vl_safe.video.clip import Canvas, Clip, Shape, video_target
@@ -67,7 +68,7 @@ def load_frame_list(
 
     start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
     size = video_target(element, leader.target, count, job)
-    canvas = Canvas(count, size, job.options.dtype, job)
+    canvas, resizer = Canvas(count, size, job.options.dtype, job), Resizer()
 
     def paint(position: int) -> None:
         picture = leader
@@ -78,7 +79,7 @@ def load_frame_list(
             if found is None:
                 return
             picture = found
-        canvas.paint([position], _first_resize(picture, job))
+        canvas.paint([position], _first_resize(picture, resizer, job))
         if picture.salvage is not None:
             rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
             margin = _FILTER_REACH / min(rows, *size) if picture.salvage.lost_rows else 0.0
@@ -148,9 +149,9 @@ def _first_pass(job: Job) -> Job:
     return replace(job, factor=job.factor * job.rules.spatial_merge_size)
 
 
-def _first_resize(picture: Picture, job: Job) -> Pixels:
+def _first_resize(picture: Picture, resizer: Resizer, job: Job) -> Pixels:
     if job.options.resize == "fast":
-        return resampling.resize_8bit(np.array(picture.image), picture.target)
+        return resizer.resize_8bit(np.asarray(picture.image), picture.target)
     return np.asarray(resize_exactly(picture))
 
 

@@ -10,23 +10,15 @@ import av
 import numpy as np
 
 from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.video.backends.pyav import transport
 from qwen_vl_safe.video.backends.pyav.media import Media
 from qwen_vl_safe.video.backends.pyav.table import PacketTable
 
 _ZERO_TAIL_BYTES = 512
 _BACKWARD_STEP_BYTES = 1 << 20
 _UNCOMPRESSED = ("rawvideo", "v210", "v410", "r210", "wrapped_avframe")  # black may be all zeros
-_TRANSPORT_PACKETS = ((188, 0), (192, 4), (204, 0))  # size, and where its sync byte lies
 _SEGMENT = re.compile(rb"\x18\x53\x80\x67")
 _INDEX_BYTES, _INDEX_BYTES_PER_KEYFRAME = 1024, 48
-
-
-def is_transport_stream(data: bytes) -> bool:
-    """Whether this is a whole number of transport packets, each with its sync byte."""
-    return any(
-        len(data) % size == 0 and set(data[sync::size]) == {0x47}
-        for size, sync in _TRANSPORT_PACKETS
-    )
 
 
 def written_bytes(media: Media) -> int:
@@ -47,13 +39,8 @@ def whole_packets(media: Media, table: PacketTable, last_is_short: bool) -> int:
     """How many of the packets, counted from the first, are all there."""
     blob, written = media.blob, written_bytes(media)
     if media.format == "mpegts":  # its packets have no length, so a short one looks whole
-        tail_bytes = blob.size - int(table.position.max())
-        aligned = any(tail_bytes % size == 0 for size, _ in _TRANSPORT_PACKETS)
-        # A frame's last transport packet is nearly always padded, and a cut one's is not.
-        header = blob.read(blob.size - 188, 4).ljust(4, b"\0")
-        ours = int.from_bytes(header[1:3], "big") & 0x1FFF == media.stream.id
-        unpadded = ours and not header[3] & 0x20
-        last_is_short |= written < blob.size or not aligned or (unpadded and _ends_in_gap(table))
+        unpadded = transport.ends_unpadded(blob, media.stream.id) and _ends_in_gap(table)
+        last_is_short |= written < blob.size or unpadded or not transport.ends_aligned(blob, table)
     elif media.format == "gif":
         last_is_short |= blob.read(written - 1, 1) != b";"
     elif written < blob.size and (unwritten := table.position + table.size > written).any():

@@ -11,10 +11,9 @@ import numpy as np
 
 from qwen_vl_safe.errors import DecodeError, EmptyVideoError
 from qwen_vl_safe.video.backends.protocol import CannotReadError
-from qwen_vl_safe.video.backends.pyav import endings, mp4_index
+from qwen_vl_safe.video.backends.pyav import endings, mp4_index, transport
 from qwen_vl_safe.video.backends.pyav.media import Media
 from qwen_vl_safe.video.backends.pyav.table import UNKNOWN, PacketTable
-from qwen_vl_safe.video.timeline import Mask
 
 _DECODE_ORDER_ONLY = ("avi", "asf")  # they store no presentation times
 _TIGHTLY_PACKED = ("matroska", "flv", "avi")  # unread bytes between packets are a sign of a hole
@@ -107,7 +106,10 @@ def _scan(media: Media, nominal_fps: float) -> PacketTable:
     if media.format == "avi":
         table = _timed_by_avi_index(media, table)
     whole = endings.whole_packets(media, table, bool(flagged[-1]))
-    table = _with_flagged_damage(media, table, flagged & (np.arange(len(table)) < whole))
+    broken = flagged & (np.arange(len(table)) < whole)
+    if media.format == "mpegts":
+        broken = transport.broken_packets(media.blob, table, broken)
+    table = replace(table, broken=broken, near_hole=table.near_hole | broken)
     return endings.cut_to(media, table, whole, listing.end_byte, listing.end_s, listing.ended_badly)
 
 
@@ -120,24 +122,6 @@ def _timed_by_avi_index(media: Media, table: PacketTable) -> PacketTable:
     indexed = {entry.pos + chunk_header: entry.timestamp for entry in entries}
     times = np.array([indexed.get(p, t) for p, t in zip(table.position, table.dts, strict=True)])
     return replace(table, pts=times, dts=times)
-
-
-def _with_flagged_damage(media: Media, table: PacketTable, flagged: Mask) -> PacketTable:
-    broken = np.zeros(len(table), bool)
-    for number in np.flatnonzero(flagged).tolist():
-        if media.format != "mpegts":
-            broken[number] = True
-        elif not _is_splice(media, table, number):
-            broken[number : number + 2] = True  # the parser puts the flag one packet early
-    return replace(table, broken=broken, near_hole=table.near_hole | broken)
-
-
-def _is_splice(media: Media, table: PacketTable, flagged: int) -> bool:
-    """Joining two transport streams breaks their counters too, but loses nothing."""
-    if flagged + 2 >= len(table) or not table.key[flagged + 2]:
-        return False
-    start, end = table.position[flagged], table.position[flagged + 2]
-    return endings.is_transport_stream(media.blob.read(int(start), int(end - start)))
 
 
 def _with_decodable_start(media: Media, table: PacketTable) -> PacketTable:

@@ -85,6 +85,8 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
             expected.add(number)
         packet.pts = number  # the decoder hands it on to the frame, which identifies the frame
         decode(packet, number)
+    if zeros.last_ended_in_zeros and (following := next(packets, None)) is not None:
+        outcome.bad |= {run.stop} & {zeros.first_damaged(following, run.stop + 1)}
     decode(None, run.stop)
     media.decoder.flush_buffers()
     outcome.absent = expected

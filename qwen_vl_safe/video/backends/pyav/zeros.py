@@ -18,15 +18,15 @@ class ZeroWatch:
 
     def __init__(self, codec: str) -> None:
         self._run = _SUSPICIOUS_RUN.get(codec)
-        self._last_ended_in_zeros = False
+        self.last_ended_in_zeros = False
 
     def first_damaged(self, packet: av.Packet[Any], number: int) -> int | None:
         if self._run is None:
             return None
         data = bytes(packet)
         # Zeros at a packet's end may be padding, unless they run on into the next.
-        runs_on = self._last_ended_in_zeros and data.startswith(_EDGE)
-        self._last_ended_in_zeros = data.endswith(_EDGE)
+        runs_on = self.last_ended_in_zeros and data.startswith(_EDGE)
+        self.last_ended_in_zeros = data.endswith(_EDGE)
         if runs_on:
             return number - 1
         position = 0

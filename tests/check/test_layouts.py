@@ -1,0 +1,207 @@
+"""Each layout gives exactly its planted faults, and its cleaned copy checks clean."""
+
+import gzip
+import json
+
+import pytest
+
+import qwen_vl_safe as safe
+from tests.support.calls import chat
+
+# One media item a record; the first and last are good.
+ITEMS = [
+    ("image", "media/good.jpg"),
+    ("image", "media/absent.jpg"),
+    ("image", "media/cut.jpg"),
+    ("video", "media/pointer.mp4"),
+    ("frames", []),
+    ("frames", ["media/good.jpg", "media/page.jpg"]),
+    ("video", "media/good.mp4"),
+]
+PLANTED = [
+    (1, "error", "MediaNotFoundError"),
+    (2, "repaired", "truncated"),
+    (3, "error", "DecodeError"),
+    (4, "error", "EmptyVideoError"),
+    (5, "repaired", "frames_replaced"),
+]
+
+
+def tag(kind):
+    return "<image>" if kind == "image" else "<video>"
+
+
+def parts(kind, source):
+    return {"messages": chat({"image" if kind == "image" else "video": source})}
+
+
+def llava(kind, source):
+    return {
+        "conversations": [{"from": "human", "value": f"{tag(kind)}\nWhat?"}],
+        "video_frames" if kind == "frames" else kind: source,
+    }
+
+
+def plural(kind, source):
+    return {
+        "messages": [{"role": "user", "content": f"{tag(kind)}Wie gehts, 世界?"}],
+        "images" if kind == "image" else "videos": [source],
+    }
+
+
+def check(path, **keywords):
+    return list(safe.check_dataset(path, workers=1, **keywords))
+
+
+def brief(findings):
+    return [(each.record, each.severity, each.kind) for each in findings]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def assert_planted_then_clean(path, clean):
+    assert brief(check(path, write_clean=clean)) == PLANTED
+    assert brief(check(clean)) == [(1, *PLANTED[1][1:]), (2, *PLANTED[4][1:])]
+
+
+@pytest.mark.parametrize("layout", [parts, llava, plural, lambda *item: parts(*item)["messages"]])
+@pytest.mark.parametrize("as_array", [False, True])
+def test_text_layouts(folder, layout, as_array):
+    records = [layout(*item) for item in ITEMS]
+    (path := folder / "data.json").write_text(
+        json.dumps(records, indent=1) if as_array else lines(records)
+    )
+    assert_planted_then_clean(path, clean := folder / "clean.json")
+    kept = [records[index] for index in (0, 2, 5, 6)]
+    assert json.loads(clean.read_text()) == kept if as_array else clean.read_text() == lines(kept)
+
+
+def test_parquet(folder):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+    def row(kind, source):
+        data = (
+            (folder / source).read_bytes()
+            if kind == "image" and (folder / source).exists()
+            else None
+        )
+        return {
+            "prompt": [{"role": "user", "content": tag(kind)}],
+            "images": [{"bytes": data, "path": source}] if kind == "image" else None,
+            "videos": [{"video": source, "fps": 1}] if kind == "video" else None,
+            "video_frames": source if kind == "frames" else None,
+        }
+
+    table = arrow.Table.from_pylist([row(*item) for item in ITEMS])
+    parquet.write_table(table, path := folder / "data.parquet", row_group_size=3)
+    assert_planted_then_clean(path, folder / "clean.parquet")
+    assert parquet.read_table(folder / "clean.parquet").equals(
+        parquet.read_table(path).take([0, 2, 5, 6])
+    )
+
+
+SAVINGS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "backslashes": lambda text: text.replace("media/", "media\\\\").encode(),
+    "no last newline": lambda text: text.strip().encode(),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("as_array", [False, True])
+def test_files_as_people_save_them(folder, saving, as_array):
+    records = [plural(*item) for item in ITEMS]
+    text = json.dumps(records, indent=2, ensure_ascii=False) if as_array else lines(records)
+    (path := folder / "data.json").write_bytes(SAVINGS[saving](text))
+    assert_planted_then_clean(path, folder / "clean.json.gz")
+
+
+def test_faults_of_the_records_themselves(folder):
+    good = llava("image", "media/good.jpg")
+    text = (
+        lines([good])
+        + '\n{"cut": \n'
+        + lines(
+            [
+                {**good, "image": [good["image"]] * 2},
+                {"other": 1},
+                {**good, "image": None},
+                {"messages": chat()},
+                good,
+            ]
+        )
+    )
+    (path := folder / "data.jsonl").write_text(text)
+    assert [(each.line, each.kind) for each in check(path)] == [
+        (3, "malformed_record"), (4, "tag_mismatch"), (5, "unknown_layout"), (6, "tag_mismatch"),
+    ]  # fmt: skip
+
+
+def test_a_broken_element_of_an_array(folder):
+    records = [llava("image", name) for name in ("media/good.jpg", "BROKEN", "absent.jpg")]
+    (path := folder / "data.json").write_text(
+        json.dumps(records, indent=2).replace('"BROKEN"', '"')
+    )
+    assert [(each.line, each.kind) for each in check(path)] == [
+        (11, "malformed_record"),
+        (20, "MediaNotFoundError"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ('{"img": "a.jpg", "caption": "x"}', "'img', 'caption'"),
+        ("path,label\na.jpg,1", "not valid JSON"),
+        ("", "no records"),
+        ('{"messages": [], "pic": "a.jpg"}', "'pic'"),
+    ],
+)
+def test_unknown_layout(tmp_path, text, shown):
+    (path := tmp_path / "data.jsonl").write_text(text)
+    with pytest.raises(safe.RequestError, match=f"{shown}.*expected.*'images'"):
+        safe.check_dataset(path)
+
+
+def test_folder_of_media_at_each_depth(folder):
+    def kinds(path, **keywords):
+        return {each.source.rpartition("/")[2]: each.severity for each in check(path, **keywords)}
+
+    errors = {"page.jpg": "error", "pointer.mp4": "error"}
+    repairs = {"cut.jpg": "repaired", "holed.mp4": "repaired"}
+    assert kinds(folder / "media", depth="quick") == errors
+    assert kinds(folder / "media", write_clean=folder / "clean.jsonl") == errors | repairs
+    assert kinds(folder / "clean.jsonl") == repairs
+
+
+def test_only_a_full_check_sees_damage_between_the_samples(folder):
+    (path := folder / "data.jsonl").write_text(
+        lines([chat({"video": "media/holed.mp4", "nframes": 2})] * 2)
+    )
+    assert not check(path)
+    assert [each.kind for each in check(path, depth="full")] == ["frames_replaced"] * 2
+    assert [
+        each.kind for each in check(path, depth="full", options=safe.Options(max_damage=0))
+    ] == ["DecodeError"] * 2
+
+
+def test_outputs_never_replace_other_files(folder):
+    (path := folder / "data.jsonl").write_text(text := lines([llava(*ITEMS[1])]))
+    (link := folder / "link.jsonl").symlink_to(path)
+    (notes := folder / "notes.txt").write_text("mine")
+    for keywords in (
+        {"write_clean": path},
+        {"write_clean": link},
+        {"report": path},
+        {"report": notes},
+    ):
+        with pytest.raises(safe.RequestError):
+            check(path, **keywords)
+    assert (path.read_text(), notes.read_text()) == (text, "mine")

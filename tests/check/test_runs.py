@@ -1,0 +1,123 @@
+"""However a check is run, its findings are those of a plain run."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import qwen_vl_safe as safe
+from qwen_vl_safe import processes
+from tests.support.calls import ROOT, command
+from tests.support.server import reply, stall
+
+NAMES = ["good.jpg", "absent.jpg", "cut.jpg", "good.jpg", "page.jpg"]
+
+
+def write(folder, sources):
+    (path := folder / "data.jsonl").write_text(
+        "".join(json.dumps({"image": each}) + "\n" for each in sources)
+    )
+    return path
+
+
+@pytest.fixture
+def dataset(folder):
+    return write(folder, [f"media/{name}" for name in NAMES * 12])
+
+
+def test_shards(dataset):
+    plain = list(safe.check_dataset(dataset))
+    reports = [dataset.parent / f"reports/{index}.jsonl" for index in range(3)]
+    shards = [
+        each
+        for index in range(3)
+        for each in safe.check_dataset(dataset, shard=(index, 3), report=reports[index])
+    ]
+    assert len(plain) == 36 and sorted(shards, key=lambda each: each.record) == plain
+    assert (
+        "60 records with 60 images and videos: 36 usable, 24 unusable"
+        in command("report", reports[0].parent).stdout
+    )
+
+
+def test_ray(dataset, monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    ray.init(
+        "local",
+        num_cpus=1,
+        include_dashboard=False,
+        _node_ip_address="127.0.0.1",
+        object_store_memory=100 << 20,
+    )
+    try:
+        assert list(safe.check_dataset(dataset, ray=True)) == list(safe.check_dataset(dataset))
+    finally:
+        ray.shutdown()
+
+
+def test_killed_half_way_and_resumed(folder, server, jpeg):
+    good, reached = reply(body=jpeg()), threading.Event()
+
+    def slow(handler):  # so that a progress mark falls due
+        threading.Event().wait(0.7)
+        good(handler)
+
+    def halt(handler):
+        threading.Event().wait(0.7)
+        reached.set()
+        stall(handler)
+
+    local = [f"media/{name}" for name in NAMES * 4]
+    path = write(
+        folder, [server.url("/first", slow), *local, server.url("/middle", halt, good), *local]
+    )
+    arguments = ["check", path, "--workers", "1", "--report", report := folder / "report.jsonl"]
+    with subprocess.Popen([sys.executable, "-m", "qwen_vl_safe", *arguments], cwd=ROOT) as process:
+        assert reached.wait(200)
+        process.kill()
+    assert "did not finish" in command("report", report).stdout
+    with report.open("a") as file:
+        file.write('{"format": "qwen-vl-safe-check", "torn')
+    resumed = list(safe.check_dataset(path, report=report, write_clean=folder / "clean.jsonl"))
+    assert len(server.requests["/first"]) == 1
+    assert resumed == list(safe.check_dataset(path, report=folder / "plain.jsonl"))
+    assert command("report", report).stdout == command("report", folder / "plain.jsonl").stdout
+    assert len((folder / "clean.jsonl").read_text().splitlines()) == 42 - 16
+
+
+@pytest.mark.parametrize(
+    ("number", "kind"), [(signal.SIGSTOP, "MediaTimeoutError"), (signal.SIGSEGV, "DecodeError")]
+)
+def test_a_hang_or_a_segfault_is_one_finding(folder, server, number, kind):
+    import psutil
+
+    def strike(handler):
+        for pid in processes.child_pids():
+            if (
+                psutil.pid_exists(pid)
+                and psutil.Process(pid).status() != "zombie"
+                and psutil.Process(pid).net_connections("tcp")
+            ):
+                os.kill(pid, number)
+
+    path = write(folder, ["media/good.jpg", server.url("/a", strike), "media/absent.jpg"])
+    findings = list(safe.check_dataset(path, workers=1, options=safe.Options(timeout_s=2)))
+    assert [(each.record, each.kind) for each in findings] == [(1, kind), (2, "MediaNotFoundError")]
+    assert "worker" in findings[0].detail
+
+
+def test_command_line(folder):
+    path = write(folder, ["good.jpg", "cut.jpg"])
+    lost = command("check", path, "--workers", 1)
+    assert lost.returncode == 1 and "--root DIR" in lost.stdout and "2/2 records" in lost.stderr
+    rooted = command("check", path, "--root", folder / "media", "--workers", 1)
+    assert rooted.returncode == 0 and "Vision tokens a record: min 99" in rooted.stdout
+    assert "record 1 (line 2)" in rooted.stdout and "--root" not in rooted.stdout
+    assert command("check", path, "--shard", "2/2").returncode == 2
+    assert command("check", folder / "absent.json").returncode == 2

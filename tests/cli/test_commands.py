@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from qwen_vl_safe.bench.measure import measure
+from qwen_vl_safe.bench.results import Run
+from qwen_vl_safe.bench.workload import Workload
+from qwen_vl_safe.cli.main import main
+from tests.support.calls import ROOT, python
+from tests.support.libraries import backend_works, torchcodec_works
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    rows = {
+        line.split()[0]: line
+        for line in capsys.readouterr().out.splitlines()
+        if line.startswith("  ")
+    }
+    for name in ("pyav", "torchcodec", "decord", "torchvision"):
+        assert rows[name].endswith("works") if backend_works(name) else "pip install" in rows[name]
+
+
+@pytest.mark.parametrize(("name", "marked"), [("plain.mp4", False), ("zeroed_plain.mkv", True)])
+def test_preview_of_a_video(videos, tmp_path, capsys, name, marked):
+    assert (
+        main(["preview", videos(name), "-o", str(tmp_path / "sheet.png"), "--nframes", "12"]) == 0
+    )
+    out = capsys.readouterr().out
+    assert (
+        "12 frames of 392x280" in out
+        and "840 tokens" in out
+        and ("frames_replaced" in out) == marked
+    )
+    below_caption = np.asarray(Image.open(tmp_path / "sheet.png"))[100:]
+    assert ((below_caption == (255, 150, 50)).all(2).sum() > 1000) == marked
+
+
+def test_preview_of_an_image_a_list_and_a_bad_file(images, tmp_path, capsys):
+    out = ["-o", str(tmp_path / "sheet.png")]
+    assert main(["preview", images("cut_half_baseline.jpg"), *out]) == 0
+    assert main(["preview", images("baseline.jpg"), images("empty.jpg"), *out]) == 0
+    assert main(["preview", images("html_error.jpg"), *out]) == 1
+    assert main(["preview", out[1], *out]) == 2
+    captured = capsys.readouterr()
+    assert (
+        "image of 308x252; 99 tokens" in captured.out
+        and "2 frames" in captured.out
+        and "HTML" in captured.err
+    )
+
+
+def test_bench(videos, tmp_path, capsys):
+    arguments = [
+        videos("plain.mp4"),
+        "--rounds",
+        "1",
+        "--nframes",
+        "4",
+        "-o",
+        str(tmp_path),
+        "--dataloader",
+    ]
+    assert main(["bench", *arguments]) == 0
+    run = Run.load(tmp_path / "results.json")
+    (result,) = run.results
+    assert result.entry("ours").max_error == 0 and 0 < result.entry("ours fast").mean_error < 0.5
+    assert result.entry("peer pyav") and result.entry("floor") and run.dataloader
+    assert set(result.stages_s["exact"]) == {"index", "decode", "convert", "resize"}
+    captured = capsys.readouterr()
+    assert run.markdown() in captured.out
+    assert (tmp_path / "results.png").exists() or "pip install matplotlib" in captured.err
+
+
+@pytest.mark.skipif(not torchcodec_works(), reason="needs torchcodec")
+def test_wrong_frames_get_no_speed(videos, upstream):
+    workload = Workload("avi", {"video": videos("h264_bframes.avi")})
+    ours, theirs = measure(workload, 1, 1, ["ours", "upstream torchcodec"]).entries
+    assert ours.cpu_s and not theirs.cpu_s and "wrong frames" in theirs.problem
+
+
+def test_demo():
+    done = python(ROOT / "examples/demo.py")
+    assert "frame3.jpg: truncated" in done.stdout and "EmptyVideoError" in done.stdout, done.stderr

@@ -1,0 +1,106 @@
+import importlib.util
+import io
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from hypothesis import HealthCheck, settings
+from PIL import Image
+
+from tests.support import awkward
+from tests.support.barcode import draw
+from tests.support.libraries import torchcodec_works
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+class Corpus:
+    def __init__(self, folder):
+        self.folder = folder
+        self.truth = json.loads((folder / "truth.json").read_text())
+
+    def __call__(self, name):
+        return str(self.folder / name)
+
+    def bytes(self, name):
+        return (self.folder / name).read_bytes()
+
+    def named(self, kind):
+        return [name for name, truth in self.truth.items() if truth["kind"] == kind]
+
+
+def _corpus(factory, name, make):
+    """Made once, and shared by all of xdist's workers."""
+    base = factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "truth.json").exists():
+            folder.mkdir(exist_ok=True)
+            (folder / "truth.json").write_text(json.dumps(make(folder)))
+    return Corpus(folder)
+
+
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    return _corpus(tmp_path_factory, "videos", awkward.make_videos)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    return _corpus(tmp_path_factory, "images", awkward.make_images)
+
+
+@pytest.fixture(scope="session")
+def public_media():
+    """Other projects' test files, which are not kept in this repository."""
+    folder = os.environ.get("QWEN_VL_TEST_MEDIA")
+    if not folder:
+        pytest.skip("QWEN_VL_TEST_MEDIA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    module = pytest.importorskip("qwen_vl_utils.vision_process")
+    assert module.__name__ == "qwen_vl_utils.vision_process"
+    if not (torchcodec_works() or importlib.util.find_spec("decord")):
+        pytest.skip("upstream has no working reader")
+    module.FORCE_QWENVL_VIDEO_READER = "torchcodec" if torchcodec_works() else "decord"
+    module.get_video_reader_backend.cache_clear()
+    return module
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture
+def jpeg():
+    def make(code=0, size=(160, 120), **save):
+        noise = np.random.default_rng(code).integers(-8, 9, (*size[::-1], 3))
+        image = Image.fromarray((draw(code, *size) + noise).clip(0, 255).astype(np.uint8))
+        image.save(buffer := io.BytesIO(), **{"format": "JPEG", "quality": 90, **save})
+        return buffer.getvalue()
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("QWEN_VL_SAFE_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "*")

@@ -1,0 +1,14 @@
+"""Quick slices of the campaigns that `make fuzz` and `make soak` run in full."""
+
+from tests.support.calls import python
+
+
+def test_cuts_and_overwrites():
+    done = python("-m", "tests.support.fuzz", 300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert all(outcome in done.stdout for outcome in ("loaded", "repaired", "DecodeError"))
+
+
+def test_nothing_grows_in_workers():
+    done = python("-m", "tests.support.soak", 720)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]

@@ -1,0 +1,168 @@
+"""Workers, forks, threads, and the killable child."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import qwen_vl_safe as safe
+from qwen_vl_safe import processes
+from qwen_vl_safe.video.backends import isolated
+from tests.support.barcode import codes_of
+from tests.support.calls import ROOT, chat, checksum, video
+from tests.support.libraries import backend_works
+
+BUILTINS = {
+    safe.VisionError: Exception,
+    safe.RequestError: ValueError,
+    safe.BackendUnavailableError: Exception,
+    safe.TooManyFailuresError: Exception,
+    safe.MediaError: Exception,
+    safe.InvalidElementError: ValueError,
+    safe.MediaNotFoundError: FileNotFoundError,
+    safe.EmptyVideoError: ValueError,
+    safe.DecodeError: OSError,
+    safe.DownloadError: OSError,
+    safe.LimitError: ValueError,
+    safe.MediaTimeoutError: TimeoutError,
+}
+
+
+class Calls:
+    def __init__(self, call):
+        self.call = call
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, _):
+        return self.call()
+
+
+@pytest.mark.parametrize("kind", BUILTINS)
+def test_errors_survive_pickle_and_a_worker(kind):
+    def fail():
+        raise kind("a.mp4: the cause")
+
+    copy = pickle.loads(pickle.dumps(kind("a.mp4: the cause")))
+    assert (type(copy), str(copy)) == (kind, "a.mp4: the cause") and isinstance(
+        copy, BUILTINS[kind]
+    )
+    with pytest.raises(kind, match="a.mp4: the cause") as raised:
+        next(iter(DataLoader(Calls(fail), num_workers=1)))
+    assert type(raised.value) is kind
+
+
+def test_a_raised_error_keeps_its_place_through_pickle():
+    with pytest.raises(safe.MediaNotFoundError) as raised:
+        safe.process_vision_info(chat({"video": "absent.mp4"}))
+    assert (
+        str(pickle.loads(pickle.dumps(raised.value)))
+        == "absent.mp4 (conversation 0, message 0, part 0): no such file"
+    )
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_reading_in_the_parent_and_then_in_workers(videos, method):
+    modes = [{}, {"threads": 3}, {"isolate": True}]
+    calls = [partial(checksum, videos("plain.mp4"), mode) for mode in modes]
+    expected = {call() for call in calls}
+    assert len(expected) == 1
+    torch.ones(4000, 4000).sum()  # starts torch's own thread pool, which does not survive a fork
+    with multiprocessing.get_context(method).Pool(1) as pool:  # its workers are daemons
+        for call in calls:
+            assert pool.apply_async(call).get(200) in expected
+    if method == "fork":
+        for call in calls:
+            assert all(
+                each in expected
+                for each in DataLoader(Calls(call), None, num_workers=2, timeout=200)
+            )
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_many_threads_get_the_same_bits(videos, isolate):
+    before = torch.get_num_threads()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(
+            pool.map(lambda _: video(videos("open_gop.mkv"), {"isolate": isolate}).frames, range(8))
+        )
+    assert (
+        all(torch.equal(each, results[0]) for each in results) and torch.get_num_threads() == before
+    )
+
+
+@pytest.fixture
+def signal_on_read(monkeypatch):
+    """Sends the PyAV child a signal just as it is asked for frames."""
+
+    def arrange(number):
+        read = isolated.IsolatedReader.read
+
+        def sabotaged(self, indices, deliver):
+            if self._name == "pyav":
+                victims.append(self._child._process.pid)
+                os.kill(victims[-1], number)
+            read(self, indices, deliver)
+
+        monkeypatch.setattr(isolated.IsolatedReader, "read", sabotaged)
+        return victims
+
+    victims = []
+    return arrange
+
+
+def test_a_hang_is_a_timeout(videos, signal_on_read):
+    video(videos("plain.mp4"), {"isolate": True})
+    victims = signal_on_read(signal.SIGSTOP)
+    with pytest.raises(safe.MediaTimeoutError, match="pyav was reading"):
+        video(videos("plain.mp4"), {"isolate": True, "timeout_s": 3})
+    assert not psutil.pid_exists(victims[0])
+
+
+def test_a_segfault_is_a_decode_error_or_a_fallback(videos, signal_on_read):
+    signal_on_read(signal.SIGSEGV)
+    with pytest.raises(safe.DecodeError, match="pyav: it crashed.*signal 11"):
+        video(videos("plain.mp4"), {"isolate": True, "backends": "pyav"})
+    if backend_works("decord"):
+        loaded = video(videos("plain.mp4"), {"isolate": True})
+        assert codes_of(loaded.frames) == loaded.indices and loaded.kinds == ["backend_fallback"]
+
+
+def test_an_idle_child_that_died_is_replaced(videos):
+    video(videos("plain.mp4"), {"isolate": True})
+    for child in list(processes._CHILDREN):
+        child._process.kill()
+        child._process.wait()
+    assert not video(videos("plain.mp4"), {"isolate": True}).repairs
+
+
+def test_no_child_outlives_a_killed_parent(videos):
+    code = "import sys, qwen_vl_safe as s; s.fetch_video({'video': sys.argv[1]}, options=s.Options(isolate=True)); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code, videos("plain.mp4")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=ROOT,
+    ) as parent:
+        parent.stdout.readline()
+        (child,) = psutil.Process(parent.pid).children()
+        parent.kill()
+    for _ in range(300):
+        try:
+            if child.status() == psutil.STATUS_ZOMBIE:
+                return
+        except psutil.NoSuchProcess:
+            return
+        threading.Event().wait(0.1)
+    pytest.fail("the child is still running")

@@ -1,0 +1,77 @@
+"""A loopback HTTP server that answers each path from a script."""
+
+import socket
+import struct
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def reply(status=200, body=b"", length=True, **headers):
+    def answer(handler):
+        handler.send_response(status)
+        if length is not False:
+            handler.send_header("Content-Length", str(len(body) if length is True else length))
+        for name, value in headers.items():
+            handler.send_header(name.replace("_", "-"), value)
+        handler.end_headers()
+        handler.wfile.write(body)
+
+    return answer
+
+
+def stall(handler):
+    handler.server.stopping.wait(30)
+
+
+def drip(prefix):
+    def answer(handler):
+        handler.wfile.write(prefix)
+        for _ in range(600):
+            if handler.server.stopping.wait(0.05):
+                return
+            handler.wfile.write(b"x")
+
+    return answer
+
+
+def reset(handler):
+    handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 1000\r\n\r\nabc")
+    handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    handler.connection.close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        seen, script = self.server.requests[path], self.server.scripts[path]
+        seen.append(self.headers)
+        with suppress(OSError):  # the client is meant to hang up on some answers
+            script[min(len(seen), len(script)) - 1](self)
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    """It knows nothing of range requests."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.scripts, self.requests = {}, defaultdict(list)
+        self.stopping = threading.Event()
+
+    def url(self, path, *script):
+        """The answers are given in turn, and the last one from then on."""
+        self.scripts[path] = script
+        return f"http://127.0.0.1:{self.server_port}{path}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopping.set()
+        self.shutdown()
+        self.server_close()

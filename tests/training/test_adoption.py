@@ -1,0 +1,66 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.calls import command, python
+
+PROGRAM = """
+import importlib.metadata, multiprocessing, sys
+
+def probe():
+    from qwen_vl_utils.vision_process import fetch_video
+    import qwen_vl_utils.vision_process, qwen_vl_safe
+    assert qwen_vl_utils is qwen_vl_safe and qwen_vl_utils.vision_process is qwen_vl_safe.vision_process
+    print(fetch_video.__module__, importlib.metadata.version("qwen_vl_utils"), flush=True)
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        import qwen_vl_safe
+        qwen_vl_safe.install()
+    probe()
+    worker = multiprocessing.get_context("spawn").Process(target=probe)
+    worker.start()
+    worker.join()
+    sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("way", ["run", "install"])
+def test_the_program_and_its_spawned_worker_get_this_package(tmp_path, way):
+    (script := tmp_path / "program.py").write_text(PROGRAM)
+    done = (
+        command("run", "--", sys.executable, script) if way == "run" else python(script, "install")
+    )
+    assert (done.returncode, done.stdout) == (7, "qwen_vl_safe.vision_process 0.0.14\n" * 2), (
+        done.stderr
+    )
+
+
+def test_signals_reach_the_command():
+    arguments = [
+        sys.executable,
+        "-m",
+        "qwen_vl_safe",
+        "run",
+        "--",
+        "sh",
+        "-c",
+        "echo $$; exec sleep 60",
+    ]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.terminate()
+        assert process.wait(30) == -signal.SIGTERM
+
+
+def test_the_callers_path_is_kept():
+    done = command("run", "sh", "-c", "echo $PYTHONPATH", env={**os.environ, "PYTHONPATH": "/mine"})
+    assert done.stdout.strip().endswith("_shim:/mine")
+
+
+def test_wrong_usage():
+    assert command("run").returncode == 2
+    assert command("run", "--", "no-such-program").returncode == 127

@@ -1,0 +1,86 @@
+"""The pure decisions, without a video."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qwen_vl_safe import Options, vision_process
+from qwen_vl_safe.video.backends.pyav.layout import Run, lay_out
+from qwen_vl_safe.video.backends.pyav.table import PacketTable
+from qwen_vl_safe.video.sampling import sample_evenly
+
+OPEN_GROUPS = [0, 3, 1, 2, 6, 4, 5, 9, 7, 8]  # I P B B | I B B P B B, as stored
+
+
+def layout(pts, keys, broken=(), holes=(), **more):
+    count = len(pts)
+    numbers, ones = np.arange(count), np.ones(count, np.int64)
+    masks = [np.isin(numbers, marked) for marked in (keys, (), broken, holes)]
+    return lay_out(
+        PacketTable((1, 25), np.array(pts), numbers - 1, ones, ones, numbers, *masks, 25.0, **more)
+    )
+
+
+def test_each_run_stops_at_its_last_wanted_packet():
+    plain = layout(range(100), range(0, 100, 10))
+    assert plain.runs([3, 7, 50, 99]) == [
+        Run(0, 7, {3: 3, 7: 7}),
+        Run(50, 50, {50: 50}),
+        Run(90, 99, {99: 99}),
+    ]
+
+
+def test_leading_frames_start_at_the_previous_keyframe():
+    groups = layout(OPEN_GROUPS, [0, 4])
+    assert groups.runs([7]) == [Run(4, 8, {8: 7})]
+    assert groups.runs([4, 7]) == [Run(0, 8, {5: 4, 8: 7})]
+
+
+def test_damage_spoils_what_depends_on_it():
+    assert np.flatnonzero(layout(OPEN_GROUPS, [0, 4], broken=[1]).timeline.lost).tolist() == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+
+
+def test_a_gap_is_a_hole_only_beside_missing_bytes():
+    pts = [*range(20), *range(30, 50)]
+    assert not layout(pts, [0, 20]).timeline.lost.any()
+    timeline = layout(pts, [0, 20], holes=[20]).timeline
+    assert len(timeline) == 50 and np.flatnonzero(timeline.lost).tolist() == list(range(19, 30))
+
+
+def test_duplicate_timestamps_rule_seeking_out():
+    assert not layout([0, 0, 2, 2], [0, 2]).seekable
+
+
+@pytest.mark.parametrize(("total", "count"), [(100_001, 64), (199_999, 768)])
+def test_indices_are_spaced_in_float32(total, count):
+    import torch
+
+    timeline = layout(range(total), [0]).timeline
+    indices = sample_evenly(
+        timeline, {"nframes": count}, vision_process._rules(), Options()
+    ).indices
+    assert indices == torch.linspace(0, total - 1, count).round().long().tolist()
+
+
+@given(st.integers(1, 120), st.floats(0, 9), st.integers(1, 40), st.floats(0, 4), st.floats(8, 16))
+def test_tolerance_keeps_its_promises(interval, tolerance, pairs, start, end):
+    timeline = layout(range(400), range(0, 400, interval)).timeline
+    element, rules = (
+        {"nframes": 2 * pairs, "video_start": start, "video_end": end},
+        vision_process._rules(),
+    )
+    exact = sample_evenly(timeline, element, rules, Options()).indices
+    moved = sample_evenly(timeline, element, rules, Options(frame_tolerance_s=tolerance)).indices
+    assert (
+        all(a < b for a, b in pairwise(moved)) and exact[0] <= moved[0] and moved[-1] <= exact[-1]
+    )
+    assert np.abs(np.array(moved) - exact).max() / 25 <= tolerance + 1e-9
