@@ -37,6 +37,7 @@ OTHER_CODECS = ("720p HEVC", "720p AV1", "720p VP9")
 LISTS = ("32 JPEGs", "32 JPEGs, small frames")
 LONG, STILL = "10 minutes, 32 frames", "12-megapixel photo"
 RANGES = ("5 s of 1 minute", "5 s of 10 minutes")
+THREADED = (H264[0], H264[2], H264[3], *OTHER_CODECS, LISTS[0])
 
 
 class Media:

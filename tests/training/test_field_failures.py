@@ -63,7 +63,7 @@ class Episodes:
 def test_a_missing_camera_file(videos, tmp_path):
     missing = "videos/observation.images.wrist/chunk-000/file-000.mp4"
     paths = [videos("plain.mp4"), str(tmp_path / missing)]
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(RuntimeError, match="FileNotFoundError in DataLoader worker"):
         list(DataLoader(Episodes(paths, lambda path: av.open(path).duration), num_workers=1))
     ours = Episodes(paths, lambda path: safe.fetch_frames(path, [0.04], 1e-4).data)
     assert len(list(DataLoader(safe.SafeDataset(ours, ledger=tmp_path), num_workers=1))) == 2

@@ -1,0 +1,41 @@
+# Each target sets up the environment that it needs in .venv. PYTHON picks the interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench fuzz soak matrix
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+test: .venv/.test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.test
+	$(BIN)/python -m benchmarks.suite $(ARGS)
+	$(BIN)/python -m benchmarks.dataset_check
+
+fuzz: .venv/.test
+	$(BIN)/python -m tests.support.fuzz 5000
+
+soak: .venv/.test
+	$(BIN)/python -m tests.support.soak 5000
+
+matrix:
+	.ci/matrix oldest newest bare
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e .
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e '.[test,lint]'
+	touch $@
