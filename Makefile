@@ -30,7 +30,7 @@ matrix:
 	.ci/matrix oldest newest bare
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
 .venv/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e .

@@ -39,7 +39,9 @@ def measure(path: Path) -> tuple[float, int]:
             peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
         time.sleep(0.1)
     if process.returncode != 1:
-        raise SystemExit(f"the check should find the missing files, but it exited {process.returncode}")
+        raise SystemExit(
+            f"the check should find the missing files, but it exited {process.returncode}"
+        )
     return time.perf_counter() - start, peak
 
 
@@ -53,7 +55,9 @@ def main() -> None:
             (folder / f"{number}.jpg").write_bytes(data)
         for records in (SMALL_RUN, 10 * SMALL_RUN):
             seconds, peak = measure(write_dataset(folder, records))
-            rows.append((f"{records:,}", f"{seconds:.1f}", f"{records / seconds:,.0f}", peak // 10**6))
+            rows.append(
+                (f"{records:,}", f"{seconds:.1f}", f"{records / seconds:,.0f}", peak // 10**6)
+            )
     print(*table(("Records", "Seconds", "Images a second", "Peak MB"), rows), sep="\n")
 
 

@@ -36,14 +36,22 @@ def contenders_for(name: str, workload, threads: int) -> list[str]:
     if name in workloads.RANGES:
         return [OURS, FAST, FLOOR]
     if threads > 1:
-        return [each for each in names_for(workload) if each in (OURS, FAST, "upstream", "upstream torchcodec")]
+        return [
+            each
+            for each in names_for(workload)
+            if each in (OURS, FAST, "upstream", "upstream torchcodec")
+        ]
     # Our decord backend decodes all 15,000 frames in order, which would take minutes to time.
-    return [each for each in names_for(workload) if (name, each) != (workloads.LONG, "ours on decord")]
+    return [
+        each for each in names_for(workload) if (name, each) != (workloads.LONG, "ours on decord")
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--footage", type=Path, help="encode the clips from this video (default: generated)")
+    parser.add_argument(
+        "--footage", type=Path, help="encode the clips from this video (default: generated)"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="just the workloads whose name holds this")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -55,13 +63,19 @@ def main() -> None:
     chosen = {name: workload for name, workload in every.items() if arguments.only in name}
     if not chosen:
         parser.error(f"no workload's name holds {arguments.only!r}; they are {list(every)}")
-    jobs = [(name, 1) for name in chosen] + [(name, 2) for name in chosen if name in workloads.THREADED]
+    jobs = [(name, 1) for name in chosen] + [
+        (name, 2) for name in chosen if name in workloads.THREADED
+    ]
     run, progress = Run(), Progress(len(jobs), "workloads")
     for done, (name, threads) in enumerate(jobs):
         names = contenders_for(name, chosen[name], threads)
-        run.results.append(measure(chosen[name], threads, arguments.rounds, names, partial(progress.show, done)))
+        run.results.append(
+            measure(chosen[name], threads, arguments.rounds, names, partial(progress.show, done))
+        )
         if (name, threads) == (workloads.H264[1], 1):
-            run.dataloader = dataloader.throughputs(chosen[name], run.results[-1], run.machine["cores"])
+            run.dataloader = dataloader.throughputs(
+                chosen[name], run.results[-1], run.machine["cores"]
+            )
     progress.show(len(jobs))
     run.extras = {
         "footage": arguments.footage.name if arguments.footage else "generated",
@@ -71,7 +85,9 @@ def main() -> None:
     verdicts = "\n".join(table(("Work", "Target", "Measured", "Met"), list(targets.rows(run))))
     run.save(arguments.output / "results.json")
     (arguments.output / "results.md").write_text(report := f"{verdicts}\n\n{run.markdown()}")
-    if charted := [each for each in run.results if each.threads == 1 and each.workload not in workloads.RANGES]:
+    if charted := [
+        each for each in run.results if each.threads == 1 and each.workload not in workloads.RANGES
+    ]:
         chart.draw(charted, arguments.output / "results.png")
     print(f"{report}\nThe table, JSON and chart are in {arguments.output}")
 

@@ -47,7 +47,12 @@ def rows(run: Run) -> Iterator[tuple[str, str, str, str]]:
         ("Two threads, wall time, geometric mean", 1.6, lambda: geometric_mean(two_threads())),
     ]
     at_most = [
-        ("5 s range, file ten times as long", 1.5, "x", lambda: entry(RANGES[1]).cpu / entry(RANGES[0]).cpu),
+        (
+            "5 s range, file ten times as long",
+            1.5,
+            "x",
+            lambda: entry(RANGES[1]).cpu / entry(RANGES[0]).cpu,
+        ),
         ("Peak memory beyond the output, 720p", 100, " MB", extra_megabytes),
         ("Import, beyond torch", 0.3, " s", lambda: run.extras["import_s"]),
     ]

@@ -125,7 +125,8 @@ junk = st.recursive(
     ),
     max_leaves=4,
 )
-KEYS = "type min_pixels max_pixels total_pixels resized_height resized_width fps nframes min_frames max_frames video_start video_end sample_fps raw_fps"
+KEYS = "type min_pixels max_pixels total_pixels resized_height resized_width fps nframes"
+KEYS += " min_frames max_frames video_start video_end sample_fps raw_fps"
 
 
 @settings(max_examples=1200)

@@ -32,7 +32,8 @@ def test_environment_fills_only_unset_fields(monkeypatch, name, text, value):
     "wrong",
     [
         {"max_damage": 1.5}, {"max_damage": float("nan")}, {"resize": "quick"}, {"backends": ()},
-        {"backends": ("vlc",)}, {"backends": None}, {"timeout_s": 0}, {"threads": 1.5}, {"isolate": "no"},
+        {"backends": ("vlc",)}, {"backends": None}, {"timeout_s": 0}, {"threads": 1.5},
+        {"isolate": "no"},
         {"frame_tolerance_s": -1}, {"max_list_frames": 0}, {"allowed_hosts": [1]},
     ],
 )  # fmt: skip

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from qwen_vl_safe import resampling, vision_process
+from qwen_vl_safe import vision_process
 from qwen_vl_safe.bench import stages
 from qwen_vl_safe.bench.peers import PEERS, Peer
 from qwen_vl_safe.bench.workload import Workload
 from qwen_vl_safe.deadline import Deadline
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.options import BACKEND_NAMES, Options
+from qwen_vl_safe.resampling.kernel import interpolate
 
 OURS, FAST, FAST_UINT8, TOLERANT = "ours", "ours fast", "ours fast uint8", "ours fast tolerant"
 FLOOR = "floor"
@@ -121,7 +122,5 @@ def _by_hand(
 ) -> Output:
     out = torch.empty(len(plan.indices), 3, *plan.size)
     for slot, pixels in enumerate(peer(workload.part["video"], plan.indices, threads, deadline)):
-        out[slot] = resampling.interpolate(
-            torch.from_numpy(pixels).permute(2, 0, 1)[None], plan.size
-        )[0]
+        out[slot] = interpolate(torch.from_numpy(pixels).permute(2, 0, 1)[None], plan.size)[0]
     return out, None

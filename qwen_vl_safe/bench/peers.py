@@ -66,7 +66,8 @@ def _pyav(seek: bool) -> Peer:
                     container.seek(round(target), stream=stream)
                     decoded = container.decode(stream)
                 frame = next(each for each in decoded if (each.pts or 0) > target - step / 2)
-                yield converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                rgb = converter.reformat(frame, format="rgb24", threads=1)
+                yield np.asarray(rgb.to_ndarray(), np.uint8)
 
     return frames
 

@@ -8,8 +8,8 @@ import av
 import numpy as np
 import torch
 
-from qwen_vl_safe import resampling
 from qwen_vl_safe.geometry import Size
+from qwen_vl_safe.resampling.kernel import interpolate
 from qwen_vl_safe.video.backends.pyav.media import Converter
 
 
@@ -21,7 +21,7 @@ def front_to_back(path: str, indices: set[int], size: Size) -> dict[int, torch.T
         for index, frame in enumerate(container.decode(stream)):
             if index in indices:
                 pixels = torch.from_numpy(converter.pixels(frame).copy()).permute(2, 0, 1)
-                resized = resampling.interpolate(pixels[None].float(), size)
+                resized = interpolate(pixels[None].float(), size)
                 found[index] = resized[0].clamp(0, 255).round().byte()
             if len(found) == len(indices):
                 break

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe import geometry, resampling
+from qwen_vl_safe import geometry
 from qwen_vl_safe.elements import Request
 from qwen_vl_safe.geometry import Element, Size
 from qwen_vl_safe.images.decode import Picture, decode_image, drop_orientation, image_header_size
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.repairs import Repair
+from qwen_vl_safe.resampling.resizer import Resizer
 from qwen_vl_safe.sources.resolve import describe
 
 
@@ -22,9 +23,7 @@ def load_image(request: Request, job: Job) -> tuple[Image.Image, list[Repair]]:
         request.source, job, lambda size: image_target(request.element, size, job)
     )
     if job.options.resize == "fast":
-        image = Image.fromarray(
-            resampling.Resizer().resize_8bit(np.asarray(picture.image), picture.target)
-        )
+        image = Image.fromarray(Resizer().resize_8bit(np.asarray(picture.image), picture.target))
     else:
         image = resize_exactly(picture)
         drop_orientation(image)

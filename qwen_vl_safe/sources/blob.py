@@ -18,6 +18,7 @@ class Blob:
         self.file = file
         self.size = file.seek(0, os.SEEK_END)
         self._lock = threading.Lock()
+        self._shared: int | None = None
 
     @classmethod
     def of(cls, data: bytes) -> Blob:
@@ -27,10 +28,13 @@ class Blob:
         if not 0 <= offset < self.size:
             return b""
         left = self.size - offset
+        count = left if count is None or count < 0 else min(count, left)
         try:
             with self._lock:
+                if self._shared is not None:  # another process may move its position
+                    return os.pread(self._shared, count, offset)
                 self.file.seek(offset)
-                return self.file.read(left if count is None or count < 0 else min(count, left))
+                return self.file.read(count)
         except OSError as error:
             raise DecodeError(f"reading it failed: {error}") from error
 
@@ -40,9 +44,9 @@ class Blob:
             if isinstance(self.file, io.BytesIO):
                 data, self.file = self.file.getvalue(), tempfile.TemporaryFile()  # noqa: SIM115
                 self.file.write(data)
-            descriptor = self.file.fileno()
+            self._shared = self.file.fileno()
             self.file.flush()
-            return descriptor
+            return self._shared
 
     def cursor(self) -> Cursor:
         return Cursor(self)

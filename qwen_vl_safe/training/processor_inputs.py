@@ -74,7 +74,7 @@ def _patch_geometry(processor: Any) -> tuple[int, int]:
     if not all(isinstance(size, int) for size in sizes):
         raise RequestError(
             "prepare_inputs needs a Qwen-VL processor, as AutoProcessor.from_pretrained gives "
-            f"(pip install 'qwen-vl-safe[transformers]'), not {type(processor).__name__}"
+            f"(pip install transformers torchvision), not {type(processor).__name__}"
         )
     patch_size: Any = sizes[0]
     merge_size: Any = sizes[1]

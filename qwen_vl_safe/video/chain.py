@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
-from qwen_vl_safe.errors import BackendUnavailableError, DecodeError, MediaError
+from qwen_vl_safe.errors import BackendUnavailableError, DecodeError, EmptyVideoError, MediaError
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_source_size
 from qwen_vl_safe.sources import identify
@@ -51,6 +51,8 @@ def with_reader(source: Any, job: Job, use: Callable[[Reader], _Result]) -> tupl
                 pyav_crashed |= name == "pyav" and isinstance(error, BackendCrashError)
                 failure = failure or error
             except MediaError as error:
+                if isinstance(error, EmptyVideoError):  # half an index opens, and lists nothing
+                    identify.refuse_unindexed_mp4(blob)
                 if reasons:
                     error.args = ("; ".join([*reasons, f"{name}: {error}"]),)
                 raise

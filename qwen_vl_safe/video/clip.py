@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from qwen_vl_safe import geometry, resampling
+from qwen_vl_safe import geometry
 from qwen_vl_safe.errors import LimitError
 from qwen_vl_safe.geometry import Element, Size
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.orientation import Pixels
+from qwen_vl_safe.resampling.resizer import Resizer
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -61,7 +62,7 @@ class Canvas:
             self.array = np.empty((frames, 3, *size), dtype)
         except MemoryError as error:
             raise LimitError(f"there is not enough memory for the output: {error}") from error
-        self._resizer = resampling.Resizer()
+        self._resizer = Resizer()
         self._exact = job.options.resize == "exact"
 
     def paint(self, slots: list[int], pixels: Pixels) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from qwen_vl_safe import resampling
 from qwen_vl_safe.elements import Request
 from qwen_vl_safe.errors import (
     DecodeError,
@@ -20,8 +19,9 @@ from qwen_vl_safe.errors import (
 )
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.job import Job
+from qwen_vl_safe.resampling.kernel import interpolate
 from qwen_vl_safe.sources.resolve import unwrap
-from qwen_vl_safe.threads import map_in_threads
+from qwen_vl_safe.threads import map_in_threads, serial_torch
 from qwen_vl_safe.video.clip import Canvas, Clip, video_target
 
 CustomReader = Callable[[dict[str, Any]], Any]
@@ -37,7 +37,8 @@ def load_with(reader: CustomReader, request: Request, job: Job) -> Clip:
         )
         resized = canvas.tensor()
     else:
-        resized = resampling.resize_floats(video.float(), size)
+        with serial_torch():
+            resized = interpolate(video.float(), size)
         if job.options.dtype == "uint8":
             resized = resized.clamp(0, 255).round().byte()
     seconds = [index / metadata["fps"] for index in metadata["frames_indices"]]

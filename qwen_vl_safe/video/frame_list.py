@@ -26,10 +26,11 @@ from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_list_length
 from qwen_vl_safe.orientation import Orientation, Pixels
 from qwen_vl_safe.repairs import Repair, refuse_past
-from qwen_vl_safe.resampling import Resizer
+from qwen_vl_safe.resampling.resizer import Resizer
 from qwen_vl_safe.sources.resolve import describe
 from qwen_vl_safe.threads import map_in_threads
 from qwen_vl_safe.video.clip import Canvas, Clip, Shape, video_target
+from qwen_vl_safe.video.timeline import nearest_in
 
 _Result = TypeVar("_Result")
 FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
@@ -213,9 +214,10 @@ def _conceal(
 ) -> list[Repair]:
     decoded = [position for position in range(len(frames)) if position not in failures]
     intact = [position for position in decoded if position not in cuts]
+    donors = np.array(intact or decoded)
 
     def nearest(position: int) -> int:
-        return min(intact or decoded, key=lambda other: abs(other - position))
+        return int(donors[nearest_in(donors, np.array(position))])
 
     repairs = []
     for position, cut in sorted(cuts.items()):

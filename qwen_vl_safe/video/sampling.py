@@ -16,7 +16,7 @@ from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import RepairKind, refuse_past
 from qwen_vl_safe.threads import serial_torch
-from qwen_vl_safe.video.timeline import Indices, Timeline
+from qwen_vl_safe.video.timeline import Indices, Timeline, nearest_in
 
 _TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
 _ROUNDING_S = 1e-9
@@ -64,7 +64,7 @@ def sample_at(
     timeline: Timeline, times: Sequence[float], tolerance_s: float | None, options: Options
 ) -> Selection:
     asked, last = np.asarray(times, np.float64), len(timeline) - 1
-    wanted = _nearest(timeline.seconds, asked)
+    wanted = nearest_in(timeline.seconds, asked)
     used = nearest_trustworthy(timeline, wanted, 0, last)
     beyond = asked.max() >= timeline.duration and timeline.truncated
     notes = _replacements(timeline, wanted, used, 0, last)
@@ -152,20 +152,13 @@ def _replacements(
     return [("frames_replaced", detail, float(timeline.lost[first : last + 1].mean()))]
 
 
-def _nearest(ascending: np.ndarray, values: np.ndarray) -> Indices:
-    """The position of the entry nearest to each value; a tie goes to the earlier."""
-    after = np.searchsorted(ascending, values).clip(0, len(ascending) - 1)
-    before = (after - 1).clip(0)
-    return np.where(values - ascending[before] <= np.abs(ascending[after] - values), before, after)
-
-
 def nearest_trustworthy(timeline: Timeline, wanted: Indices, first: int, last: int) -> Indices:
     if not timeline.lost[wanted].any():
         return wanted
     good = first + np.flatnonzero(~timeline.lost[first : last + 1])
     if not len(good):
         raise DecodeError("every frame is damaged")
-    return good[_nearest(good, wanted)]
+    return good[nearest_in(good, wanted)]
 
 
 def move_to_cheaper(

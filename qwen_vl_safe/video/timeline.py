@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +39,14 @@ class Timeline:
         return bool(drift > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps))
 
 
-def in_order_timeline(seconds: Seconds, duration: float, numbering: int = 0) -> Timeline:
+def nearest_in(ascending: NDArray[Any], values: NDArray[Any]) -> Indices:
+    """The position of the entry nearest to each value; a tie goes to the earlier."""
+    after = np.searchsorted(ascending, values).clip(0, len(ascending) - 1)
+    before = (after - 1).clip(0)
+    return np.where(values - ascending[before] <= np.abs(ascending[after] - values), before, after)
+
+
+def in_order_timeline(seconds: Seconds, duration: float) -> Timeline:
     """For a file that can be read only from its start."""
     count = len(seconds)
-    return Timeline(seconds, duration, np.zeros(count, bool), np.arange(count), numbering=numbering)
+    return Timeline(seconds, duration, np.zeros(count, bool), np.arange(count))

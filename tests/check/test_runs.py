@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -44,21 +45,29 @@ def test_shards(dataset):
     )
 
 
-def test_ray(dataset, monkeypatch):
-    ray = pytest.importorskip("ray")
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    ray.init(
-        "local",
-        num_cpus=1,
-        include_dashboard=False,
-        _node_ip_address="127.0.0.1",
-        object_store_memory=100 << 20,
-    )
-    try:
-        assert list(safe.check_dataset(dataset, ray=True)) == list(safe.check_dataset(dataset))
-    finally:
+@pytest.fixture
+def ray_on_loopback(monkeypatch):
+    with socket.socket() as dead_end:
+        # Even with usage reporting off, Ray asks the clouds' metadata addresses where it runs.
+        # A proxy that refuses every connection keeps those requests on this machine.
+        dead_end.bind(("127.0.0.1", 0))
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{dead_end.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "127.0.0.1,localhost")
+        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        monkeypatch.setenv(
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"
+        )  # read on import: loopback only
+        ray = pytest.importorskip("ray")
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
+        ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+        yield
         ray.shutdown()
+
+
+def test_ray(dataset, ray_on_loopback):
+    assert list(safe.check_dataset(dataset, ray=True)) == list(safe.check_dataset(dataset))
 
 
 def test_killed_half_way_and_resumed(folder, server, jpeg):

@@ -148,7 +148,11 @@ def test_an_idle_child_that_died_is_replaced(videos):
 
 
 def test_no_child_outlives_a_killed_parent(videos):
-    code = "import sys, qwen_vl_safe as s; s.fetch_video({'video': sys.argv[1]}, options=s.Options(isolate=True)); print(flush=True); input()"
+    code = (
+        "import sys, qwen_vl_safe as s\n"
+        "s.fetch_video({'video': sys.argv[1]}, options=s.Options(isolate=True))\n"
+        "print(flush=True); input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", code, videos("plain.mp4")],
         stdin=subprocess.PIPE,

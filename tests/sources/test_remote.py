@@ -111,7 +111,8 @@ def test_oversize(server, answer):
 
 def test_https_checks_the_certificate(tmp_path, jpeg, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )

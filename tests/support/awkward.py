@@ -153,7 +153,8 @@ def make_videos(d):
         "lfs_pointer.mp4": b"version https://git-lfs.github.com/spec/v1\noid sha256:"
         + b"0" * 64
         + b"\nsize 1048576\n",
-        "html_error.mp4": b"<!DOCTYPE html>\n<html><head><title>403 Forbidden</title></head><body>Forbidden</body></html>\n",
+        "html_error.mp4": b"<!DOCTYPE html>\n<html><head><title>403 Forbidden</title>"
+        b"</head><body>Forbidden</body></html>\n",
     }.items():
         note(name, (), "unreadable").write_bytes(data)
     for name, cover in (("audio_only.mp4", False), ("audio_with_cover.mp4", True)):

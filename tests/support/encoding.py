@@ -78,7 +78,8 @@ def encode(
         "libx264": {"preset": "veryfast", "crf": "20", "x264-params": f"{X264}:{params}"},
         "libx265": {
             "preset": "ultrafast",
-            "x265-params": f"keyint={GOP}:min-keyint={GOP}:scenecut=0:open-gop=1:log-level=none:pools=none",
+            "x265-params": f"keyint={GOP}:min-keyint={GOP}:scenecut=0:open-gop=1"
+            ":log-level=none:pools=none",
         },
         "libvpx": {"deadline": "realtime", "g": str(GOP), "b": "300k"},
         "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "g": str(GOP), "b": "300k"},
@@ -112,7 +113,7 @@ def encode(
 
 
 def remux(src, dst, *, shift=0.0, first_packet=0, fmt=None, mux=None, cover=False):
-    """Stream copy. A negative shift into MP4 writes an edit list, as `ffmpeg -ss T -i x -c copy` does."""
+    """Stream copy. A negative shift into MP4 writes an edit list, as `ffmpeg -ss -c copy` does."""
     with (
         av.open(str(src)) as inp,
         av.open(str(dst), "w", format=fmt, container_options=mux or {}) as out,

@@ -13,7 +13,8 @@ import importlib.metadata, multiprocessing, sys
 def probe():
     from qwen_vl_utils.vision_process import fetch_video
     import qwen_vl_utils.vision_process, qwen_vl_safe
-    assert qwen_vl_utils is qwen_vl_safe and qwen_vl_utils.vision_process is qwen_vl_safe.vision_process
+    assert qwen_vl_utils is qwen_vl_safe
+    assert qwen_vl_utils.vision_process is qwen_vl_safe.vision_process
     print(fetch_video.__module__, importlib.metadata.version("qwen_vl_utils"), flush=True)
 
 if __name__ == "__main__":

@@ -100,7 +100,8 @@ def test_keep_count_survives_a_collator_that_pops(keep_count, expected):
 def test_the_ledger_survives_a_kill(tmp_path):
     code = (
         "import os, sys, qwen_vl_safe as s\n"
-        "def load(i): return os.kill(os.getpid(), 9) if i == 3 else s.fetch_image({'image': f'{i}.jpg'})\n"
+        "def load(i):\n"
+        "    os.kill(os.getpid(), 9) if i == 3 else s.fetch_image({'image': f'{i}.jpg'})\n"
         "list(s.safe_map(load, range(5), ledger=sys.argv[1]))"
     )
     assert (

@@ -71,7 +71,7 @@ def test_lost_rows_come_from_the_nearest_intact_frame(orientation):
         return buffer.getvalue()
 
     red, green, blue = map(solid, [(220, 0, 0), (0, 220, 0), (0, 0, 220)])
-    loaded = video([red, red, green[: len(green) // 2], blue][1:] + [blue])
+    loaded = video([red, green[: len(green) // 2], blue, blue])
     strongest = loaded.frames[1].argmax(0)
     assert (loaded.frames[1].max(0).values > 190).all()  # no grey is left
     assert 0.3 < (strongest == 1).float().mean() < 0.55 and (strongest != 2).all()

@@ -32,6 +32,7 @@ def serve(parent: Parent) -> None:
                     name, settings = arguments
                     assert descriptor is not None
                     blob = stack.enter_context(Blob(os.fdopen(descriptor, "rb", buffering=0)))
+                    blob.descriptor()  # the parent shares its position
                     reader = stack.enter_context(closing(registry.open_here(name, blob, settings)))
                 elif command == "settle":
                     reader.settle()

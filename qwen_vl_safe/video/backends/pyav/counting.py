@@ -36,7 +36,7 @@ class Counter:
     def decode(self, media: Media, up_to_frame: int | None = None) -> None:
         table = self._layout.table
         media.rewind()
-        media.decoder.skip_frame = "DEFAULT"
+        media.decoder.open(strict=False)
         number, zeros = -1, ZeroWatch(media.codec)
         try:
             for number, packet in enumerate(islice(media.packets(), len(table))):

@@ -20,7 +20,7 @@ from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.orientation import UPRIGHT
 from qwen_vl_safe.sources.blob import Blob
 from qwen_vl_safe.threads import Crew
-from qwen_vl_safe.video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
+from qwen_vl_safe.video.backends.protocol import Deliver, ReadSettings, Survey
 from qwen_vl_safe.video.backends.pyav.counting import Counter
 from qwen_vl_safe.video.backends.pyav.layout import Layout, Run, lay_out
 from qwen_vl_safe.video.backends.pyav.media import Converter, Media, translating
@@ -80,7 +80,6 @@ class PyAVReader:
         self.is_first_video_stream = media.stream is media.container.streams.video[0]
         self._unused_media = [media]
         self._counted: Timeline | None = None
-        self._decoded_any = False
 
     @property
     def timeline(self) -> Timeline:
@@ -96,14 +95,8 @@ class PyAVReader:
             self.read([], lambda *_: None)
 
     def read(self, indices: Sequence[int], deliver: Deliver) -> None:
-        def on_frame(index: int, frame: av.VideoFrame) -> None:
-            self._decoded_any = True
-            deliver(index, self.converter.pixels(frame))
-
         with translating():
-            self.decode(indices, on_frame)
-        if indices and not self._decoded_any and self.timeline.lost.all():
-            raise CannotReadError(f"its {self.codec} decoder fails on every frame")
+            self.decode(indices, lambda index, frame: deliver(index, self.converter.pixels(frame)))
 
     def decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
         if not self.layout.seekable:

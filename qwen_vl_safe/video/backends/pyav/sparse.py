@@ -40,6 +40,7 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
     outcome, table, ticks = Outcome(), layout.table, layout.ticks
     packets = _packets_from(media, layout, run.start)
     skip = skip and media.can_skip_frames() and (layout.reorders or not table.has_delay)
+    media.decoder.open(strict=False)  # a failure here is the decoder's, not damage
     expected = set(run.wanted)
     latest, zeros = UNKNOWN, ZeroWatch(media.codec)
 

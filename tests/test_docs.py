@@ -1,0 +1,48 @@
+"""Every Python example in the README and docs runs, unless its first line says what it needs."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support.calls import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What the examples take as given.
+PRELUDE = """
+import sys; sys.path.append({root!r})
+messages = [{{"role": "user", "content": [{{"type": "video", "video": "clip.mp4", "nframes": 4}}]}}]
+records = [{{"messages": messages}}] * 4
+"""
+WITH_PROCESSOR = """
+from examples.tiny_qwen import make_model, make_processor
+processor = make_processor()
+model = make_model(processor)
+"""
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path, videos, images):
+    for code in examples(page):
+        compile(code, page.name, "exec")
+    program = "\n".join(code for code in examples(page) if not code.startswith("# Needs "))
+    if "processor" in program:
+        pytest.importorskip("transformers")
+        program = WITH_PROCESSOR + program
+    shutil.copy(videos("plain.mp4"), tmp_path / "clip.mp4")
+    shutil.copy(images("baseline.jpg"), tmp_path / "photo.jpg")
+    (tmp_path / "train.jsonl").write_text('{"image": "photo.jpg"}\n{"image": "absent.jpg"}\n')
+    done = python("-c", PRELUDE.format(root=str(ROOT)) + program, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target

@@ -1,0 +1,103 @@
+"""Programs are written against these names. They may be added to, and never changed."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import qwen_vl_safe as safe
+from qwen_vl_safe.cli.main import main
+
+LOADING = "*, options=None, on_repair=None"
+SKIPPING = "*, ledger=None, max_failure_rate=0.05, catch=()"
+SIGNATURES = {
+    "process_vision_info": "conversations, return_video_kwargs=False, return_video_metadata=False, "
+    f"image_patch_size=14, {LOADING}",
+    "fetch_video": "ele, image_patch_size=14, return_video_sample_fps=False, "
+    f"return_video_metadata=False, {LOADING}, image_factor=None",
+    "fetch_image": f"ele, image_patch_size=14, {LOADING}, size_factor=None",
+    "extract_vision_info": "conversations",
+    "smart_resize": "height, width, factor=28, min_pixels=None, max_pixels=None",
+    "load_vision": "conversations, *, image_patch_size, options=None",
+    "prepare_inputs": f"processor, conversations, {LOADING}, add_generation_prompt=False, "
+    "**processor_kwargs",
+    "count_vision_tokens": "conversations, *, image_patch_size, options=None",
+    "fetch_frames": f"video, timestamps, tolerance_s=None, {LOADING}",
+    "SafeDataset": f"dataset, {SKIPPING}, group=None, seed=0",
+    "safe_map": f"transform, records, {SKIPPING}, keep_count=True",
+    "check_dataset": "path, *, root=None, options=None, depth='load', image_patch_size=14, "
+    "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False",
+    "install": "",
+}
+FIELDS = {
+    "Repair": "kind source detail lost",
+    "VisionInputs": "conversations images videos video_metadata repairs",
+    "Frames": "data seconds",
+    "Finding": "record severity kind source detail line episodes",
+}
+DEFAULTS = {
+    "max_damage": 0.75,
+    "on_unreadable": "raise",
+    "backends": ("pyav", "torchcodec", "decord", "torchvision"),
+    "isolate": False,
+    "threads": None,
+    "timeout_s": 300,
+    "resize": "exact",
+    "dtype": "float32",
+    "frame_tolerance_s": 0,
+    "exif_orientation": True,
+    "frame_list_sizes": "pypi",
+    "max_download_bytes": 4 * 2**30,
+    "max_source_pixels": 178_956_970,
+    "max_list_frames": 10_000,
+    "max_output_bytes": 8 * 2**30,
+    "allowed_hosts": None,
+    "allowed_folders": None,
+}
+PARENTS = {
+    "VisionError": "Exception",
+    **dict.fromkeys(
+        ("RequestError", "BackendUnavailableError", "TooManyFailuresError", "MediaError"),
+        "VisionError",
+    ),
+    **dict.fromkeys(
+        ("InvalidElementError", "MediaNotFoundError", "EmptyVideoError", "DecodeError"),
+        "MediaError",
+    ),
+    **dict.fromkeys(("DownloadError", "LimitError", "MediaTimeoutError"), "MediaError"),
+}
+PART_FLAGS = "--patch-size --fps --nframes --max-pixels --video-start --video-end"
+FLAGS = {
+    "preview": f"--output {PART_FLAGS}",
+    "doctor": "--help",
+    "bench": f"--threads --rounds --dataloader --output {PART_FLAGS}",
+    "check": "--root --report --write-clean --quick --full --shard --workers --ray --patch-size",
+    "report": "PATH",
+    "run": "--help",
+}
+
+
+def test_names():
+    assert set(safe.__all__) == {*SIGNATURES, *FIELDS, *PARENTS, "Options"}
+    assert set(safe.__all__) <= set(dir(safe)) and not hasattr(safe, "absent")
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    parameters = inspect.signature(getattr(safe, name)).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert str(bare) == f"({SIGNATURES[name]})"
+
+
+def test_records_options_and_errors():
+    for name, fields in FIELDS.items():
+        assert [field.name for field in dataclasses.fields(getattr(safe, name))] == fields.split()
+    assert dataclasses.asdict(safe.Options()) == DEFAULTS
+    assert {name: getattr(safe, name).__bases__[0].__name__ for name in PARENTS} == PARENTS
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_flags(name, capsys):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    assert set(FLAGS[name].split()) <= set(capsys.readouterr().out.split())
