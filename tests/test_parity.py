@@ -1,6 +1,7 @@
 """The same bits as the installed qwen_vl_utils, wherever it is right."""
 
 import base64
+import importlib.metadata
 import inspect
 import io
 
@@ -212,4 +213,6 @@ def test_public_files(upstream, public_media):
         (ours, data), fps = safe.fetch_video(element, 14, True, True)
         (theirs, their_data), their_fps = upstream.fetch_video(element, 14, True, True)
         assert torch.equal(ours, theirs), name
-        assert (data["fps"], fps) == (their_data["fps"], their_fps), name
+        # Before 1.0, torchcodec rounds the rate to six decimals.
+        slack = 1e-6 if importlib.metadata.version("torchcodec").startswith("0.") else 0
+        assert (data["fps"], fps) == pytest.approx((their_data["fps"], their_fps), 0, slack), name

@@ -57,9 +57,8 @@ class Picture:
 def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> Picture:
     """``target_for`` maps the upright size to the output's, and may refuse it."""
     with _opened(source, job) as (image, blob):
-        stored = Size(image.height, image.width)
-        orientation = _orientation(image) if job.options.exif_orientation else UPRIGHT
-        target = target_for(orientation.size(stored))
+        orientation, size = _upright(image, job)
+        target = target_for(size)
         salvage, damage = None, ""
         if blob is not None and image.format in _SALVAGERS:
             salvage = _SALVAGERS[image.format](blob.read())
@@ -73,9 +72,9 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
         elif blob is not None and job.options.resize == "fast":
             _draft(image, orientation.size(target))
         image = _load(image, blob if salvage is None else Blob.of(salvage.data))
-        if image.format == "PNG" and job.options.exif_orientation:  # EXIF may follow the pixels
-            orientation = _orientation(image)
-            target = target_for(orientation.size(stored))
+        if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
+            orientation, size = _upright(image, job)
+            target = target_for(size)
         image = to_rgb(image)
         if salvage is not None:
             image = fill_gaps(image, salvage)
@@ -87,8 +86,12 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
 def image_header_size(source: Any, job: Job) -> Size:
     """The upright size, read without decoding."""
     with _opened(source, job) as (image, _):
-        orientation = _orientation(image) if job.options.exif_orientation else UPRIGHT
-        return orientation.size(Size(image.height, image.width))
+        return _upright(image, job)[1]
+
+
+def _upright(image: Image.Image, job: Job) -> tuple[Orientation, Size]:
+    orientation = _orientation(image) if job.options.exif_orientation else UPRIGHT
+    return orientation, orientation.size(Size(image.height, image.width))
 
 
 def drop_orientation(image: Image.Image) -> None:

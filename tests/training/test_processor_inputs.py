@@ -66,12 +66,12 @@ def test_training_steps_on_the_drop_in_output_and_on_prepare_inputs(family, vide
     )
 
 
-@pytest.mark.parametrize("return_tensors", ["pt", "np"])
+@pytest.mark.parametrize("return_tensors", ["pt", None])
 def test_mixed_rates_on_qwen_2_5(videos, jpeg, return_tensors):
     batch = [chat({"video": videos("plain.mp4"), "fps": rate, **SMALL}) for rate in (1, 4)]
     batch += [chat({"video": [jpeg()] * 4, "sample_fps": 0.5, "raw_fps": 30}), chat()]
     inputs = safe.prepare_inputs(make_processor("Qwen2_5_VL"), batch, return_tensors=return_tensors)
-    assert inputs["second_per_grid_ts"].tolist() == [2.0, 0.5, 4.0]
+    assert list(inputs["second_per_grid_ts"]) == [2.0, 0.5, 4.0]
     assert inputs["video_grid_thw"][:, 0].tolist() == [3, 12, 2] and len(inputs["input_ids"]) == 4
 
 

@@ -91,7 +91,7 @@ def test_mirrored_display_matrix(tmp_path, degrees):
             "libvpx-vp9",
             {"auto-alt-ref": "6", "lag-in-frames": "25", "cpu-used": "8", "crf": "20"},
         ),
-        ("av1.mp4", "libsvtav1", {"preset": "10", "g": "48"}),
+        ("av1.mp4", "libsvtav1", {"preset": "8", "g": "48", "crf": "15"}),
         ("av1.mkv", "libsvtav1", {"preset": "12", "g": "2"}),
         ("plain.avi", "mpeg4", {"g": "12", "b": "400k"}),
         ("plain.wmv", "wmv2", {"g": "12", "b": "600k"}),

@@ -23,6 +23,8 @@ from qwen_vl_safe.video.backends import registry
 from qwen_vl_safe.video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
 from qwen_vl_safe.video.timeline import in_order_timeline
 
+_CONVERSION_LATITUDE = 4.0  # of 255; honest conversions of 10-bit video differ by up to 3
+
 
 class Library(Protocol):
     @property
@@ -62,6 +64,13 @@ def _survey(blob: Blob, settings: ReadSettings) -> Survey | None:
     except (CannotReadError, BackendUnavailableError):  # then the library is on its own
         return None
     return survey
+
+
+def _alike(pixels: Pixels, expected: Pixels) -> bool:
+    if pixels.shape != expected.shape:
+        return False
+    difference = pixels[::4, ::4].astype(np.int16) - expected[::4, ::4]
+    return bool(np.abs(difference).mean() <= _CONVERSION_LATITUDE)
 
 
 class ForeignReader:
@@ -104,8 +113,13 @@ class ForeignReader:
         """The count was made final on opening."""
 
     def read(self, indices: Sequence[int], deliver: Deliver) -> None:
-        for index, pixels in self._frames(list(indices)):
-            deliver(index, self._turn.apply(pixels))
+        expected = self._survey.first_frame if self._survey else None
+        for index, pixels in self._frames(sorted({0, *indices})):
+            upright = self._turn.apply(pixels)
+            if index == 0 and expected is not None and not _alike(upright, expected):
+                raise CannotReadError("its first frame has other content or colours than it should")
+            if index in indices:
+                deliver(index, upright)
 
     def _frames(self, waiting: list[int]) -> Iterator[tuple[int, Pixels]]:
         with _translating():

@@ -46,6 +46,7 @@ class Survey:
     timeline: Timeline
     stored_size: Size
     orientation: Orientation
+    first_frame: Pixels | None  # upright; None if it is damaged
     stream_index: int
     is_first_video_stream: bool
     ordered_by_timestamps: bool

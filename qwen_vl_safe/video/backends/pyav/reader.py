@@ -17,7 +17,7 @@ import av
 import numpy as np
 
 from qwen_vl_safe.geometry import Size
-from qwen_vl_safe.orientation import UPRIGHT
+from qwen_vl_safe.orientation import UPRIGHT, Pixels
 from qwen_vl_safe.sources.blob import Blob
 from qwen_vl_safe.threads import Crew
 from qwen_vl_safe.video.backends.protocol import Deliver, ReadSettings, Survey
@@ -38,8 +38,9 @@ def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
 def survey(blob: Blob, settings: ReadSettings) -> Survey:
     with closing(PyAVReader(blob, settings)) as reader:
         reader.settle()
-        if reader.converter.orientation is None and not reader.timeline.lost[0]:
-            reader.read([0], lambda *_: None)
+        first: dict[int, Pixels] = {}
+        if not reader.timeline.lost[0]:
+            reader.read([0], first.__setitem__)
         layout, table = reader.layout, reader.layout.table
         packets = np.arange(len(table))
         closed_groups = np.array_equal(
@@ -52,6 +53,7 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             reader.timeline,
             reader.stored_size,
             reader.converter.orientation or UPRIGHT,
+            first.get(0),
             reader.stream_index,
             reader.is_first_video_stream,
             ordered_by_timestamps=layout.seekable,
