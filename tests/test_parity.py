@@ -103,7 +103,7 @@ def test_textured_clip_scaled_down(upstream, tmp_path, fps, keys):
 
 @settings(max_examples=60)
 @given(
-    st.integers(1, 7),
+    st.integers(1, 11),
     sides,
     sides,
     sizing,

@@ -1,13 +1,16 @@
-"""The exact resize gives torch's bits at any scale, on any content."""
+"""The exact resize gives torch's or Pillow's bits at any scale, on any content."""
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from qwen_vl_safe.resampling import banded
-from qwen_vl_safe.resampling.resizer import Resizer
+from qwen_vl_safe.geometry import Size
+from qwen_vl_safe.resampling import banded, like_pillow, like_torch
+from qwen_vl_safe.resampling.resizer import resize_into
+from qwen_vl_safe.resampling.scratch import Scratch
 
 
 def content(kind, height, width):
@@ -23,7 +26,7 @@ def content(kind, height, width):
 def assert_exact(pixels, size, dtype=np.float32):
     frame = torch.from_numpy(pixels.copy()).permute(2, 0, 1)[None].float()
     right = torch.nn.functional.interpolate(frame, size, mode="bicubic", antialias=True)
-    Resizer().resize_into(pixels, out := np.empty((3, *size), dtype), exact=True)
+    resize_into(pixels, out := np.empty((3, *size), dtype), True, Scratch())
     assert np.array_equal(out, right[0].clamp(0, 255).round().numpy())
 
 
@@ -52,14 +55,28 @@ def test_full_hd_upright_and_turned(size):
 
 
 def test_the_shortcut_is_in_use_and_needs_its_second_look(monkeypatch):
-    assert banded.holds_here()
-    monkeypatch.setattr(banded, "error_bound", lambda *_: 0.0)
+    assert like_torch.holds_here()
+    monkeypatch.setattr(banded, "error_bound", lambda *_: -1.0)
     with pytest.raises(AssertionError):
         assert_exact(content("noise", 720, 1280), (640, 1152))
 
 
 def test_a_build_that_breaks_the_premises_gets_plain_torch(monkeypatch):
-    monkeypatch.setattr(banded, "resize_rows", lambda plane, down, out: out.fill(0))
-    assert not banded.holds_here.__wrapped__()
-    monkeypatch.setattr(banded, "holds_here", lambda: False)
+    monkeypatch.setattr(banded, "_resize_down", lambda plane, down, out: out.fill(0))
+    assert not like_torch.holds_here.__wrapped__()
+    monkeypatch.setattr(like_torch, "holds_here", lambda: False)
     assert_exact(content("noise", 90, 120), (56, 84))
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["noise", "extremes", "ramps", "stripes"]), sides, sides, targets, targets)
+def test_like_pillow_wherever_its_trial_passes(kind, height, width, new_height, new_width):
+    pixels, size = content(kind, height, width), Size(new_height, new_width)
+    assume(like_pillow.agrees(Size(height, width), size))
+    right = np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BICUBIC))
+    assert np.array_equal(like_pillow.resize(pixels, size, Scratch()), right)
+
+
+@pytest.mark.parametrize("size", [Size(704, 1280), Size(384, 704), Size(728, 1288)])
+def test_its_trial_passes_at_everyday_sizes(size):
+    assert like_pillow.agrees(Size(720, 1280), size)

@@ -14,7 +14,8 @@ from qwen_vl_safe.images.decode import Picture, decode_image, drop_orientation, 
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.repairs import Repair
-from qwen_vl_safe.resampling.resizer import Resizer
+from qwen_vl_safe.resampling.resizer import resize_8bit
+from qwen_vl_safe.resampling.scratch import Scratch
 from qwen_vl_safe.sources.resolve import describe
 
 
@@ -23,7 +24,7 @@ def load_image(request: Request, job: Job) -> tuple[Image.Image, list[Repair]]:
         request.source, job, lambda size: image_target(request.element, size, job)
     )
     if job.options.resize == "fast":
-        image = Image.fromarray(Resizer().resize_8bit(np.asarray(picture.image), picture.target))
+        image = Image.fromarray(resize_8bit(np.asarray(picture.image), picture.target, Scratch()))
     else:
         image = resize_exactly(picture)
         drop_orientation(image)

@@ -15,7 +15,8 @@ from qwen_vl_safe.geometry import Element, Size
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.orientation import Pixels
-from qwen_vl_safe.resampling.resizer import Resizer
+from qwen_vl_safe.resampling.resizer import resize_into
+from qwen_vl_safe.resampling.scratch import Scratch
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -62,11 +63,11 @@ class Canvas:
             self.array = np.empty((frames, 3, *size), dtype)
         except MemoryError as error:
             raise LimitError(f"there is not enough memory for the output: {error}") from error
-        self._resizer = Resizer()
+        self._scratch = Scratch()
         self._exact = job.options.resize == "exact"
 
     def paint(self, slots: list[int], pixels: Pixels) -> None:
-        self._resizer.resize_into(pixels, self.array[slots[0]], self._exact)
+        resize_into(pixels, self.array[slots[0]], self._exact, self._scratch)
         for slot in slots[1:]:
             self.array[slot] = self.array[slots[0]]
 

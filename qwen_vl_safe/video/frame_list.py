@@ -26,7 +26,9 @@ from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_list_length
 from qwen_vl_safe.orientation import Orientation, Pixels
 from qwen_vl_safe.repairs import Repair, refuse_past
-from qwen_vl_safe.resampling.resizer import Resizer
+from qwen_vl_safe.resampling import like_pillow
+from qwen_vl_safe.resampling.resizer import resize_8bit
+from qwen_vl_safe.resampling.scratch import Scratch
 from qwen_vl_safe.sources.resolve import describe
 from qwen_vl_safe.threads import map_in_threads
 from qwen_vl_safe.video.clip import Canvas, Clip, Shape, video_target
@@ -37,6 +39,7 @@ FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, give
 
 DEFAULT_SAMPLE_FPS = 2.0
 _REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
+_FRAMES_WORTH_A_TRIAL = 8
 _FILTER_REACH = 4  # source rows over which two bicubic resizes smear the edge of a loss
 
 
@@ -69,7 +72,18 @@ def load_frame_list(
 
     start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
     size = video_target(element, leader.target, count, job)
-    canvas, resizer = Canvas(count, size, job.options.dtype, job), Resizer()
+    canvas, scratch = Canvas(count, size, job.options.dtype, job), Scratch()
+    # Trying the faster way out for a pair of sizes costs about two frames, once.
+    usual = Size(leader.image.height, leader.image.width)
+    worth_trying = job.options.resize == "exact" and len(frames) >= _FRAMES_WORTH_A_TRIAL
+    shortcut = worth_trying and usual != leader.target and like_pillow.agrees(usual, leader.target)
+
+    def first_resize(picture: Picture) -> Pixels:
+        if job.options.resize == "fast":
+            return resize_8bit(np.asarray(picture.image), picture.target, scratch)
+        if shortcut and (picture.image.size, picture.target) == (leader.image.size, leader.target):
+            return like_pillow.resize(np.asarray(picture.image), picture.target, scratch)
+        return np.asarray(resize_exactly(picture))
 
     def paint(position: int) -> None:
         picture = leader
@@ -80,7 +94,7 @@ def load_frame_list(
             if found is None:
                 return
             picture = found
-        canvas.paint([position], _first_resize(picture, resizer, job))
+        canvas.paint([position], first_resize(picture))
         if picture.salvage is not None:
             rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
             margin = _FILTER_REACH / min(rows, *size) if picture.salvage.lost_rows else 0.0
@@ -148,12 +162,6 @@ def _first_pass(job: Job) -> Job:
     if job.options.frame_list_sizes == "github":
         return job
     return replace(job, factor=job.factor * job.rules.spatial_merge_size)
-
-
-def _first_resize(picture: Picture, resizer: Resizer, job: Job) -> Pixels:
-    if job.options.resize == "fast":
-        return resizer.resize_8bit(np.asarray(picture.image), picture.target)
-    return np.asarray(resize_exactly(picture))
 
 
 def _attempt(
