@@ -39,7 +39,7 @@ def contenders_for(name: str, workload, threads: int) -> list[str]:
         return [
             each
             for each in names_for(workload)
-            if each in (OURS, FAST, "upstream", "upstream torchcodec")
+            if each in (OURS, "upstream", "upstream torchcodec")
         ]
     # Our decord backend decodes all 15,000 frames in order, which would take minutes to time.
     return [
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument(
         "--footage", type=Path, help="encode the clips from this video (default: generated)"
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="just the workloads whose name holds this")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()

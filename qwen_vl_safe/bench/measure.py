@@ -24,12 +24,11 @@ class _Runner:
         self._start = ("start", workload, threads)
         self._patience_s = max(Options().timeout_s, _LEAST_PATIENCE_S)
         self._child: Child | None = None
-        self.shape: list[int] = []
 
     def ask(self, *request: Any) -> Any:
         if self._child is None:
             self._child = Child("qwen_vl_safe.bench.worker")
-            self.shape = self.ask(*self._start)
+            self.ask(*self._start)
         deadline = Deadline(self._patience_s)
         try:
             self._child.send(request, deadline, "measuring")
@@ -56,11 +55,7 @@ def measure(
 ) -> Result:
     runner = _Runner(workload, threads)
     try:
-        try:
-            stages_s = runner.ask("stages")
-        except _ContenderError as error:
-            raise DecodeError(f"{workload.name}: {error}") from error
-        entries = []
+        shape, entries = runner.ask("shape"), []
         for name in only or contenders.names_for(workload):
             on_step(f"{workload.name}: checking {name}")
             entries.append(_qualified(runner, name))
@@ -69,9 +64,11 @@ def measure(
             first = number * len(entries) // rounds
             for entry in entries[first:] + entries[:first]:
                 _time(runner, entry)
+        return Result(workload.name, threads, shape, entries, runner.ask("stages"))
+    except _ContenderError as error:  # we ourselves cannot load it
+        raise DecodeError(f"{workload.name}: {error}") from error
     finally:
         runner.close()
-    return Result(workload.name, threads, runner.shape, entries, stages_s)
 
 
 def _qualified(runner: _Runner, name: str) -> Entry:

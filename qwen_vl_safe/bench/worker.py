@@ -29,7 +29,7 @@ def serve(parent: Parent) -> None:
         try:
             if command == "start":
                 bench = _Bench(*arguments)
-                parent.send([len(bench.plan.indices), 3, *bench.plan.size])
+                parent.send(None)
             else:
                 parent.send(getattr(bench, command)(*arguments))
         except Exception as error:  # contenders are other people's code; the table shows the error
@@ -53,6 +53,9 @@ class _Bench:
 
     def _calls(self, name: str) -> dict[str, contenders.Call]:
         return contenders.variants(name, self.workload, self.plan, self.threads)
+
+    def shape(self) -> list[int]:
+        return [len(self.plan.indices), 3, *self.plan.size]
 
     def qualify(self, name: str) -> Entry:
         """Warm a contender up, check its frames and pick its best variant."""

@@ -21,6 +21,7 @@ from qwen_vl_safe.errors import (
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.images import jpeg, png
 from qwen_vl_safe.images.colour import to_rgb
+from qwen_vl_safe.images.reduced import decode_reduced
 from qwen_vl_safe.images.salvage import Salvage, fill_gaps
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_source_size
@@ -41,8 +42,6 @@ _TRANSPOSITIONS = {
     from_exif(8): Image.Transpose.ROTATE_90,
 }
 _ORIENTATION_CARRIERS = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif")
-# A JPEG decoded at reduced size keeps this many pixels a side for each one of the output.
-_DRAFT_MARGIN = 1.7
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,8 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
             damage += " are missing" + (", and detail" if salvage.lost > salvage.lost_rows else "")
             refuse_past(job.options.max_damage, salvage.lost, damage)
             image = _open(Blob.of(salvage.data))
-        elif blob is not None and job.options.resize == "fast":
-            _draft(image, orientation.size(target))
+        elif blob is not None and job.options.resize == "fast" and image.format in ("JPEG", "MPO"):
+            image = decode_reduced(blob, orientation.size(size), orientation.size(target)) or image
         image = _load(image, blob if salvage is None else Blob.of(salvage.data))
         if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
             orientation, size = _upright(image, job)
@@ -202,18 +201,6 @@ def _load(image: Image.Image, blob: Blob | None) -> Image.Image:
     if overlooked and getattr(cursor, "starved", False):
         raise DecodeError(f"the {image.format} file is cut off")
     return image
-
-
-def _draft(image: Image.Image, target: Size) -> None:
-    if image.format not in ("JPEG", "MPO"):
-        return
-    for scale in (8, 4, 2):
-        size = (image.width // scale, image.height // scale)
-        # A partial last pixel would shift the picture when it is resized.
-        divides = image.width % scale == 0 and image.height % scale == 0
-        if divides and min(size[0] / target.width, size[1] / target.height) >= _DRAFT_MARGIN:
-            image.draft(None, size)
-            return
 
 
 def _orientation(image: Image.Image) -> Orientation:

@@ -139,3 +139,17 @@ def test_public_files(public_media):
         assert not repairs, path.name
         if path.name.startswith("exif_"):  # the same scene, but for a digit
             assert np.abs(upright - loaded).mean() < 6, path.name
+
+
+@pytest.mark.parametrize("cell", [1, 3, 16])
+@pytest.mark.parametrize("shrink", [3.5, 7, 11])
+def test_fast_mode_decodes_sharp_pictures_in_full(cell, shrink):
+    blocks = np.random.default_rng(0).integers(0, 256, (960 // cell, 1200 // cell, 3), np.uint8)
+    data = saved(
+        Image.fromarray(np.roll(blocks.repeat(cell, 0).repeat(cell, 1), 5, (0, 1))), "JPEG"
+    )
+    most = 960 * 1200 / shrink**2
+    exact, fast = (
+        np.asarray(image(data, {"resize": m}, max_pixels=most)[0], float) for m in ("exact", "fast")
+    )
+    assert np.abs(exact - fast).mean() < 0.5
