@@ -6,8 +6,13 @@ the class is the category, and the message holds everything else.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# A password may hold any character, so all up to the @ goes unless the colon starts a port.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#\s]*|[^/:@\s]*:(?!\d*[/?#])[^@\s]*)@")
+_QUERY = re.compile(r"(://[^?#]*)[?#]\S*")
 
 
 class VisionError(Exception):
@@ -87,7 +92,12 @@ def cause_of(error: BaseException) -> str:
     return (error._cause if isinstance(error, MediaError) else None) or str(error)
 
 
+def without_secrets(text: str) -> str:
+    """The text with the credentials and query string taken out of every URL in it."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
 def summary_of(error: BaseException) -> str:
     """Another library's error as one short line."""
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)[:2000]).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

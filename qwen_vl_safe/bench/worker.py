@@ -146,4 +146,6 @@ def _cpu_seconds() -> float:
         if (stat := _PROC / str(pid) / "stat").exists():
             user, system = stat.read_text().rpartition(")")[2].split()[11:13]
             ticks += int(user) + int(system)
-    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
+    ended = os.times()
+    children = ticks / os.sysconf("SC_CLK_TCK") + ended.children_user + ended.children_system
+    return time.process_time() + children

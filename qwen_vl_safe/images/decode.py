@@ -8,18 +8,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from qwen_vl_safe.errors import (
     DecodeError,
-    InvalidElementError,
     LimitError,
     VisionError,
     summary_of,
 )
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.images import jpeg, png
+from qwen_vl_safe.images.arrays import from_array
 from qwen_vl_safe.images.colour import to_rgb
 from qwen_vl_safe.images.reduced import decode_reduced
 from qwen_vl_safe.images.salvage import Salvage, fill_gaps
@@ -115,7 +114,7 @@ def _opened(source: Any, job: Job) -> Iterator[tuple[Image.Image, Blob | None]]:
                 if blob is None:
                     source.load()
         elif hasattr(source, "__array__"):
-            image = _from_array(source)
+            image = from_array(source)
         else:
             blob = open_source(source, job.options, job.deadline)
         if blob is not None:
@@ -213,28 +212,3 @@ def _orientation(image: Image.Image) -> Orientation:
         return from_exif(carrier.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # as in a viewer, unreadable EXIF means no orientation
         return UPRIGHT
-
-
-def _from_array(array: Any) -> Image.Image:
-    if hasattr(array, "detach"):
-        array = array.detach().cpu()
-        array = array.float() if array.is_floating_point() else array
-    values = np.asarray(array)
-    if values.ndim == 3 and values.shape[2] not in (1, 3, 4) and values.shape[0] in (1, 3, 4):
-        values = np.moveaxis(values, 0, 2)
-    if values.ndim == 3 and values.shape[2] == 1:
-        values = values[..., 0]
-    is_picture = values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))
-    if not is_picture or not values.size or values.dtype.kind not in "buif":
-        raise InvalidElementError(
-            f"an array must hold numbers as HW, HWC or CHW, not {values.dtype} {values.shape}"
-        )
-    if values.dtype == np.uint16:
-        values = values / 257
-    elif values.dtype.kind in "bf" and values.max() <= 1:
-        values = values * 255.0
-    if values.dtype != np.uint8:
-        if not 0 <= values.min() <= values.max() <= 255:
-            raise InvalidElementError("an array's values must lie in 0 to 255, or in 0.0 to 1.0")
-        values = np.rint(values).astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(values))

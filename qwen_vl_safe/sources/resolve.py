@@ -12,7 +12,13 @@ from urllib.parse import unquote_to_bytes
 
 from qwen_vl_safe.deadline import Deadline
 from qwen_vl_safe.elements import frames_in
-from qwen_vl_safe.errors import DecodeError, InvalidElementError, MediaError, summary_of
+from qwen_vl_safe.errors import (
+    DecodeError,
+    InvalidElementError,
+    MediaError,
+    summary_of,
+    without_secrets,
+)
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.sources import identify, local
 from qwen_vl_safe.sources.blob import Blob
@@ -154,7 +160,7 @@ def _describe_text(text: str) -> str:
     if is_inline(text):
         return f"<base64, {len(text):,} characters>"
     if is_remote(text):
-        text = re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", text, maxsplit=1)[0])
+        text = without_secrets(text.replace(" ", "%20"))
     if not text.isprintable():
         text = repr(text)[1:-1]
     if len(text) > _LONGEST_LABEL:

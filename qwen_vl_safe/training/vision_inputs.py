@@ -96,7 +96,9 @@ def in_step(
         parts = []
         for index, part in enumerate(elements.parts_of(message)):
             media = at.get(Place(conversation, position, index))
-            if media is None:
+            if isinstance(part, str):
+                parts.append({"type": "text", "text": part})
+            elif media is None:
                 parts.append(_without_none(part) if isinstance(part, Mapping) else part)
             elif media.value is not None:
                 parts.append(rewrite(media.item))

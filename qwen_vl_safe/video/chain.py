@@ -38,7 +38,7 @@ def with_reader(source: Any, job: Job, use: Callable[[Reader], _Result]) -> tupl
             settings = ReadSettings(job.options, job.threads, job.deadline, pyav_crashed)
             isolate = job.options.isolate or registry.BACKENDS[name].always_isolated or failure
             try:
-                registry.require(name)
+                registry.screen(name, blob)
                 opener = IsolatedReader if isolate else registry.open_here
                 with closing(opener(name, blob, settings)) as reader:
                     check_source_size(reader.size, job.options)

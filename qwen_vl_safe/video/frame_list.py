@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,22 +16,27 @@ from qwen_vl_safe.errors import (
     EmptyVideoError,
     MediaError,
     MediaNotFoundError,
-    cause_of,
 )
 from qwen_vl_safe.geometry import Element, Size
 from qwen_vl_safe.images.decode import Picture, decode_image, image_header_size
 from qwen_vl_safe.images.load import image_target, resize_exactly
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_list_length
-from qwen_vl_safe.orientation import Orientation, Pixels
-from qwen_vl_safe.repairs import Repair, refuse_past
+from qwen_vl_safe.orientation import Pixels
+from qwen_vl_safe.repairs import Repair
 from qwen_vl_safe.resampling import like_pillow
 from qwen_vl_safe.resampling.resizer import resize_8bit
 from qwen_vl_safe.resampling.scratch import Scratch
 from qwen_vl_safe.sources.resolve import describe
 from qwen_vl_safe.threads import map_in_threads
 from qwen_vl_safe.video.clip import Canvas, Clip, Shape, video_target
-from qwen_vl_safe.video.timeline import nearest_in
+from qwen_vl_safe.video.concealment import (
+    Cut,
+    conceal,
+    cut_of,
+    refuse_if_too_few,
+    replacement_repairs,
+)
 
 _Result = TypeVar("_Result")
 FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
@@ -40,15 +44,6 @@ FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, give
 DEFAULT_SAMPLE_FPS = 2.0
 _REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
 _FRAMES_WORTH_A_TRIAL = 8
-_FILTER_REACH = 4  # source rows over which two bicubic resizes smear the edge of a loss
-
-
-@dataclass(frozen=True)
-class _Cut:
-    orientation: Orientation
-    lost_rows: float
-    lost: float
-    damage: str
 
 
 def load_frame_list(
@@ -56,7 +51,7 @@ def load_frame_list(
 ) -> tuple[Clip, list[Repair]]:
     count = _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
-    cuts: dict[int, _Cut] = {}
+    cuts: dict[int, Cut] = {}
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
         if fetch is None:
@@ -96,17 +91,12 @@ def load_frame_list(
             picture = found
         canvas.paint([position], first_resize(picture))
         if picture.salvage is not None:
-            rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
-            margin = _FILTER_REACH / min(rows, *size) if picture.salvage.lost_rows else 0.0
-            lost_rows = min(1.0, picture.salvage.lost_rows + margin)
-            cuts[position] = _Cut(
-                picture.orientation, lost_rows, picture.salvage.lost, picture.damage
-            )
+            cuts[position] = cut_of(picture, size)
 
     workers = min(job.threads, job.rules.max_num_workers_fetch_video)
     map_in_threads(paint, range(start, len(frames)), workers)
-    _refuse_if_too_few(frames, failures, job)
-    repairs = _conceal(canvas, frames, failures, cuts)
+    refuse_if_too_few(frames, failures, job)
+    repairs = conceal(canvas, frames, failures, cuts)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
     return replace(
         list_clip(canvas, element), repaired_slots=frozenset({*failures, *cuts})
@@ -127,10 +117,10 @@ def measure_frame_list(
     if every_header:
         for position in range(start + 1, len(frames)):
             _attempt(frames, position, failures, header)
-        _refuse_if_too_few(frames, failures, job)
+        refuse_if_too_few(frames, failures, job)
     size = video_target(element, image_target(element, source, _first_pass(job)), count, job)
     duration = count / element.get("sample_fps", DEFAULT_SAMPLE_FPS)
-    return Shape(count, size, duration), _replacement_repairs(frames, failures)
+    return Shape(count, size, duration), replacement_repairs(frames, failures)
 
 
 def list_clip(canvas: Canvas, element: Element) -> Clip:
@@ -189,60 +179,5 @@ def _first_good(
     while (result := _attempt(frames, position, failures, read)) is None:
         position += 1
         if position == len(frames):
-            _refuse_if_too_few(frames, failures, job)
+            refuse_if_too_few(frames, failures, job)
     return position, result
-
-
-def _failure_text(frames: Sequence[Any], failures: dict[int, MediaError]) -> str:
-    first = min(failures)
-    return (
-        f"{len(failures)} of {len(frames)} frames are missing or unreadable "
-        f"(frame {first}, {describe(frames[first])}: {cause_of(failures[first])})"
-    )
-
-
-def _refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], job: Job) -> None:
-    if failures:
-        try:
-            share = len(failures) / len(frames)
-            refuse_past(job.options.max_damage, share, _failure_text(frames, failures))
-        except DecodeError as error:
-            raise error from failures[min(failures)]
-
-
-def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:
-    if not failures:
-        return []
-    detail = f"{_failure_text(frames, failures)}; their nearest good frames stand in"
-    return [Repair("frames_replaced", describe(frames), detail, len(failures) / len(frames))]
-
-
-def _conceal(
-    canvas: Canvas, frames: Sequence[Any], failures: dict[int, MediaError], cuts: dict[int, _Cut]
-) -> list[Repair]:
-    decoded = [position for position in range(len(frames)) if position not in failures]
-    intact = [position for position in decoded if position not in cuts]
-    donors = np.array(intact or decoded)
-
-    def nearest(position: int) -> int:
-        return int(donors[nearest_in(donors, np.array(position))])
-
-    repairs = []
-    for position, cut in sorted(cuts.items()):
-        detail = f"frame {position}: {cut.damage}"
-        if intact and cut.lost_rows:
-            region = _lost_region(cut, Size(*canvas.array.shape[2:]))
-            canvas.array[position][region] = canvas.array[nearest(position)][region]
-            detail += f"; they are taken from frame {nearest(position)}"
-        repairs.append(Repair("truncated", describe(frames[position]), detail, cut.lost))
-    for position in failures:
-        canvas.array[position] = canvas.array[nearest(position)]
-    return repairs + _replacement_repairs(frames, failures)
-
-
-def _lost_region(cut: _Cut, size: Size) -> tuple[slice, ...]:
-    """Where the last stored rows lie in the upright output."""
-    transpose, flip_rows, flip_columns = cut.orientation
-    length = math.ceil(cut.lost_rows * (size.width if transpose else size.height))
-    band = slice(length) if (flip_columns if transpose else flip_rows) else slice(-length, None)
-    return (slice(None), slice(None), band) if transpose else (slice(None), band)

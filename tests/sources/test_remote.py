@@ -11,6 +11,7 @@ import torch
 
 import qwen_vl_safe as safe
 from qwen_vl_safe.sources import download
+from qwen_vl_safe.sources.resolve import describe
 from tests.support.calls import image, video
 from tests.support.server import Server, drip, reply, reset, stall
 
@@ -181,3 +182,15 @@ def test_missing_fsspec_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(safe.BackendUnavailableError, match="pip install fsspec"):
         image("s3://bucket/a.jpg")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:se/cr?et@bucket/a.mp4", "s3://bucket/a.mp4"),
+        ("https://host.test:8080/a@2x.jpg?signature=a b#c", "https://host.test:8080/a@2x.jpg"),
+        ("https://token@host.test/a.jpg", "https://host.test/a.jpg"),
+    ],
+)
+def test_urls_are_shown_without_secrets(url, shown):
+    assert describe(url) == shown

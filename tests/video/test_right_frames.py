@@ -161,3 +161,11 @@ def test_tolerance_moves_frames_to_keyframes(videos):
 def test_default_device_is_ignored(videos):
     with torch.device("meta"):
         assert video(videos("plain.mp4"), {"threads": 1}).frames.device.type == "cpu"
+
+
+def test_a_long_pause_in_an_avi_is_no_damage(tmp_path):
+    """The muxer fills it with empty chunks, which the demuxer passes over."""
+    ms = [40 * n + 2000 * (n > 30) for n in range(60)]
+    encode(path := tmp_path / "pause.avi", range(60), ms=ms, params="bframes=0")
+    loaded = video(path, nframes=60)
+    assert codes_of(loaded.frames) == list(range(60)) and not loaded.repairs

@@ -17,7 +17,6 @@ from qwen_vl_safe.errors import BackendUnavailableError, VisionError, summary_of
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.limits import check_source_size
 from qwen_vl_safe.orientation import UPRIGHT, Pixels
-from qwen_vl_safe.sources import identify
 from qwen_vl_safe.sources.blob import Blob
 from qwen_vl_safe.video.backends import registry
 from qwen_vl_safe.video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
@@ -77,9 +76,6 @@ class ForeignReader:
     def __init__(
         self, blob: Blob, settings: ReadSettings, open_library: Callable[[Survey | None], Library]
     ) -> None:
-        # These libraries cannot be told to open no other file, so they get known containers only.
-        if not identify.is_video_container(blob.read(0, 256)):
-            raise CannotReadError("it is not a known video container")
         self._settings, self._survey = settings, _survey(blob, settings)
         self._turn = UPRIGHT
         if survey := self._survey:

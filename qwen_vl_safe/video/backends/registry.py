@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 from qwen_vl_safe.errors import BackendUnavailableError, summary_of
+from qwen_vl_safe.sources import identify
 from qwen_vl_safe.sources.blob import Blob
-from qwen_vl_safe.video.backends.protocol import Reader, ReadSettings
+from qwen_vl_safe.video.backends.protocol import CannotReadError, Reader, ReadSettings
 
 
 class Backend(NamedTuple):
@@ -47,7 +48,7 @@ def is_installed(library: str) -> bool:
     return importlib.util.find_spec(library) is not None
 
 
-def require(name: str) -> None:
+def screen(name: str, blob: Blob) -> None:
     """Rule a backend out cheaply, before a process is started for it."""
     if not is_installed(BACKENDS[name].library):
         raise unavailable(name, "not installed")
@@ -56,6 +57,9 @@ def require(name: str) -> None:
             release = tuple(map(int, distribution.version.split(".")[:2]))
             if release >= _FIRST_TORCHVISION_WITHOUT_VIDEO:
                 raise unavailable(name, f"release {distribution.version} has no read_video")
+    # Only PyAV can be told to open no other file, so the rest get known containers only.
+    if name != "pyav" and not identify.is_video_container(blob.read(0, 256)):
+        raise CannotReadError("it is not a known video container")
 
 
 def unavailable(name: str, reason: str) -> BackendUnavailableError:

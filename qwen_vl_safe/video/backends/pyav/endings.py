@@ -58,7 +58,9 @@ def cut_to(
     truncated = whole < len(table)
     if media.format == "mov":
         if len(media.stream.index_entries) > whole:
-            promised_frames = sum(not entry.is_discard for entry in media.stream.index_entries)
+            promised_frames = sum(
+                e.size > 0 and not e.is_discard for e in media.stream.index_entries
+            )
             truncated = promised_frames > (~table.hidden[:whole]).sum()
     elif media.format != "mpegts":
         # A header that overstates the duration is common, so the bytes must show a cut too.

@@ -117,7 +117,8 @@ def _timed_by_avi_index(media: Media, table: PacketTable) -> PacketTable:
     """AVI is timed by counting packets, which would close a hole up unnoticed."""
     entries = media.stream.index_entries
     if len(entries) <= len(table) or not table.near_hole.any():
-        return table
+        # Nothing indexed is missing, so unread bytes are padding or the marks of repeated frames.
+        return replace(table, near_hole=np.zeros(len(table), bool))
     chunk_header = 8
     indexed = {entry.pos + chunk_header: entry.timestamp for entry in entries}
     times = np.array([indexed.get(p, t) for p, t in zip(table.position, table.dts, strict=True)])

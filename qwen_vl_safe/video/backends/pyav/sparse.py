@@ -69,7 +69,7 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
                     outcome.bad.add(source)
                 elif frame.key_frame:
                     outcome.clean_keys.add(source)
-                if source in run.wanted and outcome.entered(run.start):
+                if source in run.wanted and (run.start == 0 or outcome.clean_keys):
                     on_frame(run.wanted[source], frame)
 
     for number in range(run.start, run.stop + 1):
