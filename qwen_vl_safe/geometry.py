@@ -103,6 +103,7 @@ def _target(
 
     if _names_size(element):
         return fit(element["resized_height"], element["resized_width"])
+    most = max(most, 1)  # any budget yields at least one patch
     if least <= most:
         return fit(*source, min_pixels=least, max_pixels=most)
     if "min_pixels" in element:

@@ -94,6 +94,10 @@ def test_default_minimum_gives_way_to_max_pixels(videos, name):
     assert 0.7 * 224 * 224 < frames.shape[2] * frames.shape[3] <= 224 * 224
 
 
+def test_a_budget_of_nothing_gives_one_patch(videos):
+    assert video(videos("frames_2.mp4"), min_pixels=0, total_pixels=0).frames.shape[2:] == (28, 28)
+
+
 def test_thin_image_keeps_a_patch():
     assert safe.smart_resize(10, 1900, 28, max_pixels=28 * 28 * 8)[0] == 28
     with pytest.raises(safe.LimitError, match="aspect ratio"):

@@ -27,7 +27,7 @@ def assert_exact(pixels, size, dtype=np.float32):
     frame = torch.from_numpy(pixels.copy()).permute(2, 0, 1)[None].float()
     right = torch.nn.functional.interpolate(frame, size, mode="bicubic", antialias=True)
     resize_into(pixels, out := np.empty((3, *size), dtype), True, Scratch())
-    assert np.array_equal(out, right[0].clamp(0, 255).round().numpy())
+    assert out.tobytes() == right[0].clamp(0, 255).round().byte().numpy().astype(dtype).tobytes()
 
 
 sides = st.integers(1, 400) | st.sampled_from([28, 56, 112, 224, 448])

@@ -33,7 +33,7 @@ def resize_into(pixels: Pixels, out: NDArray[Any], scratch: Scratch) -> bool:
         estimate = _estimate(scratch.plane(pixels, channel), down, across, scratch)
         places = banded.round_and_doubt(estimate, rounded, bound, scratch)
         doubtful.append(places + channel * rounded.size)
-        np.copyto(out[channel], rounded, "unsafe")
+        np.abs(rounded, out=out[channel], casting="unsafe")  # rounding leaves some zeros negative
     where = np.unravel_index(np.concatenate(doubtful), out.shape)
     if not len(where[0]):
         return True
