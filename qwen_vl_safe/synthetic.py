@@ -56,7 +56,8 @@ def encode(
     with av.open(os.fspath(path), "w") as container:
         stream = container.add_stream(codec, rate=fps, options=dict(settings or {}))
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width, stream.pix_fmt = first.shape[0], first.shape[1], "yuv420p"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = first.shape[0], first.shape[1], "yuv420p"
         for pixels in chain([first], remaining):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             container.mux(stream.encode(converter.reformat(frame, format="yuv420p", threads=1)))
