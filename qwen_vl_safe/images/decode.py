@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from qwen_vl_safe.repairs import refuse_past
 from qwen_vl_safe.sources import identify
 from qwen_vl_safe.sources.blob import Blob, Cursor
 from qwen_vl_safe.sources.resolve import copy_stream, open_source, stream_lock, unwrap
+
+_logger = logging.getLogger("qwen_vl_safe")
 
 _SALVAGERS = {"JPEG": jpeg.salvage, "MPO": jpeg.salvage, "PNG": png.salvage}
 _TRANSPOSITIONS = {
@@ -210,5 +213,6 @@ def _orientation(image: Image.Image) -> Orientation:
     carrier.info = image.info
     try:
         return from_exif(carrier.getexif().get(ExifTags.Base.Orientation))
-    except Exception:  # as in a viewer, unreadable EXIF means no orientation
+    except Exception as error:  # Pillow raises most builtin types on a bad block
+        _logger.info("unreadable EXIF, so no orientation, as in a viewer: %s", summary_of(error))
         return UPRIGHT

@@ -110,11 +110,12 @@ class ForeignReader:
 
     def read(self, indices: Sequence[int], deliver: Deliver) -> None:
         expected = self._survey.first_frame if self._survey else None
-        for index, pixels in self._frames(sorted({0, *indices})):
+        wanted = set(indices)
+        for index, pixels in self._frames(sorted(wanted if expected is None else wanted | {0})):
             upright = self._turn.apply(pixels)
             if index == 0 and expected is not None and not _alike(upright, expected):
                 raise CannotReadError("its first frame has other content or colours than it should")
-            if index in indices:
+            if index in wanted:
                 deliver(index, upright)
 
     def _frames(self, waiting: list[int]) -> Iterator[tuple[int, Pixels]]:

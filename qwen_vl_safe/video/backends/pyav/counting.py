@@ -14,10 +14,9 @@ from qwen_vl_safe.video.backends.protocol import CannotReadError
 from qwen_vl_safe.video.backends.pyav.layout import Layout
 from qwen_vl_safe.video.backends.pyav.media import Media
 from qwen_vl_safe.video.backends.pyav.sparse import OnFrame
+from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH
 from qwen_vl_safe.video.backends.pyav.zeros import ZeroWatch
 from qwen_vl_safe.video.timeline import Timeline
-
-_REORDER_REACH = 32
 
 
 class Counter:
@@ -69,10 +68,10 @@ class Counter:
         packets = self._packets
         if frame.is_corrupt:
             self._last_bad = max(source, self._last_bad or 0)
-            packets[-_REORDER_REACH:] = [-1 if p > source else p for p in packets[-_REORDER_REACH:]]
+            packets[-REORDER_REACH:] = [-1 if p > source else p for p in packets[-REORDER_REACH:]]
         elif frame.key_frame:
             self._anchor(source)
-        self._recent = [*self._recent[-_REORDER_REACH:], source]
+        self._recent = [*self._recent[-REORDER_REACH:], source]
         if self._last_bad is None:
             if len(packets) in self._wanted:
                 self._on_frame(len(packets), frame)

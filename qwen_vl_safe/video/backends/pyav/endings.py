@@ -12,7 +12,7 @@ import numpy as np
 from qwen_vl_safe.errors import DecodeError
 from qwen_vl_safe.video.backends.pyav import transport
 from qwen_vl_safe.video.backends.pyav.media import Media
-from qwen_vl_safe.video.backends.pyav.table import PacketTable
+from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH, PacketTable
 
 _ZERO_TAIL_BYTES = 512
 _BACKWARD_STEP_BYTES = 1 << 20
@@ -88,7 +88,7 @@ def cut_to(
 
 
 def _ends_in_gap(table: PacketTable) -> bool:
-    steps = np.diff(np.sort(table.pts[-32:]))
+    steps = np.diff(np.sort(table.pts[-REORDER_REACH:]))
     return len(steps) > 2 and bool(steps[-2:].max() > 1.5 * np.median(steps))
 
 

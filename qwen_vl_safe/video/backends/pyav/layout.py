@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qwen_vl_safe.video.backends.pyav.table import UNKNOWN, PacketTable
+from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH, UNKNOWN, PacketTable
 from qwen_vl_safe.video.timeline import Indices, Mask, Timeline
 
-_REORDER_REACH = 32  # no codec moves a frame further between decoding and display
 _GAP_STEPS = 1.5
 _MOST_LOST_PER_FRAME = 20  # a longer gap is a jump of the clock, not a hole
 _IRREGULAR_SHARE = 0.1
@@ -63,6 +62,10 @@ class Layout:
                 runs.append(Run(start, stop, {packet: frame}))
         return runs
 
+    def decodes_from(self, start: int, packet: int) -> bool:
+        """False for the frames that lead a keyframe, which lack their references."""
+        return bool(start == 0 or (packet >= start and self.ticks[packet] >= self.ticks[start]))
+
     def next_key(self, packet: int) -> int:
         slot = np.searchsorted(self.keys, packet, "right")
         return int(self.keys[slot]) if slot < len(self.keys) else len(self.table)
@@ -74,7 +77,7 @@ class Layout:
         for first, key in spans:
             bad[first:key] = True
             if key < len(bad):
-                after = slice(key, key + _REORDER_REACH)
+                after = slice(key, key + REORDER_REACH)
                 bad[after] |= self.ticks[after] < self.ticks[key]
         lost = self.timeline.lost | bad[self.packet_of]
         return replace(self, timeline=replace(self.timeline, lost=lost))
@@ -93,7 +96,7 @@ def lay_out(table: PacketTable) -> Layout:
     order = shown[np.argsort(ticks[shown], kind="stable")]
     steps = np.diff(ticks[order])
     moved = np.abs(np.searchsorted(shown, order) - np.arange(len(order))).max()
-    seekable = stamped and table.countable and moved <= _REORDER_REACH and steps.all()
+    seekable = stamped and table.countable and moved <= REORDER_REACH and steps.all()
     step = float(np.median(steps[steps > 0])) if steps.any() else _nominal_step(table)
 
     missing, broken = _missing_frames(table, order, steps, step, reorders=moved > 0)
@@ -161,8 +164,8 @@ def _missing_frames(
     if not len(holes) and not cut_reordered:
         return missing, broken
     gaps = np.flatnonzero(steps > _GAP_STEPS * step)
-    variable = len(gaps) > max(_REORDER_REACH // 4, _IRREGULAR_SHARE * len(steps))
-    reach = _REORDER_REACH // 2 if reorders else 0
+    variable = len(gaps) > max(REORDER_REACH // 4, _IRREGULAR_SHARE * len(steps))
+    reach = REORDER_REACH // 2 if reorders else 0
     for gap in gaps:
         low, high = sorted(order[gap : gap + 2])
         near = holes[(holes >= low - reach) & (holes <= high + reach)]

@@ -16,11 +16,10 @@ from qwen_vl_safe.sources.blob import Blob
 from qwen_vl_safe.sources.identify import Box, mp4_boxes
 from qwen_vl_safe.video.backends.pyav import endings
 from qwen_vl_safe.video.backends.pyav.media import Media
-from qwen_vl_safe.video.backends.pyav.table import UNKNOWN, PacketTable
+from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH, UNKNOWN, PacketTable
 from qwen_vl_safe.video.timeline import Indices
 
 _ONE_FRAME_A_SAMPLE = ("h264", "hevc", "av1", "vp9")
-_REORDER_REACH = 32
 
 
 class _UnusualError(Exception):
@@ -90,15 +89,15 @@ def _read(media: Media, nominal_fps: float) -> PacketTable:
     key = np.zeros(count, bool)
     key[keys] = True
 
-    head = list(islice(media.packets(), _REORDER_REACH))
+    head = list(islice(media.packets(), REORDER_REACH))
     _require(head and head[0].pts is not None)
     pts += (head[0].pts or 0) - pts[0]
     # The demuxer has the last word on when the last frame ends, and on what an edit hides.
-    tail_start = max(0, count - _REORDER_REACH)
+    tail_start = max(0, count - REORDER_REACH)
     media.container.seek(int(pts[keys[keys <= tail_start].max()]), stream=media.stream)
     tail = list(media.packets())[tail_start - count :]
     for start, packets in ((0, head), (tail_start, tail)):
-        _require(len(packets) == min(count, _REORDER_REACH))
+        _require(len(packets) == min(count, REORDER_REACH))
         for number, packet in enumerate(packets, start):
             _require((packet.pts, packet.size) == (pts[number], size[number]))
             _require(not (packet.is_discard or packet.is_corrupt))

@@ -151,10 +151,8 @@ class PyAVReader:
         with self._media() as media:
             outcome = decode_run(media, layout, run._replace(start=lead_in), on_frame, skip=False)
         if outcome.entered(run.start):
-            outcome.bad = {n for n in outcome.bad if n >= run.start and _follows(layout, n, run)}
-            outcome.absent = {
-                n for n in outcome.absent if n >= run.start and _follows(layout, n, run)
-            }
+            outcome.bad = {n for n in outcome.bad if layout.decodes_from(run.start, n)}
+            outcome.absent = {n for n in outcome.absent if layout.decodes_from(run.start, n)}
         elif not (outcome.entered(lead_in) and outcome.bad):
             self.layout = layout.with_keys(layout.keys[:1])  # its keyframes are not real ones
             return False
@@ -192,10 +190,6 @@ class PyAVReader:
             counter.decode(media, None if self._counted is None else max(indices, default=0))
         if self._counted is None:
             self._counted = counter.timeline(self.layout.timeline)
-
-
-def _follows(layout: Layout, packet: int, run: Run) -> bool:
-    return bool(run.start == 0 or layout.ticks[packet] >= layout.ticks[run.start])
 
 
 def _take(waiting: deque[Run]) -> Run | None:

@@ -13,7 +13,7 @@ from qwen_vl_safe.errors import DecodeError, EmptyVideoError
 from qwen_vl_safe.video.backends.protocol import CannotReadError
 from qwen_vl_safe.video.backends.pyav import endings, mp4_index, transport
 from qwen_vl_safe.video.backends.pyav.media import Media
-from qwen_vl_safe.video.backends.pyav.table import UNKNOWN, PacketTable
+from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH, UNKNOWN, PacketTable
 
 _DECODE_ORDER_ONLY = ("avi", "asf")  # they store no presentation times
 _TIGHTLY_PACKED = ("matroska", "flv", "avi")  # unread bytes between packets are a sign of a hole
@@ -128,7 +128,9 @@ def _timed_by_avi_index(media: Media, table: PacketTable) -> PacketTable:
 def _with_decodable_start(media: Media, table: PacketTable) -> PacketTable:
     """Find out which frames at or before the first keyframe can be shown, by decoding them."""
     first_key = int(table.key.argmax())
-    leading = np.flatnonzero(table.pts[first_key : first_key + 32] < table.pts[first_key])
+    leading = np.flatnonzero(
+        table.pts[first_key : first_key + REORDER_REACH] < table.pts[first_key]
+    )
     doubtful = first_key + (int(leading[-1]) + 1 if len(leading) else 0)
     if table.hidden[:doubtful].all() or not table.countable:
         return table

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from qwen_vl_safe.video.backends.pyav.layout import Layout, Run
 from qwen_vl_safe.video.backends.pyav.media import Media
-from qwen_vl_safe.video.backends.pyav.table import UNKNOWN
+from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH, UNKNOWN
 from qwen_vl_safe.video.backends.pyav.zeros import ZeroWatch
 
 OnFrame = Callable[[int, av.VideoFrame], None]
@@ -43,10 +44,7 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
     media.decoder.open(strict=False)  # a failure here is the decoder's, not damage
     expected = set(run.wanted)
     latest, zeros = UNKNOWN, ZeroWatch(media.codec)
-
-    def counts(number: int) -> bool:
-        # Frames that lead the first keyframe lack their references, and nothing needs them.
-        return bool(run.start == 0 or ticks[number] >= ticks[run.start])
+    counts = partial(layout.decodes_from, run.start)
 
     def decode(packet: av.Packet[Any] | None, number: int) -> None:
         nonlocal latest
@@ -115,7 +113,7 @@ def _seek(media: Media, layout: Layout, key: int, start: int) -> Iterator[av.Pac
     except av.FFmpegError:
         return None
     packets = _until_error(media.packets())
-    beyond = table.pts[start : start + 32].max()
+    beyond = table.pts[start : start + REORDER_REACH].max()
     for packet in packets:
         if packet.pts == table.pts[start] and packet.size == table.size[start]:
             return chain([packet], packets)

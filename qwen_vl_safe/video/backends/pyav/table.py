@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from qwen_vl_safe.video.timeline import Indices, Mask
 
 UNKNOWN = -(2**62)  # in place of a timestamp or position that the container lacks
+REORDER_REACH = 32  # no codec moves a frame further between decoding and display
 
 
 @dataclass(frozen=True, eq=False)
