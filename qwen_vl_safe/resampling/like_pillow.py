@@ -1,4 +1,4 @@
-"""Pillow's bicubic resize of 8-bit pixels, bit for bit, by the method of ``banded``.
+"""Pillow's bicubic resize of 8-bit pixels, bit for bit, by the method of ``estimate``.
 
 Pillow works in fixed point and rounds after each pass, across and then down. Here each pass is
 estimated in float, and the values that could round either way are redone in integers.
@@ -13,11 +13,13 @@ from PIL import Image
 
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.orientation import Pixels
-from qwen_vl_safe.resampling import banded
-from qwen_vl_safe.resampling.banded import Axis
+from qwen_vl_safe.resampling import estimate
+from qwen_vl_safe.resampling.axis import Axis, unchanged
 from qwen_vl_safe.resampling.scratch import Scratch
+from qwen_vl_safe.threads import serial_torch
 
 _ONE = 1 << 22  # Pillow's fixed point
+_PLACES_AT_ONCE = 1 << 15  # bounds the memory for a drawing that is full of exact halves
 
 
 @functools.lru_cache(maxsize=64)
@@ -37,36 +39,39 @@ def _axis(inputs: int, outputs: int) -> Axis:
     return Axis(inputs, positions[:, 0], (fixed / _ONE).astype(np.float32))
 
 
-def resize(pixels: Pixels, size: Size, scratch: Scratch) -> Pixels:
-    """The result is a view of planes, valid until this thread's next call."""
-    out = scratch.array("like Pillow", (3, *size), np.uint8)
-    for channel in range(3):
-        plane = scratch.plane(pixels, channel)
-        for dimension in (1, 0):
-            if plane.shape[dimension] == size[dimension]:
-                continue
-            along, source = _axis(plane.shape[dimension], size[dimension]), plane
-            estimate = banded.resize_along(source, along, dimension, scratch)
-            plane = scratch.array(f"rounded {dimension}", estimate.shape)
-            where = np.unravel_index(
-                banded.round_and_doubt(estimate, plane, banded.error_bound(along), scratch),
-                plane.shape,
-            )
-            outputs, lines = where[dimension], where[1 - dimension]
-            taps = (source if dimension else source.T)[lines[:, None], along.windows(outputs)]
-            # Doubles hold these sums exactly.
-            exact = (taps * along.weights[outputs].astype(np.float64)).sum(axis=1)
-            plane[where] = np.floor(exact + 0.5).clip(0, 255)
-        np.copyto(out[channel], plane, "unsafe")
+def resize(image: Image.Image, size: Size, scratch: Scratch) -> Pixels:
+    """The result is valid until this thread's next call with the same scratch."""
+    width, height = image.size
+    planes = scratch.array("Pillow bands", (3, height * width), np.uint8)
+    for plane, band in zip(planes, "RGB", strict=True):
+        np.copyto(plane, np.frombuffer(image.tobytes("raw", band), np.uint8))
+    pixels = planes.reshape(3, height, width).transpose(1, 2, 0)
+    if width != size.width:
+        pixels = _one_pass(pixels, unchanged(height), _axis(width, size.width), scratch)
+    if height != size.height:
+        pixels = _one_pass(pixels, _axis(height, size.height), unchanged(size.width), scratch)
+    return pixels
+
+
+def _one_pass(pixels: Pixels, down: Axis, across: Axis, scratch: Scratch) -> Pixels:
+    name = "Pillow down" if down.resizes else "Pillow across"
+    out = scratch.array(name, (3, down.outputs, across.outputs), np.uint8)
+    with serial_torch():
+        bound = estimate.error_bound(down, across)
+        doubtful = estimate.round_into(pixels, down, across, out, bound, scratch)
+    for start in range(0, len(doubtful.rows), _PLACES_AT_ONCE):
+        places = doubtful.some(slice(start, start + _PLACES_AT_ONCE))
+        patches = estimate.patches_at(pixels, down, across, places)
+        weights = down.weights[places.rows], across.weights[places.columns]
+        # Doubles hold these sums exactly.
+        out[places] = np.floor(estimate.weighted_sums(patches, *weights) + 0.5).clip(0, 255)
     return out.transpose(1, 2, 0)
 
 
 @functools.lru_cache(maxsize=64)
 def agrees(source: Size, target: Size) -> bool:
     """Whether this Pillow gives the same for these sizes, tried on noise, which hides nothing."""
-    noise = np.frombuffer(
-        np.random.default_rng(0).bytes(source.height * source.width * 3), np.uint8
-    )
-    noise = noise.reshape(*source, 3)
-    right = Image.fromarray(noise).resize(target[::-1], Image.Resampling.BICUBIC)
-    return np.array_equal(resize(noise, target, Scratch()), np.asarray(right))
+    noise = np.random.default_rng(0).bytes(source.height * source.width * 3)
+    image = Image.frombytes("RGB", source[::-1], noise)
+    right = image.resize(target[::-1], Image.Resampling.BICUBIC)
+    return np.array_equal(resize(image, target, Scratch()), np.asarray(right))

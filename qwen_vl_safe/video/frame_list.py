@@ -77,7 +77,7 @@ def load_frame_list(
         if job.options.resize == "fast":
             return resize_8bit(np.asarray(picture.image), picture.target, scratch)
         if shortcut and (picture.image.size, picture.target) == (leader.image.size, leader.target):
-            return like_pillow.resize(np.asarray(picture.image), picture.target, scratch)
+            return like_pillow.resize(picture.image, picture.target, scratch)
         return np.asarray(resize_exactly(picture))
 
     def paint(position: int) -> None:
