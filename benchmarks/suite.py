@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from pathlib import Path
 
 from benchmarks import targets, workloads
 from qwen_vl_safe.bench import chart, dataloader
-from qwen_vl_safe.bench.contenders import FAST, FLOOR, OURS, names_for
+from qwen_vl_safe.bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, names_for
 from qwen_vl_safe.bench.measure import measure
 from qwen_vl_safe.bench.results import Run, table
 from qwen_vl_safe.cli.progress import Progress
 
+LONG_ROUNDS = 3  # one round of the 10-minute clip takes minutes
 # The first use of the package and of its main backend, after torch is loaded.
 IMPORT_PROBE = """
 import time, torch
@@ -32,19 +34,18 @@ def import_seconds(rounds: int) -> float:
     return statistics.median(float(subprocess.check_output(command)) for _ in range(rounds))
 
 
-def contenders_for(name: str, workload, threads: int) -> list[str]:
+def contenders_for(name: str, workload, threads: int, brief: bool) -> list[str]:
+    every = names_for(workload)
     if name in workloads.RANGES:
         return [OURS, FAST, FLOOR]
     if threads > 1:
-        return [
-            each
-            for each in names_for(workload)
-            if each in (OURS, "upstream", "upstream torchcodec")
-        ]
+        paired = [each for each in every if each in (OURS, FLOOR)]
+        upstream = [each for each in every if each in ("upstream", "upstream torchcodec")]
+        return paired + [each + ONE_THREAD for each in paired] + upstream
+    if brief:
+        return [each for each in every if each in (OURS, FAST) or each.startswith("upstream")]
     # Our decord backend decodes all 15,000 frames in order, which would take minutes to time.
-    return [
-        each for each in names_for(workload) if (name, each) != (workloads.LONG, "ours on decord")
-    ]
+    return [each for each in every if (name, each) != (workloads.LONG, "ours on decord")]
 
 
 def main() -> None:
@@ -52,27 +53,30 @@ def main() -> None:
     parser.add_argument(
         "--footage", type=Path, help="encode the clips from this video (default: generated)"
     )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="just the workloads whose name holds this")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--brief", action="store_true", help="just our two modes and upstream, on one thread"
+    )
+    parser.add_argument("--only", default="", help="just the workloads whose name matches this")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     os.environ.setdefault("SVT_LOG", "0")
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     every = workloads.Media(Path("build/bench-media"), arguments.footage).workloads()
-    chosen = {name: workload for name, workload in every.items() if arguments.only in name}
+    chosen = {name: workload for name, workload in every.items() if re.search(arguments.only, name)}
     if not chosen:
-        parser.error(f"no workload's name holds {arguments.only!r}; they are {list(every)}")
+        parser.error(f"no workload's name matches {arguments.only!r}; they are {list(every)}")
     jobs = [(name, 1) for name in chosen] + [
-        (name, 2) for name in chosen if name in workloads.THREADED
+        (name, 2) for name in chosen if name in workloads.THREADED and not arguments.brief
     ]
     run, progress = Run(), Progress(len(jobs), "workloads")
     for done, (name, threads) in enumerate(jobs):
-        names = contenders_for(name, chosen[name], threads)
-        run.results.append(
-            measure(chosen[name], threads, arguments.rounds, names, partial(progress.show, done))
-        )
-        if (name, threads) == (workloads.H264[1], 1):
+        names = contenders_for(name, chosen[name], threads, arguments.brief)
+        rounds = min(arguments.rounds, LONG_ROUNDS) if name == workloads.LONG else arguments.rounds
+        on_step = partial(progress.show, done)
+        run.results.append(measure(chosen[name], threads, rounds, names, on_step))
+        if (name, threads) == (workloads.H264[1], 1) and not arguments.brief:
             run.dataloader = dataloader.throughputs(
                 chosen[name], run.results[-1], run.machine["cores"]
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from benchmarks.workloads import H264, LISTS, LONG, OTHER_CODECS, RANGES, STILL, THREADED
-from qwen_vl_safe.bench.contenders import FAST, OURS, TOLERANT
+from qwen_vl_safe.bench.contenders import FAST, ONE_THREAD, OURS, TOLERANT
 from qwen_vl_safe.bench.results import Run
 
 SHORT = (*H264, *OTHER_CODECS)
@@ -26,7 +26,9 @@ def rows(run: Run) -> Iterator[tuple[str, str, str, str]]:
         return lambda: geometric_mean(speed_ups(*arguments))
 
     def two_threads() -> list[float]:
-        return [entry(name).wall / entry(name, threads=2).wall for name in THREADED]
+        return [
+            entry(name, OURS + ONE_THREAD, 2).wall / entry(name, OURS, 2).wall for name in THREADED
+        ]
 
     def extra_megabytes() -> float:
         return max(entry(name).peak_bytes - entry(name).output_bytes for name in AT_720P) / 1e6

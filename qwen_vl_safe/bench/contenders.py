@@ -24,6 +24,7 @@ from qwen_vl_safe.resampling.kernel import interpolate
 
 OURS, FAST, FAST_UINT8, TOLERANT = "ours", "ours fast", "ours fast uint8", "ours fast tolerant"
 FLOOR = "floor"
+ONE_THREAD = " (one thread)"  # after any name, for a baseline inside a run with more threads
 
 Output = tuple[Any, list[int] | None]  # a tensor, an image or nothing; and any moved indices
 Call = Callable[[Deadline], Output]
@@ -63,6 +64,8 @@ def plan_of(workload: Workload, threads: int) -> Plan:
 
 def variants(name: str, workload: Workload, plan: Plan, threads: int) -> dict[str, Call]:
     """The ways of writing a contender; the fastest one that is right stands for it."""
+    if name.endswith(ONE_THREAD):
+        return variants(name.removesuffix(ONE_THREAD), workload, plan, 1)
     family, _, library = name.partition(" ")
     if family == "peer":
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,10 +60,11 @@ def measure(
         for name in only or contenders.names_for(workload):
             on_step(f"{workload.name}: checking {name}")
             entries.append(_qualified(runner, name))
+        # What ran just before decides how dear fresh memory is, so no one has a fixed neighbour.
+        chance = random.Random(workload.name)
         for number in range(rounds):
             on_step(f"{workload.name}: round {number + 1} of {rounds}")
-            first = number * len(entries) // rounds
-            for entry in entries[first:] + entries[:first]:
+            for entry in chance.sample(entries, len(entries)):
                 _time(runner, entry)
         return Result(workload.name, threads, shape, entries, runner.ask("stages"))
     except _ContenderError as error:  # we ourselves cannot load it

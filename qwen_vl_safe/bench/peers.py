@@ -72,8 +72,9 @@ def _pyav(seek: bool) -> Peer:
     return frames
 
 
+# A variant is given up once it has taken longer than an earlier one, so the bounded one leads.
 PEERS: dict[str, dict[str, Peer]] = {
     "torchcodec": {mode: _torchcodec(mode) for mode in ("exact", "approximate")},
-    "opencv": {"seek": _opencv(True), "in order": _opencv(False)},
-    "pyav": {"seek": _pyav(True), "in order": _pyav(False)},
+    "opencv": {"in order": _opencv(False), "seek": _opencv(True)},
+    "pyav": {"in order": _pyav(False), "seek": _pyav(True)},
 }

@@ -1,7 +1,10 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from qwen_vl_safe.bench import measure as measuring
 from qwen_vl_safe.bench.measure import measure
 from qwen_vl_safe.bench.results import Run
 from qwen_vl_safe.bench.workload import Workload
@@ -77,6 +80,16 @@ def test_wrong_frames_get_no_speed(videos, upstream):
     workload = Workload("avi", {"video": videos("h264_bframes.avi")})
     ours, theirs = measure(workload, 1, 1, ["ours", "upstream torchcodec"]).entries
     assert ours.cpu_s and not theirs.cpu_s and "wrong frames" in theirs.problem
+
+
+def test_no_contender_always_follows_the_same_one(videos, monkeypatch):
+    order, names = [], ["ours", "ours fast", "floor", "ours (one thread)"]
+    monkeypatch.setattr(measuring, "_time", lambda _, entry: order.append(entry.contender))
+    result = measure(Workload("clip", {"video": videos("plain.mp4")}), 2, 6, names)
+    assert [entry.problem for entry in result.entries] == [None] * 4
+    assert sorted(order) == sorted(names * 6)
+    for name in names:
+        assert len({before for before, after in pairwise(order) if after == name}) > 1
 
 
 def test_demo():
