@@ -34,7 +34,7 @@ def import_seconds(rounds: int) -> float:
     return statistics.median(float(subprocess.check_output(command)) for _ in range(rounds))
 
 
-def contenders_for(name: str, workload, threads: int, brief: bool) -> list[str]:
+def contenders_for(name: str, workload, threads: int) -> list[str]:
     every = names_for(workload)
     if name in workloads.RANGES:
         return [OURS, FAST, FLOOR]
@@ -42,8 +42,6 @@ def contenders_for(name: str, workload, threads: int, brief: bool) -> list[str]:
         paired = [each for each in every if each in (OURS, FLOOR)]
         upstream = [each for each in every if each in ("upstream", "upstream torchcodec")]
         return paired + [each + ONE_THREAD for each in paired] + upstream
-    if brief:
-        return [each for each in every if each in (OURS, FAST) or each.startswith("upstream")]
     # Our decord backend decodes all 15,000 frames in order, which would take minutes to time.
     return [each for each in every if (name, each) != (workloads.LONG, "ours on decord")]
 
@@ -55,7 +53,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--brief", action="store_true", help="just our two modes and upstream, on one thread"
+        "--contenders", default="", help="just those whose name matches this, on one thread"
     )
     parser.add_argument("--only", default="", help="just the workloads whose name matches this")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -68,15 +66,17 @@ def main() -> None:
     if not chosen:
         parser.error(f"no workload's name matches {arguments.only!r}; they are {list(every)}")
     jobs = [(name, 1) for name in chosen] + [
-        (name, 2) for name in chosen if name in workloads.THREADED and not arguments.brief
+        (name, 2) for name in chosen if name in workloads.THREADED and not arguments.contenders
     ]
     run, progress = Run(), Progress(len(jobs), "workloads")
     for done, (name, threads) in enumerate(jobs):
-        names = contenders_for(name, chosen[name], threads, arguments.brief)
+        names = contenders_for(name, chosen[name], threads)
+        if not (names := [each for each in names if re.search(arguments.contenders, each)]):
+            parser.error(f"no contender on {name!r} matches {arguments.contenders!r}")
         rounds = min(arguments.rounds, LONG_ROUNDS) if name == workloads.LONG else arguments.rounds
         on_step = partial(progress.show, done)
         run.results.append(measure(chosen[name], threads, rounds, names, on_step))
-        if (name, threads) == (workloads.H264[1], 1) and not arguments.brief:
+        if (name, threads) == (workloads.H264[1], 1) and not arguments.contenders:
             run.dataloader = dataloader.throughputs(
                 chosen[name], run.results[-1], run.machine["cores"]
             )
@@ -89,11 +89,12 @@ def main() -> None:
     verdicts = "\n".join(table(("Work", "Target", "Measured", "Met"), list(targets.rows(run))))
     run.save(arguments.output / "results.json")
     (arguments.output / "results.md").write_text(report := f"{verdicts}\n\n{run.markdown()}")
-    if charted := [
+    charted = [
         each for each in run.results if each.threads == 1 and each.workload not in workloads.RANGES
-    ]:
+    ]
+    if charted and not arguments.contenders:
         chart.draw(charted, arguments.output / "results.png")
-    print(f"{report}\nThe table, JSON and chart are in {arguments.output}")
+    print(f"{report}\nThe results are in {arguments.output}")
 
 
 if __name__ == "__main__":
