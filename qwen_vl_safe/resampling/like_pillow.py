@@ -1,7 +1,7 @@
 """Pillow's bicubic resize of 8-bit pixels, bit for bit, by the method of ``estimate``.
 
 Pillow works in fixed point and rounds after each pass, across and then down. Here each pass is
-estimated in float, and the values that could round either way are redone in integers.
+estimated in float, and the values that could round either way are redone exactly.
 """
 
 from __future__ import annotations
