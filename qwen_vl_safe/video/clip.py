@@ -17,6 +17,7 @@ from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.orientation import Pixels
 from qwen_vl_safe.resampling.resizer import resize_into
 from qwen_vl_safe.resampling.scratch import Scratch
+from qwen_vl_safe.video.paging import Pager
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -59,14 +60,15 @@ class Canvas:
     def __init__(self, frames: int, size: Size, dtype: str, job: Job) -> None:
         check_output(frames, size, np.dtype(dtype).itemsize, job.options)
         try:
-            # NumPy asks the kernel for huge pages, which makes first touch several times cheaper.
             self.array = np.empty((frames, 3, *size), dtype)
         except MemoryError as error:
             raise LimitError(f"there is not enough memory for the output: {error}") from error
-        self._scratch = Scratch()
+        self._pager, self._scratch = Pager(self.array), Scratch()
         self._exact = job.options.resize == "exact"
 
     def paint(self, slots: list[int], pixels: Pixels) -> None:
+        for slot in slots:
+            self._pager.fault_in(slot)
         resize_into(pixels, self.array[slots[0]], self._exact, self._scratch)
         for slot in slots[1:]:
             self.array[slot] = self.array[slots[0]]

@@ -121,7 +121,7 @@ class Media:
         if self.codec == "hevc":  # with temporal layers, a higher one may still refer to it
             found = _HEVC_PARAMETER_SET.search(self.decoder.extradata or b"")
             return found is not None and found[1][0] & 0x0E == 0
-        return self.codec in ("h264", "mpeg2video", "mpeg4")
+        return self.codec in ("h264", "av1", "mpeg2video", "mpeg4")
 
     def close(self) -> None:
         self.container.close()

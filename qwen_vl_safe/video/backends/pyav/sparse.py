@@ -11,6 +11,7 @@ from typing import Any
 import av
 import numpy as np
 
+from qwen_vl_safe.video.backends.pyav.av1 import Pruner
 from qwen_vl_safe.video.backends.pyav.layout import Layout, Run
 from qwen_vl_safe.video.backends.pyav.media import Media
 from qwen_vl_safe.video.backends.pyav.table import REORDER_REACH, UNKNOWN
@@ -41,6 +42,7 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
     outcome, table, ticks = Outcome(), layout.table, layout.ticks
     packets = _packets_from(media, layout, run.start)
     skip = skip and media.can_skip_frames() and (layout.reorders or not table.has_delay)
+    pruner = Pruner() if skip and media.codec == "av1" else None
     media.decoder.open(strict=False)  # a failure here is the decoder's, not damage
     expected = set(run.wanted)
     latest, zeros = UNKNOWN, ZeroWatch(media.codec)
@@ -79,7 +81,10 @@ def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: 
         if damaged is not None and counts(damaged):
             outcome.bad.add(damaged)
         optional = skip and not (outcome.interlaced or number == run.start or number in run.wanted)
-        media.decoder.skip_frame = "NONREF" if optional else "DEFAULT"
+        if pruner is None:
+            media.decoder.skip_frame = "NONREF" if optional else "DEFAULT"
+        elif (packet := pruner.to_decode(packet, optional)) is None:
+            continue
         if not optional and counts(number) and not table.hidden[number]:
             expected.add(number)
         packet.pts = number  # the decoder hands it on to the frame, which identifies the frame

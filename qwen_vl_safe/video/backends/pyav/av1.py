@@ -1,0 +1,134 @@
+"""Takes out of AV1 packets the frames that nothing refers to, about half of all.
+
+The decoder cannot be told packet by packet to skip them, so it is never given them. Field names
+and their order are those of the AV1 specification, sections 5.3, 5.5 and 5.9.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import av
+
+_SEQUENCE_HEADER, _DELIMITER, _FRAME_HEADER, _FRAME = 1, 2, 3, 6
+_REST_OF_FRAME = (4, 7)  # tile groups, and copies of the header
+_INTER_FRAME = 1
+_PER_FRAME = 2  # the sequence leaves the choice to each frame
+_LONGEST_HEADER = 64  # bytes, as far as it is read here
+_LONGEST_SIZE_FIELD = 8
+
+
+class _UnusualError(Exception):
+    """Damage, or a rare feature such as layers. Both are left to the decoder."""
+
+
+class _Sequence(NamedTuple):
+    order_hint_bits: int
+    screen_content_tools: int
+    integer_mv: int
+
+
+class _Bits:
+    def __init__(self, payload: memoryview) -> None:
+        head = payload[:_LONGEST_HEADER]
+        self._value, self._left = int.from_bytes(head, "big"), 8 * len(head)
+
+    def take(self, count: int = 1) -> int:
+        self._left -= count
+        _require(self._left >= 0)
+        return (self._value >> self._left) & ((1 << count) - 1)
+
+
+class Pruner:
+    """Sees every packet of a run, in order."""
+
+    def __init__(self) -> None:
+        self._sequence: _Sequence | None = None
+
+    def to_decode(self, packet: av.Packet[Any], optional: bool) -> av.Packet[Any] | None:
+        """The packet or, if its own picture is optional, what later frames need of it."""
+        try:
+            needed = list(self._needed_units(memoryview(packet)))
+        except _UnusualError:
+            self._sequence = None  # nothing more is skipped until the next keyframe brings one
+            return packet
+        if not optional or sum(map(len, needed)) == packet.size:
+            return packet
+        if all(unit[0] >> 3 == _DELIMITER for unit in needed):
+            return None
+        data = b"".join(needed)
+        rest: av.Packet[Any] = av.Packet(len(data))  # so that FFmpeg adds the padding it needs
+        rest.update(data)
+        return rest
+
+    def _needed_units(self, packet: memoryview) -> Iterator[memoryview]:
+        dropping = False
+        for kind, unit, payload in _units(packet):
+            if kind == _SEQUENCE_HEADER:
+                self._sequence = _sequence(_Bits(payload))
+            elif kind in (_FRAME_HEADER, _FRAME) and self._sequence is not None:
+                dropping = _is_never_stored(_Bits(payload), self._sequence)
+            if not (dropping and kind in (_FRAME_HEADER, _FRAME, *_REST_OF_FRAME)):
+                yield unit
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnusualError
+
+
+def _units(packet: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each unit's kind, its bytes, and its payload."""
+    while len(packet):
+        header, start = packet[0], 1
+        _require(header & 0x86 == 0x02)  # no forbidden bit, no layer, and a size
+        size, more = 0, True
+        while more:
+            _require(start < min(len(packet), 1 + _LONGEST_SIZE_FIELD))
+            size |= (packet[start] & 0x7F) << 7 * (start - 1)
+            more, start = packet[start] >= 0x80, start + 1
+        _require(start + size <= len(packet))
+        yield header >> 3, packet[: start + size], packet[start : start + size]
+        packet = packet[start + size :]
+
+
+def _sequence(bits: _Bits) -> _Sequence:
+    bits.take(3)  # seq_profile
+    _require(not bits.take(2))  # still_picture, reduced_still_picture_header
+    if bits.take():  # timing_info_present_flag
+        bits.take(64)
+        if bits.take():  # equal_picture_interval, then a number of variable length
+            zeros = 0
+            while not bits.take():
+                zeros += 1
+            bits.take(zeros)
+        _require(not bits.take())  # decoder_model_info_present_flag
+    has_display_delay = bits.take()
+    _require(not bits.take(5 + 12))  # one operating point, without layers
+    if bits.take(5) > 7:  # seq_level_idx
+        bits.take()
+    if has_display_delay and bits.take():
+        bits.take(4)
+    bits.take(bits.take(4) + bits.take(4) + 2)  # the largest width and height
+    _require(not bits.take())  # frame_id_numbers_present_flag
+    bits.take(7)  # coding tools
+    has_order_hints = bits.take()
+    bits.take(2 * has_order_hints)
+    screen_content_tools = _PER_FRAME if bits.take() else bits.take()
+    integer_mv = _PER_FRAME if not screen_content_tools or bits.take() else bits.take()
+    return _Sequence(bits.take(3) + 1 if has_order_hints else 0, screen_content_tools, integer_mv)
+
+
+def _is_never_stored(bits: _Bits, sequence: _Sequence) -> bool:
+    """All that one AV1 frame hands on to another goes through the slots that it refreshes."""
+    # show_existing_frame, frame_type, show_frame, error_resilient_mode
+    if bits.take() or bits.take(2) != _INTER_FRAME or not bits.take() or bits.take():
+        return False
+    bits.take()  # disable_cdf_update
+    tools = sequence.screen_content_tools
+    if (bits.take() if tools == _PER_FRAME else tools) and sequence.integer_mv == _PER_FRAME:
+        bits.take()  # force_integer_mv
+    bits.take(1 + sequence.order_hint_bits + 3)  # size override, order_hint, primary_ref_frame
+    refresh_frame_flags, references = bits.take(8), bits.take(21)
+    return not refresh_frame_flags and references != 0  # zeros that run on may be damage
