@@ -9,7 +9,7 @@ from PIL import Image
 
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.resampling import estimate, like_pillow, like_torch
-from qwen_vl_safe.resampling.resizer import resize_into
+from qwen_vl_safe.resampling.resizer import resize_8bit, resize_image_8bit, resize_into
 from qwen_vl_safe.resampling.scratch import Scratch
 
 
@@ -103,3 +103,11 @@ def test_the_host_programs_torch_modes_change_nothing():
         with mode:
             resize_into(pixels, out := np.zeros_like(right), True, Scratch())
         assert np.array_equal(out, right)
+
+
+@settings(max_examples=200)
+@given(sides, sides, targets, targets)
+def test_a_fourth_channel_changes_no_8_bit_result(height, width, new_height, new_width):
+    pixels, size = content("noise", height, width), Size(new_height, new_width)
+    resized = resize_image_8bit(Image.fromarray(pixels), size, Scratch())
+    assert np.array_equal(resized[..., :3], resize_8bit(pixels, size, Scratch()))

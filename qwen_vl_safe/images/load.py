@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from qwen_vl_safe import geometry
@@ -14,7 +13,7 @@ from qwen_vl_safe.images.decode import Picture, decode_image, drop_orientation, 
 from qwen_vl_safe.job import Job
 from qwen_vl_safe.limits import check_output
 from qwen_vl_safe.repairs import Repair
-from qwen_vl_safe.resampling.resizer import resize_8bit
+from qwen_vl_safe.resampling.resizer import resize_image_8bit
 from qwen_vl_safe.resampling.scratch import Scratch
 from qwen_vl_safe.sources.resolve import describe
 
@@ -24,7 +23,7 @@ def load_image(request: Request, job: Job) -> tuple[Image.Image, list[Repair]]:
         request.source, job, lambda size: image_target(request.element, size, job)
     )
     if job.options.resize == "fast":
-        image = Image.fromarray(resize_8bit(np.asarray(picture.image), picture.target, Scratch()))
+        image = _resize_quickly(picture)
     else:
         image = resize_exactly(picture)
         drop_orientation(image)
@@ -44,6 +43,12 @@ def image_target(element: Element, source: Size, job: Job) -> Size:
 def resize_exactly(picture: Picture) -> Image.Image:
     size = (picture.target.width, picture.target.height)
     return picture.image.resize(size, Image.Resampling.BICUBIC)
+
+
+def _resize_quickly(picture: Picture) -> Image.Image:
+    pixels = resize_image_8bit(picture.image, picture.target, Scratch())
+    layout = "RGBX"[: pixels.shape[2]]
+    return Image.frombytes("RGB", picture.target[::-1], pixels.data, "raw", layout)
 
 
 def truncation(picture: Picture, source: Any) -> list[Repair]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from qwen_vl_safe.geometry import Size
 from qwen_vl_safe.orientation import Pixels
@@ -15,11 +17,22 @@ from qwen_vl_safe.resampling.scratch import Scratch, is_turned
 from qwen_vl_safe.threads import serial_torch
 
 
+def resize_image_8bit(image: Image.Image, size: Size, scratch: Scratch) -> Pixels:
+    """As ``resize_8bit``, but the result may have a fourth channel, which means nothing."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return resize_8bit(np.asarray(image), size, scratch)
+    # Pillow stores four bytes a pixel and this kernel wants four, so nothing need be repacked.
+    padded = scratch.array("padded", (image.height, image.width, 4), np.uint8)
+    mapped = Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1)
+    mapped.im.paste(image.im, (0, 0, *image.size))
+    return resize_8bit(padded, size, scratch)
+
+
 def resize_8bit(pixels: Pixels, size: Size, scratch: Scratch) -> Pixels:
     """The result is valid until this thread's next call with the same scratch."""
     if pixels.shape[:2] == size:
         return pixels
-    out = scratch.array("8-bit", (*size, 3), np.uint8)
+    out = scratch.array("8-bit", (*size, pixels.shape[2]), np.uint8)
     with serial_torch():
         interpolate_into(scratch.packed(pixels).transpose(2, 0, 1), out.transpose(2, 0, 1))
     return out
@@ -29,7 +42,7 @@ def resize_into(pixels: Pixels, out: NDArray[Any], exact: bool, scratch: Scratch
     """Write a frame into ``out`` (3 x height x width), as whole numbers."""
     size = Size(*out.shape[1:])
     if not exact or pixels.shape[:2] == size:
-        np.copyto(out, resize_8bit(pixels, size, scratch).transpose(2, 0, 1))
+        np.copyto(out, resize_8bit(pixels, size, scratch).transpose(2, 0, 1)[:3])
         return
     pixels = scratch.packed(pixels) if is_turned(pixels) else pixels
     with serial_torch():

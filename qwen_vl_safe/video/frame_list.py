@@ -25,7 +25,7 @@ from qwen_vl_safe.limits import check_list_length
 from qwen_vl_safe.orientation import Pixels
 from qwen_vl_safe.repairs import Repair
 from qwen_vl_safe.resampling import like_pillow
-from qwen_vl_safe.resampling.resizer import resize_8bit
+from qwen_vl_safe.resampling.resizer import resize_image_8bit
 from qwen_vl_safe.resampling.scratch import Scratch
 from qwen_vl_safe.sources.resolve import describe
 from qwen_vl_safe.threads import map_in_threads
@@ -75,7 +75,7 @@ def load_frame_list(
 
     def first_resize(picture: Picture) -> Pixels:
         if job.options.resize == "fast":
-            return resize_8bit(np.asarray(picture.image), picture.target, scratch)
+            return resize_image_8bit(picture.image, picture.target, scratch)
         if shortcut and (picture.image.size, picture.target) == (leader.image.size, leader.target):
             return like_pillow.resize(picture.image, picture.target, scratch)
         return np.asarray(resize_exactly(picture))

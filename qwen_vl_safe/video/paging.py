@@ -48,8 +48,9 @@ class Pager:
 @functools.cache
 def _small_page_s_per_byte() -> float:
     def probe() -> float:
-        fresh = mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE)
-        return _populate(np.frombuffer(fresh, np.uint8))
+        fresh = np.frombuffer(mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE), np.uint8)
+        _advise(fresh, _NO_HUGE_PAGES)
+        return _populate(fresh)
 
     return min(probe() for _ in range(3)) / _PROBE_BYTES
 

@@ -1,4 +1,4 @@
-"""Takes out of AV1 packets the frames that nothing refers to, about half of all.
+"""Takes out of AV1 packets the frames that nothing refers to: half of what SVT-AV1 writes.
 
 The decoder cannot be told packet by packet to skip them, so it is never given them. Field names
 and their order are those of the AV1 specification, sections 5.3, 5.5 and 5.9.
