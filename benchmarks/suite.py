@@ -76,6 +76,7 @@ def main() -> None:
         rounds = min(arguments.rounds, LONG_ROUNDS) if name == workloads.LONG else arguments.rounds
         on_step = partial(progress.show, done)
         run.results.append(measure(chosen[name], threads, rounds, names, on_step))
+        run.save(arguments.output / "results.json")  # an interrupted run keeps what it measured
         if (name, threads) == (workloads.H264[1], 1) and not arguments.contenders:
             run.dataloader = dataloader.throughputs(
                 chosen[name], run.results[-1], run.machine["cores"]
