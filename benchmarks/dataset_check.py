@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from qwen_vl_safe import synthetic
-from qwen_vl_safe.bench.results import table
-from qwen_vl_safe.geometry import Size
+from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._bench.results import table
+from qwen_vl_safe._request.geometry import Size
 
 SMALL_RUN, FILES = 20_000, 20_000
 MISSING_EVERY = 100

@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import targets, workloads
-from qwen_vl_safe.bench import chart, dataloader
-from qwen_vl_safe.bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, names_for
-from qwen_vl_safe.bench.measure import measure
-from qwen_vl_safe.bench.results import Run, table
+from qwen_vl_safe._bench import chart, dataloader
+from qwen_vl_safe._bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, names_for
+from qwen_vl_safe._bench.measure import measure
+from qwen_vl_safe._bench.results import Run, table
 from qwen_vl_safe.cli.progress import Progress
 
 LONG_ROUNDS = 3  # one round of the 10-minute clip takes minutes
@@ -24,7 +24,7 @@ IMPORT_PROBE = """
 import time, torch
 start = time.perf_counter()
 from qwen_vl_safe import process_vision_info
-import qwen_vl_safe.video.backends.pyav.reader
+import qwen_vl_safe._video.backends.pyav.reader
 print(time.perf_counter() - start)
 """
 

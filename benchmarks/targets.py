@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from benchmarks.workloads import H264, LISTS, LONG, OTHER_CODECS, RANGES, STILL, THREADED
-from qwen_vl_safe.bench.contenders import FAST, ONE_THREAD, OURS, TOLERANT
-from qwen_vl_safe.bench.results import Run
+from qwen_vl_safe._bench.contenders import FAST, ONE_THREAD, OURS, TOLERANT
+from qwen_vl_safe._bench.results import Run
 
 SHORT = (*H264, *OTHER_CODECS)
 AT_720P = (*H264[:2], *OTHER_CODECS, LONG)

@@ -13,10 +13,10 @@ import av
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe import synthetic
-from qwen_vl_safe.bench.workload import Workload
-from qwen_vl_safe.geometry import Size
-from qwen_vl_safe.orientation import Pixels
+from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._bench.workload import Workload
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import Pixels
 
 FPS = 25
 P360, P720, P1080, PHOTO = Size(360, 640), Size(720, 1280), Size(1080, 1920), Size(3000, 4000)

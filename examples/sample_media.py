@@ -4,8 +4,10 @@ import io
 
 from PIL import Image
 
-from qwen_vl_safe import synthetic  # private: a program of your own would bring its own media
-from qwen_vl_safe.geometry import Size
+from qwen_vl_safe._bench import (
+    synthetic,
+)  # private: a program of your own would bring its own media
+from qwen_vl_safe._request.geometry import Size
 
 SIZE = Size(180, 320)
 

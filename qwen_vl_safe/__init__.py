@@ -9,6 +9,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qwen_vl_safe import _former_paths
+from qwen_vl_safe._video.metadata import VideoKwargs, VideoMetadata
 from qwen_vl_safe.errors import (
     BackendUnavailableError,
     DecodeError,
@@ -27,13 +29,18 @@ from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import Repair
 
 if TYPE_CHECKING:
-    from qwen_vl_safe.adoption import install
+    from qwen_vl_safe import vision_process as vision_process
     from qwen_vl_safe.check.findings import Finding
     from qwen_vl_safe.check.scan import check_dataset
-    from qwen_vl_safe.training.frames import Frames, fetch_frames
+    from qwen_vl_safe.hosts.adoption import install
+    from qwen_vl_safe.training.frames import Frames, Video, fetch_frames, open_video
     from qwen_vl_safe.training.processor_inputs import prepare_inputs
     from qwen_vl_safe.training.skipping import SafeDataset, safe_map
     from qwen_vl_safe.training.vision_inputs import VisionInputs, count_vision_tokens, load_vision
+    from qwen_vl_safe.vision_process import (
+        calculate_video_frame_range as calculate_video_frame_range,
+    )
+    from qwen_vl_safe.vision_process import ceil_by_factor as ceil_by_factor
     from qwen_vl_safe.vision_process import (
         extract_vision_info,
         fetch_image,
@@ -41,6 +48,13 @@ if TYPE_CHECKING:
         process_vision_info,
         smart_resize,
     )
+    from qwen_vl_safe.vision_process import floor_by_factor as floor_by_factor
+    from qwen_vl_safe.vision_process import get_video_reader_backend as get_video_reader_backend
+    from qwen_vl_safe.vision_process import is_decord_available as is_decord_available
+    from qwen_vl_safe.vision_process import is_torchcodec_available as is_torchcodec_available
+    from qwen_vl_safe.vision_process import round_by_factor as round_by_factor
+    from qwen_vl_safe.vision_process import smart_nframes as smart_nframes
+    from qwen_vl_safe.vision_process import to_rgb as to_rgb
 
 __version__ = "0.1.0"
 
@@ -61,6 +75,9 @@ __all__ = [
     "RequestError",
     "SafeDataset",
     "TooManyFailuresError",
+    "Video",
+    "VideoKwargs",
+    "VideoMetadata",
     "VisionError",
     "VisionInputs",
     "check_dataset",
@@ -71,6 +88,7 @@ __all__ = [
     "fetch_video",
     "install",
     "load_vision",
+    "open_video",
     "prepare_inputs",
     "process_vision_info",
     "safe_map",
@@ -78,10 +96,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "install": "adoption",
+    "install": "hosts.adoption",
     "Finding": "check.findings",
     "check_dataset": "check.scan",
     "Frames": "training.frames",
+    "Video": "training.frames",
+    "open_video": "training.frames",
     "fetch_frames": "training.frames",
     "prepare_inputs": "training.processor_inputs",
     "SafeDataset": "training.skipping",
@@ -103,7 +123,7 @@ _UPSTREAM_HELPERS = (
 )
 
 
-def __getattr__(name: str) -> Any:
+def _load_on_first_use(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name in (*__all__, *_UPSTREAM_HELPERS, "vision_process") or name.isupper():
@@ -117,3 +137,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker would take any name, even a misspelt one, for a real one
+    __getattr__ = _load_on_first_use
+
+_former_paths.register()

@@ -6,6 +6,7 @@ the class is the category, and the message holds everything else.
 
 from __future__ import annotations
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,14 @@ from contextlib import contextmanager
 # A password may hold any character, so all up to the @ goes unless the colon starts a port.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#\s]*|[^/:@\s]*:(?!\d*[/?#])[^@\s]*)@")
 _QUERY = re.compile(r"(://[^?#]*)[?#]\S*")
+_MACHINE_ERRNOS = (
+    errno.ENOMEM,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EROFS,
+)
 
 
 class VisionError(Exception):
@@ -65,6 +74,13 @@ class LimitError(MediaError, ValueError):
 
 class MediaTimeoutError(MediaError, TimeoutError):
     """The item took longer than ``timeout_s``."""
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether memory, descriptors or disk ran out. No record is to blame for that."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS
+    )
 
 
 @contextmanager

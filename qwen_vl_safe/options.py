@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -29,6 +29,9 @@ class DefaultBackends(tuple[str, ...]):
     """Marks an order that nobody chose, which FORCE_QWENVL_VIDEO_READER may therefore change."""
 
     __slots__ = ()
+
+
+_NOT_GIVEN: Any = object()
 
 
 def _flag(text: str) -> bool:
@@ -61,9 +64,36 @@ def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[
     return read
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
-    """How media is loaded. A field left unset comes from ``QWEN_VL_SAFE_<FIELD>``."""
+    """How media is loaded. A field left unset comes from ``QWEN_VL_SAFE_<FIELD>``.
+
+    Equal options behave alike. So spelling out the default of ``backends`` or ``exif_orientation``
+    makes them differ from ``Options()``: a choice holds where the default would give way.
+
+    Attributes:
+        max_damage: The share of an item that may be lost and still be repaired.
+        on_unreadable: Raise, put a grey placeholder in the item's place, or drop its part.
+        backends: The video decoders to try, in order.
+        isolate: Decode video in a killable child process.
+        threads: How many to use. None picks a number that suits the process.
+        timeout_s: Seconds for one item, its download included.
+        resize: "fast" trades upstream's exact bits for speed.
+        kernels: False leaves resizing and patching to torch and Pillow. The bits are the same.
+        dtype: Of a video's tensor. The values are the same.
+        frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
+        exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.
+        frame_list_sizes: Whose sizes a frame list gets: upstream's on PyPI, or on GitHub.
+        max_download_bytes: Limit on a download, or on what is read from a file object.
+        max_source_pixels: Limit on an image or frame.
+        max_list_frames: Limit on a frame list.
+        max_output_bytes: Limit on one item's result.
+        allowed_hosts: The hosts or buckets that may be reached. None allows all.
+        allowed_folders: The folders that may be read. None allows all.
+
+    Raises:
+        RequestError: A value, or its environment variable, is wrong.
+    """
 
     max_damage: float = field(default_factory=_from_env("max_damage", 0.75, float))
     on_unreadable: Literal["raise", "placeholder", "drop"] = field(
@@ -76,9 +106,10 @@ class Options:
     threads: int | None = field(default_factory=_from_env("threads", None, _whole))
     timeout_s: float = field(default_factory=_from_env("timeout_s", 300.0, float))
     resize: Literal["exact", "fast"] = field(default_factory=_from_env("resize", "exact", str))
+    kernels: bool = field(default_factory=_from_env("kernels", True, _flag))
     dtype: Literal["float32", "uint8"] = field(default_factory=_from_env("dtype", "float32", str))
     frame_tolerance_s: float = field(default_factory=_from_env("frame_tolerance_s", 0.0, float))
-    exif_orientation: bool = field(default_factory=_from_env("exif_orientation", True, _flag))
+    exif_orientation: bool = field(default_factory=_from_env("exif_orientation", _NOT_GIVEN, _flag))
     frame_list_sizes: Literal["pypi", "github"] = field(
         default_factory=_from_env("frame_list_sizes", "pypi", str)
     )
@@ -96,11 +127,17 @@ class Options:
     allowed_folders: tuple[str, ...] | None = field(
         default_factory=_from_env("allowed_folders", None, _folders)
     )
+    # Not a field, but ``dataclasses.replace`` hands it on, so that a copy is still the default.
+    _exif_by_default: InitVar[bool] = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _exif_by_default: bool) -> None:
+        if self.exif_orientation is _NOT_GIVEN:
+            object.__setattr__(self, "exif_orientation", True)
+            _exif_by_default = True
+        object.__setattr__(self, "_exif_by_default", _exif_by_default and self.exif_orientation)
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
-        for name in ("isolate", "exif_orientation"):
+        for name in ("isolate", "kernels", "exif_orientation"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in _LIMITS:
             self._require(name, _number(getattr(self, name)) >= 1, "a number, at least 1")
@@ -122,8 +159,25 @@ class Options:
             f"one or more of {BACKEND_NAMES}",
         )
 
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Options) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A field that is newer than the pickle counts as left unset."""
+        for each in fields(self):
+            if each.name not in state and callable(each.default_factory):
+                vars(self)[each.name] = each.default_factory()
+        vars(self).update({"_exif_by_default": state["exif_orientation"], **state})
+
+    def _key(self) -> tuple[object, ...]:
+        values = [getattr(self, each.name) for each in fields(self)]
+        return (*values, is_chosen(self, "backends"), is_chosen(self, "exif_orientation"))
+
+    def _require(self, name: str, is_valid: bool, expected: str) -> None:
+        if not is_valid:
             raise RequestError(
                 f"option {name} (QWEN_VL_SAFE_{name.upper()}) must be {expected}, "
                 f"not {getattr(self, name)!r}"
@@ -138,6 +192,13 @@ class Options:
         items = [value] if one_name else list(value)
         self._require(name, all(isinstance(i, (str, os.PathLike)) for i in items), "strings")
         object.__setattr__(self, name, tuple(dict.fromkeys(map(os.fspath, items))))
+
+
+def is_chosen(options: Options, name: Literal["backends", "exif_orientation"]) -> bool:
+    """Whether an argument or a variable set the field. Only these two defaults ever give way."""
+    if name == "backends":
+        return not isinstance(options.backends, DefaultBackends)
+    return not vars(options)["_exif_by_default"]
 
 
 def _number(value: object) -> float:

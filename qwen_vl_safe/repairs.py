@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,12 +15,22 @@ RepairKind = Literal[
 
 @dataclass(frozen=True)
 class Repair:
-    """Something done to an item so that it could be used. ``lost`` is a share, 0 to 1."""
+    """Something done to an item so that it could be used.
+
+    Attributes:
+        kind: What was done.
+        source: The item, or its frame, by a short name without secrets.
+        detail: What was found, in words.
+        lost: The share that is missing or was replaced, from 0 to 1.
+    """
 
     kind: RepairKind
     source: str
     detail: str
     lost: float = 0.0
+
+
+OnRepair = Callable[[Repair], object]
 
 
 def refuse_past(max_damage: float, lost: float, what: str) -> None:

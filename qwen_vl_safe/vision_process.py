@@ -11,28 +11,30 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from PIL import Image
 
-from qwen_vl_safe import elements, geometry, scope
-from qwen_vl_safe.errors import RequestError
-from qwen_vl_safe.geometry import Rules
-from qwen_vl_safe.geometry import ceil_by_factor as ceil_by_factor
-from qwen_vl_safe.geometry import floor_by_factor as floor_by_factor
-from qwen_vl_safe.geometry import round_by_factor as round_by_factor
-from qwen_vl_safe.images.colour import to_rgb as to_rgb
-from qwen_vl_safe.job import Job
-from qwen_vl_safe.loader import Item, Loader, items_in, neutral
-from qwen_vl_safe.options import BACKEND_NAMES, DefaultBackends, Options
-from qwen_vl_safe.repairs import Repair
-from qwen_vl_safe.scope import OnRepair
-from qwen_vl_safe.video import files
-from qwen_vl_safe.video.backends.registry import is_installed
-from qwen_vl_safe.video.clip import Clip
+from qwen_vl_safe._engine import foreign, scope
+from qwen_vl_safe._engine.items import Item, items_in
+from qwen_vl_safe._engine.loader import Loader
+from qwen_vl_safe._images.colour import to_rgb as to_rgb
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.geometry import Rules
+from qwen_vl_safe._request.geometry import ceil_by_factor as ceil_by_factor
+from qwen_vl_safe._request.geometry import floor_by_factor as floor_by_factor
+from qwen_vl_safe._request.geometry import round_by_factor as round_by_factor
+from qwen_vl_safe._request.parts import Kind, kind_of, vision_parts
+from qwen_vl_safe._request.requests import VideoFileRequest, parse, parse_sampling
+from qwen_vl_safe._video.backends.registry import is_installed
+from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._video.metadata import VideoKwargs, VideoMetadata
+from qwen_vl_safe.errors import InvalidElementError, RequestError
+from qwen_vl_safe.options import BACKEND_NAMES, Options, is_chosen
+from qwen_vl_safe.repairs import OnRepair
 
 MAX_RATIO = 200
 SPATIAL_MERGE_SIZE = 2
@@ -58,6 +60,11 @@ VIDEO_TOTAL_PIXELS = int(128000 * IMAGE_FACTOR**2 * 0.9)
 
 logger = logging.getLogger(__name__)
 
+_Images = list[Image.Image] | None
+_WithMetadata = tuple[torch.Tensor, VideoMetadata]
+_AnyVideo = torch.Tensor | _WithMetadata
+_AnyVideos = list[torch.Tensor] | list[_WithMetadata] | None
+
 
 def smart_resize(
     height: int,
@@ -66,31 +73,69 @@ def smart_resize(
     min_pixels: int | None = None,
     max_pixels: int | None = None,
 ) -> tuple[int, int]:
-    """Height and width as multiples of ``factor``, with an area inside the pixel budget."""
+    """Height and width as multiples of ``factor``, with an area inside the pixel budget.
+
+    Args:
+        height: Of the source.
+        width: Of the source.
+        factor: The patch size times the merge size.
+        min_pixels: The least area. None means ``IMAGE_MIN_TOKEN_NUM`` tokens.
+        max_pixels: The greatest area. None means ``IMAGE_MAX_TOKEN_NUM`` tokens.
+
+    Raises:
+        LimitError: The aspect ratio is above ``MAX_RATIO``.
+        RequestError: A size is not above 0, or ``min_pixels`` is above ``max_pixels``.
+    """
     fitted = geometry.fit_to_grid(_rules(), height, width, factor, min_pixels, max_pixels)
     return fitted.height, fitted.width
 
 
 def smart_nframes(ele: Mapping[str, Any], total_frames: int, video_fps: float) -> int:
-    """How many frames the element takes. Frames repeat if that is above ``total_frames``."""
+    """How many frames the element takes. Frames repeat if that is above ``total_frames``.
+
+    Args:
+        ele: A video part, with ``nframes``, or with ``fps``, ``min_frames`` and ``max_frames``.
+        total_frames: How many frames there are to sample from.
+        video_fps: Their rate.
+
+    Raises:
+        InvalidElementError: The part has both ``fps`` and ``nframes``, or asks for too few frames.
+        RequestError: ``total_frames`` or ``video_fps`` is not above 0.
+    """
     _require_positive(total_frames=total_frames, video_fps=video_fps)
-    return geometry.frame_count(
-        _rules(), elements.settings_in(ele, "video"), total_frames, video_fps
-    )
+    return geometry.frame_count(_rules(), parse_sampling(ele), total_frames, video_fps)
 
 
 def calculate_video_frame_range(
     ele: Mapping[str, Any], total_frames: int, video_fps: float
 ) -> tuple[int, int, int]:
-    """The first frame, last frame and number of frames from ``video_start`` to ``video_end``."""
+    """The first frame, last frame and number of frames from ``video_start`` to ``video_end``.
+
+    Args:
+        ele: A video part. The end of its range is inclusive.
+        total_frames: How many frames the video has.
+        video_fps: Their rate.
+
+    Raises:
+        EmptyVideoError: The range holds no frame.
+        RequestError: ``total_frames`` or ``video_fps`` is not above 0.
+    """
     _require_positive(total_frames=total_frames, video_fps=video_fps)
-    first, last = geometry.frame_range(elements.settings_in(ele, "video"), total_frames, video_fps)
+    first, last = geometry.frame_range(parse_sampling(ele), total_frames, video_fps)
     return first, last, last - first + 1
 
 
 def extract_vision_info(conversations: Any) -> list[dict[str, Any]]:
-    """The image and video parts of one conversation, or of a list of them, in order."""
-    return [part for _, part in elements.vision_parts(conversations)]
+    """The image and video parts of one conversation, or of a list of them, in order.
+
+    Args:
+        conversations: A list of messages, or a list of such lists.
+
+    Raises:
+        InvalidElementError: A conversation or a message has the wrong type.
+        RequestError: ``conversations`` is not a list.
+    """
+    return [part for _, part in vision_parts(conversations)]
 
 
 def fetch_image(
@@ -101,14 +146,114 @@ def fetch_image(
     on_repair: OnRepair | None = None,
     size_factor: int | None = None,
 ) -> Image.Image:
-    """Load one image part as an RGB image whose sides suit the model."""
-    loader = _loader(image_patch_size, options, on_repair, size_factor)
-    loader.refuse_dropping()
-    image = loader.run_one(Item("image", ele), loader.load, neutral)
+    """Load one image part as an RGB image whose sides suit the model.
+
+    Args:
+        ele: The part, such as ``{"image": "photo.jpg", "max_pixels": 1_000_000}``.
+        image_patch_size: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        options: How to load. None takes them from the environment.
+        on_repair: Called with each repair.
+        size_factor: For older callers: what the sides are multiples of.
+
+    Raises:
+        MediaError: The part is malformed, or its media is missing, unreadable or past a limit.
+        BackendUnavailableError: A library that the source needs is not installed.
+        RequestError: An argument is wrong.
+    """
+    loader = _loader(image_patch_size, options, on_repair, size_factor, can_drop=False)
+    image = loader.load([Item("image", ele)])[0].value
     assert isinstance(image, Image.Image)
     return image
 
 
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int = ...,
+    return_video_sample_fps: Literal[False] = ...,
+    return_video_metadata: Literal[False] = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> torch.Tensor: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int,
+    return_video_sample_fps: Literal[True],
+    return_video_metadata: Literal[False] = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> tuple[torch.Tensor, float]: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int = ...,
+    *,
+    return_video_sample_fps: Literal[True],
+    return_video_metadata: Literal[False] = ...,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> tuple[torch.Tensor, float]: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int,
+    return_video_sample_fps: Literal[False],
+    return_video_metadata: Literal[True],
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> _WithMetadata: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int = ...,
+    return_video_sample_fps: Literal[False] = ...,
+    *,
+    return_video_metadata: Literal[True],
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> _WithMetadata: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int,
+    return_video_sample_fps: Literal[True],
+    return_video_metadata: Literal[True],
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> tuple[_WithMetadata, float]: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int = ...,
+    *,
+    return_video_sample_fps: Literal[True],
+    return_video_metadata: Literal[True],
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> tuple[_WithMetadata, float]: ...
+@overload
+def fetch_video(
+    ele: Mapping[str, Any],
+    image_patch_size: int = ...,
+    return_video_sample_fps: bool = ...,
+    return_video_metadata: bool = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+    image_factor: int | None = ...,
+) -> _AnyVideo | tuple[_AnyVideo, float]: ...
 def fetch_video(
     ele: Mapping[str, Any],
     image_patch_size: int = 14,
@@ -119,19 +264,109 @@ def fetch_video(
     on_repair: OnRepair | None = None,
     image_factor: int | None = None,
 ) -> Any:
-    """Load one video part as a TCHW tensor.
+    """Load one video part, a file or a list of frames, as a TCHW tensor.
 
-    ``return_video_metadata`` makes that ``(tensor, metadata)``, and ``return_video_sample_fps``
-    pairs either result with the rate of the sampled frames.
+    Args:
+        ele: The part, such as ``{"video": "clip.mp4", "fps": 1}``.
+        image_patch_size: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        return_video_sample_fps: Pair the result with the rate of the sampled frames.
+        return_video_metadata: Give ``(tensor, metadata)`` in place of the tensor.
+        options: How to load. None takes them from the environment.
+        on_repair: Called with each repair.
+        image_factor: For older callers: what the sides are multiples of.
+
+    Raises:
+        MediaError: The part is malformed, or its media is missing, unreadable or past a limit.
+        BackendUnavailableError: A library that the source needs is not installed.
+        RequestError: An argument is wrong.
     """
-    loader = _loader(image_patch_size, options, on_repair, image_factor)
-    loader.refuse_dropping()
-    clip = loader.run_one(Item("video", ele), loader.load, neutral)
+    loader = _loader(image_patch_size, options, on_repair, image_factor, can_drop=False)
+    clip = loader.load([Item("video", ele)])[0].value
     assert isinstance(clip, Clip)
     video, sample_fps = _video_and_rate(clip, return_video_metadata)
     return (video, sample_fps) if return_video_sample_fps else video
 
 
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[False] = ...,
+    return_video_metadata: Literal[False] = ...,
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, list[torch.Tensor] | None]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[True],
+    return_video_metadata: Literal[False] = ...,
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, list[torch.Tensor] | None, VideoKwargs]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[False],
+    return_video_metadata: Literal[True],
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, list[_WithMetadata] | None]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[False] = ...,
+    *,
+    return_video_metadata: Literal[True],
+    image_patch_size: int = ...,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, list[_WithMetadata] | None]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[True],
+    return_video_metadata: Literal[True],
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, list[_WithMetadata] | None, VideoKwargs]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[True],
+    return_video_metadata: bool = ...,
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, _AnyVideos, VideoKwargs]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: Literal[False] = ...,
+    return_video_metadata: bool = ...,
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, _AnyVideos]: ...
+@overload
+def process_vision_info(
+    conversations: Any,
+    return_video_kwargs: bool = ...,
+    return_video_metadata: bool = ...,
+    image_patch_size: int = ...,
+    *,
+    options: Options | None = ...,
+    on_repair: OnRepair | None = ...,
+) -> tuple[_Images, _AnyVideos] | tuple[_Images, _AnyVideos, VideoKwargs]: ...
 def process_vision_info(
     conversations: Any,
     return_video_kwargs: bool = False,
@@ -143,46 +378,48 @@ def process_vision_info(
 ) -> tuple[Any, ...]:
     """Load every image and video: ``(images, videos)``, each a list or None.
 
-    ``return_video_kwargs`` adds a third value, the keywords for the processor.
+    Args:
+        conversations: A list of messages, or a list of such lists.
+        return_video_kwargs: Add a third value, the keywords for the processor.
+        return_video_metadata: Give each video as ``(tensor, metadata)``.
+        image_patch_size: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        options: How to load. None takes them from the environment.
+        on_repair: Called with each repair.
+
+    Raises:
+        MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
+        BackendUnavailableError: A library that the source needs is not installed.
+        RequestError: An argument is wrong.
     """
-    loader = _loader(image_patch_size, options, on_repair)
-    loader.refuse_dropping()
-    fetchers = {"image": _replaced("fetch_image"), "video": _replaced("fetch_video")}
-
-    def work(item: Item, job: Job) -> tuple[Any, list[Repair]]:
-        if (fetch := fetchers[item.kind]) is None:
-            return loader.load(item, job)
-        keywords = _accepted_by(fetch, options=options, on_repair=on_repair)
-        if item.kind == "video":
-            keywords.update(
-                return_video_sample_fps=True, return_video_metadata=return_video_metadata
-            )
-        return fetch(item.part, image_patch_size=image_patch_size, **keywords), []
-
-    # Nothing says that a replacement is safe on threads.
-    loaded = loader.run(_items(conversations), work, neutral, not any(fetchers.values()))
+    loader = _loader(image_patch_size, options, on_repair, can_drop=False)
+    fetchers = _replaced_fetchers(image_patch_size, return_video_metadata, options, on_repair)
+    loader = replace(loader, replaced=replace(loader.replaced, fetchers=fetchers))
+    loaded = loader.load(_items(conversations))
     images = [each.value for each in loaded if each.item.kind == "image"]
     pairs = [
         _video_and_rate(each.value, return_video_metadata)
-        if isinstance(each.value, Clip)
-        else each.value
         for each in loaded
         if each.item.kind == "video"
     ]
-    videos, rates = map(list, zip(*pairs, strict=True)) if pairs else ([], [])
+    videos, rates = [video for video, _ in pairs], [rate for _, rate in pairs]
     if not return_video_kwargs:
         return images or None, videos or None
-    video_kwargs = {"do_sample_frames": False, **({} if return_video_metadata else {"fps": rates})}
+    video_kwargs = VideoKwargs(do_sample_frames=False)
+    if not return_video_metadata:
+        video_kwargs["fps"] = rates
     return images or None, videos or None, video_kwargs
 
 
-def _read_video(ele: Mapping[str, Any]) -> tuple[torch.Tensor, dict[str, Any], float]:
+def _read_video(ele: Mapping[str, Any]) -> Any:
     """The sampled frames at source size, their metadata and their rate, by the usual chain."""
-    clip = _loader().run_one(
-        Item("video", ele),
-        lambda item, job: files.load_at_source_size(elements.parse(item.part, "video"), job),
-    )
-    return clip.frames, clip.metadata, clip.sample_fps
+    caller = getattr(inspect.currentframe(), "f_back", None)
+    with _loader().single(Item("video", ele)) as (job, repairs):
+        request = parse(ele, "video")
+        if not isinstance(request, VideoFileRequest):
+            raise InvalidElementError("a video reader takes a file, not a list of frames")
+        result, made = foreign.read_for(caller, request, job)
+        repairs += made
+    return result
 
 
 _read_video_decord = _read_video_torchvision = _read_video_torchcodec = _read_video
@@ -191,10 +428,12 @@ VIDEO_READER_BACKENDS: dict[str, Callable[..., Any]] = dict.fromkeys(BACKEND_NAM
 
 
 def is_decord_available() -> bool:
+    """Whether decord is installed."""
     return is_installed("decord")
 
 
 def is_torchcodec_available() -> bool:
+    """Whether torchcodec is installed. It may still lack FFmpeg."""
     return is_installed("torchcodec")
 
 
@@ -228,12 +467,40 @@ def _replaced(name: str) -> Any:
     return None if function is _OURS[name] else function
 
 
-def _rules() -> Rules:
-    values = {
-        field.name: _replaced(field.name) if field.name in _OURS else globals()[field.name.upper()]
-        for field in fields(Rules)
+def _replaced_fetchers(
+    patch_size: int, with_metadata: bool, options: Options | None, on_repair: OnRepair | None
+) -> dict[Kind, foreign.Fetcher]:
+    fetchers: dict[Kind, foreign.Fetcher] = {}
+    upstreams_keywords: dict[Kind, dict[str, bool]] = {
+        "image": {},
+        "video": {"return_video_sample_fps": True, "return_video_metadata": with_metadata},
     }
-    return Rules(**values)
+    for kind, keywords in upstreams_keywords.items():
+        if (fetch := _replaced(f"fetch_{kind}")) is not None:
+            ours = _accepted_by(fetch, options=options, on_repair=on_repair)
+            fetchers[kind] = functools.partial(
+                fetch, image_patch_size=patch_size, **keywords, **ours
+            )
+    return fetchers
+
+
+def _rules() -> Rules:
+    return Rules(
+        max_ratio=MAX_RATIO,
+        spatial_merge_size=SPATIAL_MERGE_SIZE,
+        image_min_token_num=IMAGE_MIN_TOKEN_NUM,
+        image_max_token_num=IMAGE_MAX_TOKEN_NUM,
+        video_min_token_num=VIDEO_MIN_TOKEN_NUM,
+        video_max_token_num=VIDEO_MAX_TOKEN_NUM,
+        fps=FPS,
+        frame_factor=FRAME_FACTOR,
+        fps_min_frames=FPS_MIN_FRAMES,
+        fps_max_frames=FPS_MAX_FRAMES,
+        max_num_workers_fetch_video=MAX_NUM_WORKERS_FETCH_VIDEO,
+        model_seq_len=MODEL_SEQ_LEN,
+        smart_resize=_replaced("smart_resize"),
+        smart_nframes=_replaced("smart_nframes"),
+    )
 
 
 def _loader(
@@ -241,9 +508,10 @@ def _loader(
     options: Options | None = None,
     on_repair: OnRepair | None = None,
     factor: int | None = None,
+    can_drop: bool = True,
 ) -> Loader:
     if options is None:
-        outer = scope.current().item
+        outer = scope.open_item()
         options = Options() if outer is None else outer.job.options
     if not isinstance(options, Options):
         raise RequestError(f"options must be an Options, not {type(options).__name__}")
@@ -253,16 +521,15 @@ def _loader(
     factor = int(image_patch_size * SPATIAL_MERGE_SIZE) if factor is None else factor
     _require_positive(factor=factor)
     backends, reader = _route(options)
-    return Loader(
-        options, _rules(), int(factor), backends, on_repair, reader, _replaced("fetch_image")
-    )
+    replaced = foreign.Replacements(reader, _replaced("fetch_image"))
+    return Loader(options, _rules(), int(factor), backends, on_repair, replaced, can_drop)
 
 
 def _route(options: Options) -> tuple[tuple[str, ...], Callable[..., Any] | None]:
     """The order of the backends, and the host program's own reader if it has set one."""
     backends, name = tuple(options.backends), get_video_reader_backend()
     forced = FORCE_QWENVL_VIDEO_READER
-    if forced and not isinstance(options.backends, DefaultBackends):
+    if forced and is_chosen(options, "backends"):
         name = _unforced_reader()
     elif forced in BACKEND_NAMES:
         backends = tuple(sorted(backends, key=lambda backend: backend != forced))
@@ -277,10 +544,13 @@ def _items(conversations: Any) -> list[Item]:
     extract = _replaced("extract_vision_info")
     if extract is None:
         return items_in(conversations)
-    return [Item(elements.kind_of(part) or "image", part) for part in extract(conversations)]
+    return [Item(kind_of(part) or "image", part) for part in extract(conversations)]
 
 
-def _video_and_rate(clip: Clip, with_metadata: bool) -> tuple[Any, float]:
+def _video_and_rate(clip: Any, with_metadata: bool) -> tuple[Any, float]:
+    if not isinstance(clip, Clip):  # a replaced fetch_video has returned the pair itself
+        video, sample_fps = clip
+        return video, sample_fps
     return ((clip.frames, clip.metadata) if with_metadata else clip.frames), clip.sample_fps
 
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 import qwen_vl_safe as safe
-from qwen_vl_safe import threads
+from qwen_vl_safe._runtime import threads
 
 
 @pytest.mark.parametrize(

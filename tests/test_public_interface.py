@@ -27,14 +27,16 @@ SIGNATURES = {
     "safe_map": f"transform, records, {SKIPPING}, keep_count=True",
     "check_dataset": "path, *, root=None, options=None, depth='load', image_patch_size=14, "
     "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False",
+    "open_video": f"source, {LOADING}",
     "install": "",
 }
 FIELDS = {
     "Repair": "kind source detail lost",
     "VisionInputs": "conversations images videos video_metadata repairs",
-    "Frames": "data seconds",
+    "Frames": "data seconds indices",
     "Finding": "record severity kind source detail line episodes",
 }
+TYPES = ("Options", "Video", "VideoKwargs", "VideoMetadata")
 DEFAULTS = {
     "max_damage": 0.75,
     "on_unreadable": "raise",
@@ -43,6 +45,7 @@ DEFAULTS = {
     "threads": None,
     "timeout_s": 300,
     "resize": "exact",
+    "kernels": True,
     "dtype": "float32",
     "frame_tolerance_s": 0,
     "exif_orientation": True,
@@ -78,7 +81,7 @@ FLAGS = {
 
 
 def test_names():
-    assert set(safe.__all__) == {*SIGNATURES, *FIELDS, *PARENTS, "Options"}
+    assert set(safe.__all__) == {*SIGNATURES, *FIELDS, *PARENTS, *TYPES}
     assert set(safe.__all__) <= set(dir(safe)) and not hasattr(safe, "absent")
 
 

@@ -7,10 +7,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from qwen_vl_safe.geometry import Size
-from qwen_vl_safe.resampling import estimate, like_pillow, like_torch
-from qwen_vl_safe.resampling.resizer import resize_8bit, resize_image_8bit, resize_into
-from qwen_vl_safe.resampling.scratch import Scratch
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._resize import estimate, like_pillow, like_torch
+from qwen_vl_safe._resize.resizer import resize_8bit, resize_image_8bit, resize_into
+from qwen_vl_safe._resize.scratch import Scratch
 
 
 def content(kind, height, width):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from qwen_vl_safe.bench.results import Run
+from qwen_vl_safe._bench.results import Run
 from qwen_vl_safe.cli.main import main
 
 STORED = Path(__file__).parent / "stored"

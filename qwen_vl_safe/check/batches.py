@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from qwen_vl_safe._engine.items import Item
+from qwen_vl_safe._engine.loader import Loader
+from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.processes import Child, ChildDiedError, ChildPool
 from qwen_vl_safe.check.findings import (
     Depth,
     EpisodesTask,
@@ -15,10 +19,7 @@ from qwen_vl_safe.check.findings import (
     Verdict,
     bucket,
 )
-from qwen_vl_safe.deadline import Deadline
 from qwen_vl_safe.errors import BackendUnavailableError, MediaTimeoutError, VisionError
-from qwen_vl_safe.loader import Item, Loader
-from qwen_vl_safe.processes import Child, ChildDiedError, ChildPool
 
 WORKERS = ChildPool("qwen_vl_safe.check.worker", most_idle=4096)
 _KIND = "check"

@@ -10,10 +10,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Protocol
 
+from qwen_vl_safe._request.parts import Kind
 from qwen_vl_safe.check import layouts, lerobot, parquet_files
 from qwen_vl_safe.check.findings import Finding, MediaTask, Record
 from qwen_vl_safe.check.text_files import Row, TextFile
-from qwen_vl_safe.elements import Kind
 from qwen_vl_safe.errors import RequestError
 
 _SUFFIXES: dict[Kind, str] = {

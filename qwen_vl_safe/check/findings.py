@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from qwen_vl_safe.elements import Kind
+from qwen_vl_safe._request.parts import Kind
 
 Depth = Literal["quick", "load", "full"]
 

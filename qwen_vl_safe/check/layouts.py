@@ -7,10 +7,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qwen_vl_safe import elements
+from qwen_vl_safe._request.parts import Kind, kind_of, parts_of, source_in
+from qwen_vl_safe._sources.resolve import is_inline, is_remote
 from qwen_vl_safe.check.findings import MediaTask
-from qwen_vl_safe.elements import Kind
-from qwen_vl_safe.sources.resolve import is_inline, is_remote
 
 _TURN_KEYS = ("messages", "conversations", "conversation", "prompt", "problem")
 _COLUMNS: dict[Kind, tuple[str, ...]] = {"image": ("images", "image"), "video": ("videos", "video")}
@@ -34,11 +33,11 @@ def interpret(record: Any, roots: tuple[str, ...]) -> tuple[list[MediaTask], lis
     in_columns = list(_column_media(record))
     in_parts, slots = [], dict.fromkeys(_COLUMNS, 0)
     for part in _parts(turns or []):
-        if (kind := elements.kind_of(part)) is None:
+        if (kind := kind_of(part)) is None:
             text = part.get("text") if isinstance(part, Mapping) else part
             for name in slots:
                 slots[name] += text.count(f"<{name}>") if isinstance(text, str) else 0
-        elif in_columns and elements.source_in(part, kind) is None:
+        elif in_columns and source_in(part, kind) is None:
             slots[kind] += 1  # a bare part stands for the next entry of a column, as a tag does
         else:
             in_parts.append(MediaTask(kind, dict(part)))
@@ -75,9 +74,7 @@ def _stored_as_json(text: str) -> list[Any] | None:
 def _parts(turns: list[Any]) -> Iterator[Any]:
     for turn in turns:
         content = turn.get("value") if turn.get("content") is None else turn["content"]
-        yield from (
-            [content] if isinstance(content, str) else elements.parts_of({"content": content})
-        )
+        yield from ([content] if isinstance(content, str) else parts_of({"content": content}))
 
 
 def _column_media(record: Mapping[str, Any]) -> Iterator[MediaTask]:
@@ -88,12 +85,12 @@ def _column_media(record: Mapping[str, Any]) -> Iterator[MediaTask]:
         if kind == "video" and has_frames:
             value = [frames]
         for entry in value if isinstance(value, list) else [] if value is None else [value]:
-            is_part = isinstance(entry, Mapping) and elements.kind_of(entry) == kind
+            is_part = isinstance(entry, Mapping) and kind_of(entry) == kind
             yield MediaTask(kind, dict(entry) if is_part else {kind: entry})
 
 
 def _rooted_task(task: MediaTask, roots: tuple[str, ...]) -> MediaTask:
-    source = elements.source_in(task.part, task.kind)
+    source = source_in(task.part, task.kind)
     return (
         task
         if source is None

@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe import jsonlines
+from qwen_vl_safe._records import jsonlines
 from qwen_vl_safe.check.findings import Finding, Totals
 from qwen_vl_safe.errors import RequestError
 
@@ -26,6 +26,13 @@ def finding_from(entry: dict[str, Any]) -> Finding:
 def totals_from(entry: dict[str, Any]) -> Totals:
     values = {field.name: entry[field.name] for field in fields(Totals)}
     return Totals(**{**values, **{name: Counter(dict(values[name])) for name in _HISTOGRAMS}})
+
+
+def _without_nulls(header: Any) -> Any:
+    """A setting that is unset matches a report written before that setting existed."""
+    if not isinstance(header, dict):
+        return header
+    return {key: _without_nulls(value) for key, value in header.items() if value is not None}
 
 
 class Report:
@@ -50,7 +57,7 @@ class Report:
         first, _ = next(entries, ({"format": jsonlines.CHECK}, 0))
         if first is None or first["format"] != jsonlines.CHECK:
             raise RequestError(f"{self._path} exists and is not a check report; it is left alone")
-        if first.get("run") != header:
+        if _without_nulls(first.get("run")) != _without_nulls(header):
             return 0
         for entry, offset in entries:
             if entry is None:

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from qwen_vl_safe import vision_process
+from qwen_vl_safe._engine.foreign import Replacements
+from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.check import runners
 from qwen_vl_safe.check.batches import check_batch
 from qwen_vl_safe.check.datasets import open_dataset
@@ -22,11 +24,11 @@ from qwen_vl_safe.check.lerobot import LeRobotFolder
 from qwen_vl_safe.check.report import Report
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
-from qwen_vl_safe.threads import usable_cores
 
 PathLike = str | os.PathLike[str]
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
+_SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
 
 
 def check_dataset(
@@ -76,7 +78,7 @@ class Scan:
         loader = vision_process._loader(image_patch_size, options)
         # Replaced functions cannot follow into another process; the constants do.
         rules = replace(loader.rules, smart_resize=None, smart_nframes=None)
-        self._loader = replace(loader, rules=rules, reader=None, fetch_frame=None)
+        self._loader = replace(loader, rules=rules, replaced=Replacements())
         self._dataset = open_dataset(self._path, self._root)
         self._check_outputs()
         self.totals = Totals()
@@ -169,7 +171,11 @@ class Scan:
             "depth": self._depth,
             "shard": self._shard,
             "factor": self._loader.factor,
-            "options": asdict(self._loader.options),
+            "options": {
+                name: value
+                for name, value in asdict(self._loader.options).items()
+                if name not in _SPEED_ONLY_OPTIONS
+            },
             "constants": asdict(self._loader.rules),
         }
         as_read_back: dict[str, Any] = json.loads(json.dumps(header))

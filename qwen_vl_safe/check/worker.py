@@ -7,9 +7,16 @@ from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
-from PIL import Image
 
-from qwen_vl_safe import elements, geometry
+from qwen_vl_safe._engine.handlers import measure_by_loading
+from qwen_vl_safe._engine.items import Item
+from qwen_vl_safe._engine.loader import Loader
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.geometry import Shape
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._runtime.processes import Parent
+from qwen_vl_safe._video import files
+from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.check.findings import (
     Depth,
     Episode,
@@ -20,15 +27,7 @@ from qwen_vl_safe.check.findings import (
     Verdict,
 )
 from qwen_vl_safe.errors import MediaError, MediaNotFoundError, VisionError, cause_of
-from qwen_vl_safe.geometry import Size
-from qwen_vl_safe.job import Job
-from qwen_vl_safe.loader import Item, Loader
-from qwen_vl_safe.processes import Parent
 from qwen_vl_safe.repairs import Repair
-from qwen_vl_safe.sources.resolve import unwrap
-from qwen_vl_safe.video import files
-from qwen_vl_safe.video.clip import Shape
-from qwen_vl_safe.video.timeline import Timeline
 
 
 def serve(parent: Parent) -> None:
@@ -58,29 +57,18 @@ def examine(task: Task, loader: Loader, depth: Depth) -> Verdict:
         return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
     return Verdict(
         [Problem("repaired", repair.kind, repair.detail) for repair in repairs],
-        seconds=[shape.duration] if shape.frames else [],
-        tokens=geometry.token_count(job.rules, shape.size, job.factor, shape.frames or None),
+        seconds=[shape.duration_s] if shape.frames else [],
+        tokens=geometry.token_count(job.rules, shape, job.factor),
     )
 
 
 def _examine_media(
     task: MediaTask, loader: Loader, job: Job, depth: Depth
 ) -> tuple[Shape, list[Repair]]:
-    item = Item(task.kind, task.part)
-    if depth == "quick":
-        return loader.measure(item, job, every_header=True)
-    request = elements.parse(task.part, task.kind)
-    if (
-        depth == "full"
-        and task.kind == "video"
-        and elements.frames_in(unwrap(request.source)) is None
-    ):
-        return files.measure_file(request, job, decode_all=True)
-    value, repairs = loader.load(item, job)
-    if isinstance(value, Image.Image):
-        return Shape(0, Size(value.height, value.width), 0.0), repairs
-    frames = len(value.frames)
-    return Shape(frames, Size(*value.frames.shape[2:]), frames / value.sample_fps), repairs
+    handler = loader.handler_for(Item(task.kind, task.part))
+    if depth == "load":
+        return measure_by_loading(handler, job)
+    return handler.measure(job, "headers" if depth == "quick" else "frames")
 
 
 def _examine_episodes(task: EpisodesTask, job: Job, depth: Depth) -> Verdict:
@@ -90,7 +78,8 @@ def _examine_episodes(task: EpisodesTask, job: Job, depth: Depth) -> Verdict:
             [] if depth == "quick" else [index for span in spans for index in (span[0], span[-1])]
         )
 
-    timeline = files.inspect_file(task.path, job, files.every_frame if depth == "full" else ends)
+    with files.VideoFile(task.path, job) as video:
+        timeline, _ = video.inspect(files.every_frame if depth == "full" else ends)
     half_frame = 0.5 / timeline.fps
     short = [e.number for e in task.episodes if e.end_s > timeline.duration + half_frame]
     damaged = [

@@ -23,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from qwen_vl_safe.bench import chart, dataloader
-    from qwen_vl_safe.bench.measure import measure
-    from qwen_vl_safe.bench.results import Run
-    from qwen_vl_safe.bench.workload import Workload
+    from qwen_vl_safe._bench import chart, dataloader
+    from qwen_vl_safe._bench.measure import measure
+    from qwen_vl_safe._bench.results import Run
+    from qwen_vl_safe._bench.workload import Workload
 
     if arguments.output:
         try:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from qwen_vl_safe import geometry, vision_process
+from qwen_vl_safe import vision_process
+from qwen_vl_safe._engine.items import Item
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.geometry import Shape, Size
+from qwen_vl_safe._sources import identify
+from qwen_vl_safe._sources.resolve import describe, open_source
+from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import naming
-from qwen_vl_safe.geometry import Size
-from qwen_vl_safe.loader import Item
 from qwen_vl_safe.options import Options
-from qwen_vl_safe.sources import identify
-from qwen_vl_safe.sources.resolve import describe, open_source
-from qwen_vl_safe.video.clip import Clip
 
 _SHEET_WIDTH, _MARGIN, _LINE, _FONT_SIZE = 1280, 8, 22, 15
 _MOST_TILES = 96
@@ -41,7 +42,7 @@ def preview(
         ):
             if identify.is_image(blob.read(0, 64)) or identify.is_heif(blob.read(0, 64)):
                 item = Item("image", {"image": files[0], **settings})
-    loaded = loader.run([item], loader.load)[0]
+    loaded = loader.load([item])[0]
     if isinstance(clip := loaded.value, Clip):
         size, frames = Size(*clip.frames.shape[2:]), len(clip.frames)
         what = f"{frames} frames of {size.width}x{size.height} at {clip.sample_fps:.2f} a second"
@@ -54,7 +55,7 @@ def preview(
             f"image of {size.width}x{size.height}",
             [_Tile(clip, "", bool(loaded.repairs))],
         )
-    tokens = geometry.token_count(loader.rules, size, loader.factor, frames)
+    tokens = geometry.token_count(loader.rules, Shape(size, frames), loader.factor)
     caption = [item.source, f"{what}; {tokens:,} tokens at patch size {patch_size}"]
     repairs = [
         f"{repair.kind} ({repair.lost:.0%} lost): {repair.detail}" for repair in loaded.repairs

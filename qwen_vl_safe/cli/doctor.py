@@ -15,7 +15,7 @@ from qwen_vl_safe.errors import VisionError, cause_of
 from qwen_vl_safe.options import BACKEND_NAMES, Options
 
 if TYPE_CHECKING:
-    from qwen_vl_safe.orientation import Pixels
+    from qwen_vl_safe._request.orientation import Pixels
 
 _EXTRAS = {
     "transformers": "prepare_inputs",
@@ -34,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from qwen_vl_safe import synthetic
-    from qwen_vl_safe.geometry import Size
-    from qwen_vl_safe.threads import thread_budget
-    from qwen_vl_safe.video.backends.registry import BACKENDS
+    from qwen_vl_safe._bench import synthetic
+    from qwen_vl_safe._request.geometry import Size
+    from qwen_vl_safe._runtime.threads import thread_budget
+    from qwen_vl_safe._video.backends.registry import BACKENDS
 
     options = Options()
     libraries = ", ".join(f"{name} {_version(name)}" for name in ("torch", "pillow", "numpy"))

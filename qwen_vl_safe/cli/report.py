@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe import jsonlines
+from qwen_vl_safe._records import jsonlines
 from qwen_vl_safe.errors import RequestError
 
 

@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 
-from qwen_vl_safe.adoption import environment_with_shim
 from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.hosts.adoption import environment_with_shim
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them
 

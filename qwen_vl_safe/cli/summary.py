@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
-from qwen_vl_safe.causes import cause_group
+from qwen_vl_safe._records.causes import cause_group
 from qwen_vl_safe.check.findings import Finding, Totals
 
 _EXAMPLES = 3

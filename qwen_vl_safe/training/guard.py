@@ -12,8 +12,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qwen_vl_safe import scope
-from qwen_vl_safe.causes import cause_group
+from qwen_vl_safe._engine import scope
+from qwen_vl_safe._records.causes import cause_group
+from qwen_vl_safe._records.ledger import Ledger, prepare_folder
+from qwen_vl_safe._sources.resolve import describe
 from qwen_vl_safe.errors import (
     MediaError,
     RequestError,
@@ -24,8 +26,6 @@ from qwen_vl_safe.errors import (
     summary_of,
 )
 from qwen_vl_safe.repairs import Repair
-from qwen_vl_safe.sources.resolve import describe
-from qwen_vl_safe.training.ledger import Ledger, prepare_folder
 
 _Sample = TypeVar("_Sample")
 Catch = type[BaseException] | Iterable[type[BaseException]]

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from qwen_vl_safe import vision_process
+from qwen_vl_safe._engine.items import items_in
+from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
-from qwen_vl_safe.scope import OnRepair
-from qwen_vl_safe.training.vision_inputs import clips_of, images_of, in_step, load_all
-from qwen_vl_safe.video.clip import Clip
+from qwen_vl_safe.repairs import OnRepair
+from qwen_vl_safe.training.vision_inputs import clips_of, images_of, in_step
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
@@ -43,9 +44,8 @@ def prepare_inputs(
     kwargs = _checked(processor_kwargs)
     loader = vision_process._loader(patch_size, options, on_repair, patch_size * merge_size)
     # The processor gives the same bits for 8-bit frames, which take a quarter of the memory.
-    loaded = load_all(
-        replace(loader, options=replace(loader.options, dtype="uint8")), conversations
-    )
+    loader = replace(loader, options=replace(loader.options, dtype="uint8"))
+    loaded = loader.load(items_in(conversations))
     images, clips = images_of(loaded), clips_of(loaded)
     batch = in_step(conversations, loaded, lambda item: {"type": item.kind, item.kind: ""})
     text = [

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from PIL import Image
 
-from qwen_vl_safe import elements, geometry, vision_process
-from qwen_vl_safe.elements import Place
-from qwen_vl_safe.job import Job
-from qwen_vl_safe.loader import Item, Loaded, Loader, items_in, neutral
+from qwen_vl_safe import vision_process
+from qwen_vl_safe._engine.items import Item, Loaded, items_in
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.parts import Place, as_batch, is_sequence, parts_of
+from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe.options import Options
-from qwen_vl_safe.placeholders import placeholder_size
 from qwen_vl_safe.repairs import Repair
-from qwen_vl_safe.video.clip import Clip
 
 Media = Loaded[Image.Image | Clip]
 
@@ -28,7 +28,7 @@ class VisionInputs:
     conversations: list[Any]
     images: list[Image.Image]
     videos: list[torch.Tensor]
-    video_metadata: list[dict[str, Any]]
+    video_metadata: list[VideoMetadata]
     repairs: list[Repair]
 
 
@@ -36,10 +36,10 @@ def load_vision(
     conversations: Any, *, image_patch_size: int, options: Options | None = None
 ) -> VisionInputs:
     """Load the media of one conversation or a list of them. The argument is not changed."""
-    loaded = load_all(vision_process._loader(image_patch_size, options), conversations)
+    loaded = vision_process._loader(image_patch_size, options).load(items_in(conversations))
     batch = in_step(conversations, loaded, _template_ready)
     return VisionInputs(
-        batch[0] if elements.as_batch(conversations)[1] else batch,
+        batch[0] if as_batch(conversations)[1] else batch,
         images_of(loaded),
         [clip.frames for clip in clips_of(loaded)],
         [clip.metadata for clip in clips_of(loaded)],
@@ -56,23 +56,10 @@ def count_vision_tokens(
     An item that would be dropped counts 0.
     """
     loader = vision_process._loader(image_patch_size, options)
-
-    def count(item: Item, job: Job) -> tuple[int, list[Repair]]:
-        shape, _ = loader.measure(item, job)
-        return geometry.token_count(job.rules, shape.size, job.factor, shape.frames or None), []
-
-    def count_placeholder(item: Item, job: Job) -> int:
-        return geometry.token_count(
-            job.rules, placeholder_size(item.part, item.kind, job), job.factor
-        )
-
     return [
-        each.value or 0 for each in loader.run(items_in(conversations), count, count_placeholder)
+        0 if each.value is None else geometry.token_count(loader.rules, each.value, loader.factor)
+        for each in loader.measure(items_in(conversations))
     ]
-
-
-def load_all(loader: Loader, conversations: Any) -> list[Media]:
-    return loader.run(items_in(conversations), loader.load, neutral)
 
 
 def images_of(loaded: list[Media]) -> list[Image.Image]:
@@ -91,10 +78,10 @@ def in_step(
 
     def copy(message: Mapping[str, Any], conversation: int, position: int) -> dict[str, Any]:
         content = message.get("content")
-        if not (isinstance(content, Mapping) or elements.is_sequence(content)):
+        if not (isinstance(content, Mapping) or is_sequence(content)):
             return dict(message)
         parts = []
-        for index, part in enumerate(elements.parts_of(message)):
+        for index, part in enumerate(parts_of(message)):
             media = at.get(Place(conversation, position, index))
             if isinstance(part, str):
                 parts.append({"type": "text", "text": part})
@@ -106,7 +93,7 @@ def in_step(
 
     return [
         [copy(message, number, position) for position, message in enumerate(conversation)]
-        for number, conversation in enumerate(elements.as_batch(conversations)[0])
+        for number, conversation in enumerate(as_batch(conversations)[0])
     ]
 
 

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 import qwen_vl_safe as safe
-from qwen_vl_safe import processes
+from qwen_vl_safe._runtime import processes
 from tests.support.calls import ROOT, command
 from tests.support.server import reply, stall
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from qwen_vl_safe.bench import measure as measuring
-from qwen_vl_safe.bench.measure import measure
-from qwen_vl_safe.bench.results import Run
-from qwen_vl_safe.bench.workload import Workload
+from qwen_vl_safe._bench import measure as measuring
+from qwen_vl_safe._bench.measure import measure
+from qwen_vl_safe._bench.results import Run
+from qwen_vl_safe._bench.workload import Workload
 from qwen_vl_safe.cli.main import main
 from tests.support.calls import ROOT, python
 from tests.support.libraries import backend_works, torchcodec_works

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 import qwen_vl_safe as safe
-from qwen_vl_safe import synthetic
-from qwen_vl_safe.geometry import Size
+from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._request.geometry import Size
 from tests.support.barcode import draw
 from tests.support.calls import image
 

@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import qwen_vl_safe as safe
-from qwen_vl_safe import processes
-from qwen_vl_safe.video.backends import isolated
+from qwen_vl_safe._runtime import processes
+from qwen_vl_safe._video.backends import isolated
 from tests.support.barcode import codes_of
 from tests.support.calls import ROOT, chat, checksum, video
 from tests.support.libraries import backend_works

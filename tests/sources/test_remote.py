@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe.sources import download
-from qwen_vl_safe.sources.resolve import describe
+from qwen_vl_safe._sources import download
+from qwen_vl_safe._sources.resolve import describe
 from tests.support.calls import image, video
 from tests.support.server import Server, drip, reply, reset, stall
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe.video.backends.pyav.reader import PyAVReader
+from qwen_vl_safe._video.backends.pyav.reader import PyAVReader
 from tests.support.barcode import codes_of
 from tests.support.calls import chat
 from tests.support.encoding import encode

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwen_vl_safe as safe
-from qwen_vl_safe import synthetic
-from qwen_vl_safe.geometry import Size
-from qwen_vl_safe.video.backends.pyav.av1 import Pruner
+from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._video.backends.pyav.av1 import Pruner
 
 FRAMES = 70
 
@@ -94,7 +94,7 @@ def test_the_decoder_is_spared_and_no_run_is_repeated(clip, monkeypatch):
         return given_out[-1]
 
     monkeypatch.setattr(Pruner, "to_decode", watched)
-    monkeypatch.delattr("qwen_vl_safe.video.backends.pyav.reader.PyAVReader._read_carefully")
+    monkeypatch.delattr("qwen_vl_safe._video.backends.pyav.reader.PyAVReader._read_carefully")
     safe.fetch_frames(clip, [47 / 25])
     assert len(given_out) == 48 and given_out.count(None) >= 8
 

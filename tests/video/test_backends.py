@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe.video.backends.protocol import CannotReadError
-from qwen_vl_safe.video.backends.pyav import reader as pyav_reader
+from qwen_vl_safe._video.backends.protocol import CannotReadError
+from qwen_vl_safe._video.backends.pyav import reader as pyav_reader
 from tests.support.barcode import codes_of
 from tests.support.calls import video
 from tests.support.libraries import backend_works
@@ -95,10 +95,10 @@ def test_a_failure_part_way_starts_again_on_the_next_backend(videos, monkeypatch
 
 @pytest.mark.parametrize("name", ["torchcodec", "decord"])
 def test_backends_manage_without_pyav(videos, name):
-    from qwen_vl_safe.deadline import Deadline
-    from qwen_vl_safe.sources.blob import Blob
-    from qwen_vl_safe.video.backends.isolated import IsolatedReader
-    from qwen_vl_safe.video.backends.protocol import ReadSettings
+    from qwen_vl_safe._runtime.deadline import Deadline
+    from qwen_vl_safe._sources.blob import Blob
+    from qwen_vl_safe._video.backends.isolated import IsolatedReader
+    from qwen_vl_safe._video.backends.protocol import ReadSettings
 
     if not backend_works(name):
         pytest.skip(f"{name} does not work here")

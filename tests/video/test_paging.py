@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from qwen_vl_safe.video import paging
+from qwen_vl_safe._video import paging
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the advice is Linux's")
 

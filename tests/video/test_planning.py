@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen_vl_safe import Options, vision_process
-from qwen_vl_safe.video.backends.pyav.layout import Run, lay_out
-from qwen_vl_safe.video.backends.pyav.table import PacketTable
-from qwen_vl_safe.video.sampling import sample_evenly
+from qwen_vl_safe._request.requests import parse
+from qwen_vl_safe._video.backends.pyav.layout import Run, lay_out
+from qwen_vl_safe._video.backends.pyav.table import PacketTable
+from qwen_vl_safe._video.sampling import sample_evenly
 
 OPEN_GROUPS = [0, 3, 1, 2, 6, 4, 5, 9, 7, 8]  # I P B B | I B B P B B, as stored
 
@@ -66,7 +67,10 @@ def test_indices_are_spaced_in_float32(total, count):
 
     timeline = layout(range(total), [0]).timeline
     indices = sample_evenly(
-        timeline, {"nframes": count}, vision_process._rules(), Options()
+        timeline,
+        parse({"video": "a", "nframes": count}, "video"),
+        vision_process._rules(),
+        Options(),
     ).indices
     assert indices == torch.linspace(0, total - 1, count).round().long().tolist()
 
@@ -74,12 +78,14 @@ def test_indices_are_spaced_in_float32(total, count):
 @given(st.integers(1, 120), st.floats(0, 9), st.integers(1, 40), st.floats(0, 4), st.floats(8, 16))
 def test_tolerance_keeps_its_promises(interval, tolerance, pairs, start, end):
     timeline = layout(range(400), range(0, 400, interval)).timeline
-    element, rules = (
-        {"nframes": 2 * pairs, "video_start": start, "video_end": end},
+    request, rules = (
+        parse(
+            {"video": "a", "nframes": 2 * pairs, "video_start": start, "video_end": end}, "video"
+        ),
         vision_process._rules(),
     )
-    exact = sample_evenly(timeline, element, rules, Options()).indices
-    moved = sample_evenly(timeline, element, rules, Options(frame_tolerance_s=tolerance)).indices
+    exact = sample_evenly(timeline, request, rules, Options()).indices
+    moved = sample_evenly(timeline, request, rules, Options(frame_tolerance_s=tolerance)).indices
     assert (
         all(a < b for a, b in pairwise(moved)) and exact[0] <= moved[0] and moved[-1] <= exact[-1]
     )

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe import synthetic
-from qwen_vl_safe.geometry import Size
+from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._request.geometry import Size
 from tests.support.barcode import codes_of, draw
 from tests.support.calls import chat, video
 from tests.support.encoding import encode

@@ -1,0 +1,1 @@
+"""Runs a call: picks each item's handler, loads it, and reports what was repaired."""

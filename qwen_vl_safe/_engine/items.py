@@ -1,0 +1,35 @@
+"""One image or video of a call, before and after it is loaded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from qwen_vl_safe._request.parts import Kind, Place, kind_of, source_in, vision_parts
+from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe.repairs import Repair
+
+_Value = TypeVar("_Value")
+
+
+class Item(NamedTuple):
+    kind: Kind
+    part: Any  # as the caller gave it
+    place: Place | None = None
+
+    @property
+    def source(self) -> str:
+        """A short name for messages, without secrets."""
+        return describe(source_in(self.part, self.kind))
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[_Value]):
+    item: Item
+    value: _Value | None  # None if the item was dropped
+    repairs: list[Repair]
+
+
+def items_in(conversations: Any) -> list[Item]:
+    found = vision_parts(conversations)
+    return [Item(kind_of(part) or "image", part, place) for place, part in found]

@@ -1,0 +1,1 @@
+"""What is written down: versioned JSON Lines, the ledger, and causes in groups."""

@@ -1,0 +1,198 @@
+"""Pure arithmetic: sizes, frame counts and frame ranges.
+
+The order of float operations decides what the model sees, so it matches qwen_vl_utils 0.0.14.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qwen_vl_safe._request.requests import Sampling, Sizing
+from qwen_vl_safe.errors import EmptyVideoError, InvalidElementError, LimitError, RequestError
+
+
+class Size(NamedTuple):
+    height: int
+    width: int
+
+
+class Shape(NamedTuple):
+    """What loading an item gives. An image has no ``frames``."""
+
+    size: Size
+    frames: int | None = None
+    duration_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    """One call's copy of the constants in ``vision_process``, and of any replaced arithmetic."""
+
+    max_ratio: float
+    spatial_merge_size: int
+    image_min_token_num: int
+    image_max_token_num: int
+    video_min_token_num: int
+    video_max_token_num: int
+    fps: float
+    frame_factor: int
+    fps_min_frames: int
+    fps_max_frames: int
+    max_num_workers_fetch_video: int
+    model_seq_len: int
+    smart_resize: Callable[..., tuple[int, int]] | None = None
+    smart_nframes: Callable[..., int] | None = None
+
+
+def _or(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def round_by_factor(number: float, factor: int) -> int:
+    """The multiple of ``factor`` nearest to ``number``; a tie goes to the even multiple."""
+    return factor * round(number / factor)
+
+
+def ceil_by_factor(number: float, factor: int) -> int:
+    """The least multiple of ``factor`` that is not below ``number``."""
+    return factor * math.ceil(number / factor)
+
+
+def floor_by_factor(number: float, factor: int) -> int:
+    """The greatest multiple of ``factor`` that is not above ``number``."""
+    return factor * math.floor(number / factor)
+
+
+def fit_to_grid(
+    rules: Rules,
+    height: float,
+    width: float,
+    factor: int,
+    min_pixels: float | None = None,
+    max_pixels: float | None = None,
+) -> Size:
+    """Multiples of ``factor`` whose area lies in the budget, close to the given aspect ratio."""
+    if min(height, width, factor) <= 0:
+        raise RequestError(f"sizes must be above 0, not {width}x{height} with factor {factor}")
+    least, most = _pixel_budget(rules, factor, min_pixels, max_pixels)
+    if least > most or most <= 0:
+        raise RequestError(f"max_pixels ({most}) must be above 0 and min_pixels ({least})")
+    sides, area = (height, width), height * width
+    if max(sides) / min(sides) > rules.max_ratio:
+        raise LimitError(f"the aspect ratio of {width}x{height} is above {rules.max_ratio}")
+    nearest = Size(*(max(factor, round_by_factor(side, factor)) for side in sides))
+    if math.prod(nearest) > most:
+        shrink = math.sqrt(area / most)
+        return Size(*(max(factor, floor_by_factor(side / shrink, factor)) for side in sides))
+    if math.prod(nearest) < least:
+        grow = math.sqrt(least / area)
+        return Size(*(ceil_by_factor(side * grow, factor) for side in sides))
+    return nearest
+
+
+def _pixel_budget(
+    rules: Rules, factor: int, least: float | None, most: float | None
+) -> tuple[float, float]:
+    """Fill in the image defaults, each of which gives way to a bound that was asked for."""
+    if most is None:
+        most = max(rules.image_max_token_num * factor**2, least or 0)
+    if least is None:
+        least = min(rules.image_min_token_num * factor**2, most)
+    return least, most
+
+
+def _target(
+    rules: Rules, sizing: Sizing, source: Size, factor: int, least: float, most: float
+) -> Size:
+    def fit(height: float, width: float, **budget: float) -> Size:
+        if rules.smart_resize is None:
+            return fit_to_grid(rules, height, width, factor, **budget)
+        return Size(*map(int, rules.smart_resize(height, width, factor=factor, **budget)))
+
+    if sizing.named_size is not None:
+        return fit(*sizing.named_size)
+    most = max(most, 1)  # any budget yields at least one patch
+    if least <= most:
+        return fit(*source, min_pixels=least, max_pixels=most)
+    if sizing.min_pixels is not None:
+        raise InvalidElementError(f"min_pixels ({least:g}) is above max_pixels ({most:g})")
+    # The default minimum gives way, and growing a small source must not pass the maximum.
+    size = fit(*source, min_pixels=most, max_pixels=most)
+    if math.prod(size) > most:
+        size = fit(
+            source.height * factor**2, source.width * factor**2, min_pixels=0, max_pixels=most
+        )
+    return size
+
+
+def image_size(rules: Rules, sizing: Sizing, source: Size, factor: int) -> Size:
+    least = _or(sizing.min_pixels, rules.image_min_token_num * factor**2)
+    _, most = _pixel_budget(rules, factor, least, sizing.max_pixels)
+    return _target(rules, sizing, source, factor, least, most)
+
+
+def video_size(rules: Rules, sizing: Sizing, source: Size, factor: int, frames: int) -> Size:
+    least = _or(sizing.min_pixels, rules.video_min_token_num * factor * factor)
+    share = _frame_share(rules, sizing, factor, frames)
+    most = max(min(rules.video_max_token_num * factor * factor, share), int(least * 1.05))
+    return _target(rules, sizing, source, factor, least, min(_or(sizing.max_pixels, most), most))
+
+
+def overruns_total(rules: Rules, sizing: Sizing, size: Size, factor: int, frames: int) -> bool:
+    """Whether the minimum for each frame has pushed the video past its total of pixels."""
+    return sizing.named_size is None and math.prod(size) > _frame_share(
+        rules, sizing, factor, frames
+    )
+
+
+def _frame_share(rules: Rules, sizing: Sizing, factor: int, frames: int) -> float:
+    total = _or(sizing.total_pixels, rules.model_seq_len * factor * factor * 0.9)
+    return total / frames * rules.frame_factor
+
+
+def frame_count(rules: Rules, sampling: Sampling, total: int, fps: float) -> int:
+    """How many frames to sample from ``total``. It may be more than there are."""
+    step = rules.frame_factor
+    if sampling.nframes is not None:
+        if sampling.fps is not None:
+            raise InvalidElementError("give either fps or nframes, not both")
+        count = round_by_factor(sampling.nframes, step)
+    else:
+        available = max(total, step)
+        least = ceil_by_factor(_or(sampling.min_frames, rules.fps_min_frames), step)
+        most = floor_by_factor(_or(sampling.max_frames, min(rules.fps_max_frames, available)), step)
+        by_rate = total / fps * _or(sampling.fps, rules.fps)
+        count = floor_by_factor(min(max(by_rate, least), most, available), step)
+    if count < step:
+        raise InvalidElementError(f"this asks for {count} frames, and a video needs {step} or more")
+    return count
+
+
+def frame_range(sampling: Sampling, total: int, fps: float) -> tuple[int, int]:
+    """The first and last frame of the time range, at a constant rate."""
+    duration = total / fps
+    start, end = sampling.video_start, sampling.video_end
+    first, last = 0, total - 1
+    if start is not None:
+        first = math.ceil(max(0.0, min(start, duration)) * fps)
+    if end is not None:
+        last = min(last, math.floor(max(0.0, min(end, duration)) * fps))
+    if first > last or (end is not None and end < 0):
+        raise empty_range(sampling, duration)
+    return first, last
+
+
+def empty_range(sampling: Sampling, duration: float) -> EmptyVideoError:
+    start, end = _or(sampling.video_start, 0), _or(sampling.video_end, duration)
+    return EmptyVideoError(
+        f"the time range {start:g} to {end:g} s holds no frame; the video lasts {duration:.2f} s"
+    )
+
+
+def token_count(rules: Rules, shape: Shape, factor: int) -> int:
+    """The vision tokens that an item of this shape takes."""
+    steps = 1 if shape.frames is None else math.ceil(shape.frames / rules.frame_factor)
+    return steps * (shape.size.height // factor) * (shape.size.width // factor)

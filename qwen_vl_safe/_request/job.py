@@ -1,0 +1,31 @@
+"""What travels down with one item while it loads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qwen_vl_safe._request.geometry import Rules
+from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe.options import Options
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """How decoded frames become RGB. An adapter departs from the defaults to match its host."""
+
+    upright: bool = True  # apply the display matrix
+    pyavs_own_colours: bool = (
+        False  # as PyAV's ``to_ndarray``, which before 17 misreads colour tags
+    )
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    rules: Rules
+    factor: int  # output sides are multiples of it
+    threads: int
+    deadline: Deadline
+    backends: tuple[str, ...]
+    hosted: bool = False  # under ``run`` or ``install``
+    rendering: Rendering = Rendering()

@@ -1,0 +1,109 @@
+"""Conversations and content parts, in all the forms that people write them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from qwen_vl_safe.errors import InvalidElementError, RequestError
+
+Kind = Literal["image", "video"]
+
+_MEDIA_KEYS: dict[str, Kind] = {
+    "image": "image",
+    "image_url": "image",
+    "video": "video",
+    "video_url": "video",
+}
+_GENERIC_SOURCE_KEYS = ("path", "url", "base64", "bytes")
+
+
+class Place(NamedTuple):
+    conversation: int
+    message: int
+    part: int
+
+    def __str__(self) -> str:
+        return f"conversation {self.conversation}, message {self.message}, part {self.part}"
+
+
+def is_sequence(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "OUS" and value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(
+        value, (str, bytes, bytearray, memoryview)
+    )
+
+
+def as_batch(conversations: Any) -> tuple[list[Any], bool]:
+    """A list of conversations, and whether only a single one was given."""
+    if not is_sequence(conversations):
+        raise RequestError(
+            "conversations must be a list of messages or a list of such lists, "
+            f"not {type(conversations).__name__}"
+        )
+    single = not any(is_sequence(entry) for entry in conversations)
+    return ([conversations] if single else list(conversations)), single
+
+
+def parts_of(message: Mapping[str, Any]) -> list[Any]:
+    content = message.get("content")
+    if isinstance(content, Mapping):
+        return [content]
+    return list(content) if content is not None and is_sequence(content) else []
+
+
+def vision_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
+    for number, conversation in enumerate(as_batch(conversations)[0]):
+        if not is_sequence(conversation):
+            raise InvalidElementError(f"conversation {number} is not a list of messages")
+        for position, message in enumerate(conversation):
+            if not isinstance(message, Mapping):
+                raise InvalidElementError(
+                    f"conversation {number}, message {position} is "
+                    f"{type(message).__name__}, not a dict"
+                )
+            for index, part in enumerate(parts_of(message)):
+                if kind_of(part):
+                    yield Place(number, position, index), part
+
+
+def kind_of(part: object) -> Kind | None:
+    if not isinstance(part, Mapping):
+        return None
+    for key, kind in _MEDIA_KEYS.items():
+        if part.get(key) is not None:
+            return kind
+    declared = part.get("type")
+    return _MEDIA_KEYS.get(declared) if isinstance(declared, str) else None
+
+
+def source_in(part: object, kind: Kind) -> Any:
+    """The part's image or video as the caller gave it, or None."""
+    if not isinstance(part, Mapping):
+        return None
+    keys = (kind, f"{kind}_url", *_GENERIC_SOURCE_KEYS)
+    if part.get("bytes") is not None and all(part.get(key) is None for key in keys[:2]):
+        return {"bytes": part["bytes"], "path": part.get("path")}
+    return next((part[key] for key in keys if part.get(key) is not None), None)
+
+
+def unwrap(source: Any) -> Any:
+    """The string, bytes or object inside a dict, a Path or a Hugging Face ``datasets`` video."""
+    source = getattr(source, "_hf_encoded", source)
+    if isinstance(source, Mapping):
+        keys = ("bytes", "url", "path", "base64", "video", "image")
+        inner = next((source[key] for key in keys if source.get(key) is not None), None)
+        return source if inner is None else unwrap(inner)
+    return os.fsdecode(source) if isinstance(source, os.PathLike) else source
+
+
+def frames_in(source: Any) -> Sequence[Any] | None:
+    """A video source's frames, if it is a list, array or tensor of them rather than a file."""
+    if is_sequence(source) or getattr(source, "ndim", None) == 4:
+        frames: Sequence[Any] = source
+        return frames
+    return None

@@ -1,0 +1,38 @@
+"""The time that one item has left."""
+
+from __future__ import annotations
+
+import copy
+import time
+
+from qwen_vl_safe.errors import MediaTimeoutError
+
+_LONGEST_WAIT_S = 1e6  # sockets and locks refuse an infinite timeout
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+
+    def within(self, outer: Deadline) -> Deadline:
+        """A copy of whichever ends first."""
+        return copy.copy(self if self._end <= outer._end else outer)
+
+    def extend_to(self, later: Deadline) -> None:
+        """For an open reader, which keeps its deadline from one use to the next."""
+        self.seconds, self._end = later.seconds, later._end
+
+    def remaining(self) -> float:
+        """Seconds left, always above 0 so that it can serve as a timeout."""
+        return min(max(self._end - time.monotonic(), 1e-3), _LONGEST_WAIT_S)
+
+    def passed(self) -> bool:
+        return time.monotonic() >= self._end
+
+    def error(self, doing: str) -> MediaTimeoutError:
+        return MediaTimeoutError(f"timeout_s ({self.seconds:g} s) ran out while {doing}")
+
+    def check(self, doing: str) -> None:
+        if self.passed():
+            raise self.error(doing)

@@ -1,0 +1,97 @@
+"""What a file really is, judged by its bytes and never by its name."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe.errors import DecodeError
+
+_HEAD_BYTES = 2048
+_IMAGE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM.{4}\0\0\0\0|II\*\0|MM\0\*"
+    rb"|....ftyp(avi[fs]|hei[cxms]|mif1)",
+    re.DOTALL,
+)
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.DOTALL)
+_MP4 = re.compile(rb"....(ftyp|moov|mdat|wide|free|skip|styp|moof)", re.DOTALL)
+_OTHER_INDEXED = re.compile(rb"\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
+_OTHER_VIDEO = re.compile(
+    rb"FLV\x01|OggS|GIF8[79]a|DKIF|YUV4MPEG2|\x30\x26\xb2\x75"
+    rb"|\x06\x0e\x2b\x34|\0\0\0?\x01|(....)?G.{187}(....)?G",
+    re.DOTALL,
+)
+_PLAYLIST = re.compile(
+    rb"#EXTM3U|ffconcat|<MPD|<CompositionPlaylist|^v=0\s|# VobSub", re.IGNORECASE
+)
+_HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", re.IGNORECASE)
+_MOST_BOXES = 4096
+
+
+class Box(NamedTuple):
+    kind: bytes
+    start: int  # of the payload
+    end: int
+
+
+def mp4_boxes(blob: Blob, start: int, end: int) -> Iterator[Box]:
+    """The boxes laid end to end in a stretch of an MP4. The last may claim to run past it."""
+    for _ in range(_MOST_BOXES):
+        header = blob.read(start, 16)
+        if start + 8 > end or len(header) < 8:
+            return
+        (size, kind), payload = struct.unpack_from(">I4s", header), start + 8
+        if size == 1 and len(header) == 16:
+            size, payload = int.from_bytes(header[8:], "big"), start + 16
+        size = size or end - start
+        if start + size < payload:
+            return
+        yield Box(kind, payload, start + size)
+        start += size
+
+
+def is_image(head: bytes) -> bool:
+    return bool(_IMAGE.match(head))
+
+
+def is_heif(head: bytes) -> bool:
+    return bool(_HEIF.match(head)) and b"avif" not in head[:64]
+
+
+def is_indexed_container(head: bytes) -> bool:
+    return bool(_MP4.match(head) or _OTHER_INDEXED.match(head))
+
+
+def is_video_container(head: bytes) -> bool:
+    return is_indexed_container(head) or bool(_OTHER_VIDEO.match(head))
+
+
+def refuse_non_media(blob: Blob) -> None:
+    """Name the things that are often found where an image or video should be."""
+    head = blob.read(0, _HEAD_BYTES)
+    text = head.partition(b"\0")[0]
+    if not head:
+        raise DecodeError("the file is empty (0 bytes)")
+    if is_image(head):
+        return
+    if head.startswith(b"version https://git-lfs"):
+        raise DecodeError("the file is a Git LFS pointer, not the media; run `git lfs pull`")
+    if _PLAYLIST.search(text):
+        raise DecodeError("the file is a playlist, and other files that it names are not opened")
+    if _HTML.match(text):
+        raise DecodeError("the file is an HTML or XML page, probably a server's error message")
+    if not head.strip(b"\0") and not blob.read(max(0, blob.size - _HEAD_BYTES)).strip(b"\0"):
+        raise DecodeError("the file starts and ends with zeros, as an unstarted download does")
+
+
+def refuse_unindexed_mp4(blob: Blob) -> None:
+    """For a file that did not open: no decoder can do anything without the index."""
+    if _MP4.match(blob.read(0, 8)) and not any(
+        box.kind == b"moov" and box.end <= blob.size for box in mp4_boxes(blob, 0, blob.size)
+    ):
+        raise DecodeError(
+            "the file is an MP4 without its index (moov box): its recording or copy was cut short"
+        )

@@ -1,0 +1,134 @@
+"""What the torchcodec, decord and torchvision backends share.
+
+These libraries miscount, land on wrong frames after a seek, and overlook damage. So they only
+supply pixels, in order. Which frames exist, when they are shown and which way is up comes from
+PyAV's packet list wherever PyAV can open the file, and from a counting pass where it cannot.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.limits import check_source_size
+from qwen_vl_safe._request.orientation import UPRIGHT, Pixels
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._video.backends import registry
+from qwen_vl_safe._video.backends.guarded import guarding
+from qwen_vl_safe._video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
+from qwen_vl_safe._video.timeline import in_order_timeline
+from qwen_vl_safe.errors import BackendUnavailableError
+
+_CONVERSION_LATITUDE = 4.0  # of 255; honest conversions of 10-bit video differ by up to 3
+
+
+class Library(Protocol):
+    @property
+    def rotates(self) -> bool:
+        """Whether its frames come with the display matrix's rotation applied."""
+
+    def nominal_fps(self) -> float: ...
+
+    def frames(self) -> Iterator[Callable[[], Pixels]]:
+        """Every frame in order. Pixels are asked for only if wanted."""
+
+    def seek(self, index: int, seconds: float) -> Pixels | None:
+        """The frame, if the library can jump to it and show that it got there."""
+
+
+def descriptor_path(blob: Blob) -> str:
+    """A plain name for the open file, for a library that takes only paths."""
+    descriptor = blob.descriptor()
+    os.lseek(descriptor, 0, os.SEEK_SET)  # on macOS, opening this name shares the position
+    return f"/dev/fd/{descriptor}"
+
+
+def _survey(blob: Blob, settings: ReadSettings) -> Survey | None:
+    if settings.pyav_crashed:
+        return None
+    try:
+        with guarding():
+            survey: Survey = registry.module_of("pyav").survey(blob, settings)
+    except (CannotReadError, BackendUnavailableError):  # then the library is on its own
+        return None
+    return survey
+
+
+def _alike(pixels: Pixels, expected: Pixels) -> bool:
+    if pixels.shape != expected.shape:
+        return False
+    difference = pixels[::4, ::4].astype(np.int16) - expected[::4, ::4]
+    return bool(np.abs(difference).mean() <= _CONVERSION_LATITUDE)
+
+
+class ForeignReader:
+    def __init__(
+        self, blob: Blob, settings: ReadSettings, open_library: Callable[[Survey | None], Library]
+    ) -> None:
+        self._settings, self._survey = settings, _survey(blob, settings)
+        self.orientation = self._survey.orientation if self._survey else UPRIGHT
+        self._turn = UPRIGHT  # what the library leaves undone
+        if survey := self._survey:
+            if survey.timeline.truncated or survey.timeline.lost.any():
+                raise CannotReadError(
+                    "the file is damaged, and only pyav can tell which frames are"
+                )
+            self.timeline, self.size = survey.timeline, survey.orientation.size(survey.stored_size)
+        with guarding():
+            self._library = open_library(survey)
+            if survey is None:
+                self._count()
+            elif not self._library.rotates:
+                self._turn = survey.orientation
+            elif survey.orientation.mirrors:
+                raise CannotReadError("it does not apply a mirrored display matrix")
+
+    def _count(self) -> None:
+        count = 0
+        for count, pixels in enumerate(self._library.frames(), 1):
+            self._settings.deadline.check("counting frames")
+            if count == 1:
+                self.size = Size(*pixels().shape[:2])
+                check_source_size(self.size, self._settings.options)
+        fps = self._library.nominal_fps()
+        if not count or not 0 < fps < np.inf:
+            raise CannotReadError("it finds no frames, or no frame rate")
+        self.timeline = in_order_timeline(np.arange(count) / fps, count / fps)
+
+    def settle(self) -> None:
+        """The count was made final on opening."""
+
+    def read(self, indices: Sequence[int], deliver: Deliver) -> None:
+        expected = self._survey.first_frame if self._survey else None
+        wanted = set(indices)
+        for index, pixels in self._frames(sorted(wanted if expected is None else wanted | {0})):
+            upright = self._turn.apply(pixels)
+            if index == 0 and expected is not None and not _alike(upright, expected):
+                raise CannotReadError("its first frame has other content or colours than it should")
+            if index in wanted:
+                deliver(index, upright)
+
+    def _frames(self, waiting: list[int]) -> Iterator[tuple[int, Pixels]]:
+        with guarding():
+            while waiting and self._survey and self._survey.seeks_reliably:
+                self._settings.deadline.check("reading the video")
+                pixels = self._library.seek(waiting[0], float(self.timeline.seconds[waiting[0]]))
+                if pixels is None:
+                    break
+                yield waiting.pop(0), pixels
+            frames = enumerate(self._library.frames()) if waiting else iter(())
+            for index, lazy_pixels in frames:
+                self._settings.deadline.check("reading the video")
+                if index == waiting[0]:
+                    yield waiting.pop(0), lazy_pixels()
+                if not waiting:
+                    return
+        if waiting:
+            raise CannotReadError(f"it stops before frame {waiting[0]} of {len(self.timeline)}")
+
+    def close(self) -> None:
+        del self._library

@@ -1,0 +1,117 @@
+"""Whether a file was cut short, which packets survive, and how much it promised."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields, replace
+from typing import Any
+
+import av
+import numpy as np
+
+from qwen_vl_safe._video.backends.pyav import transport
+from qwen_vl_safe._video.backends.pyav.media import Media
+from qwen_vl_safe._video.backends.pyav.table import REORDER_REACH, PacketTable
+from qwen_vl_safe.errors import DecodeError
+
+_ZERO_TAIL_BYTES = 512
+_BACKWARD_STEP_BYTES = 1 << 20
+_UNCOMPRESSED = ("rawvideo", "v210", "v410", "r210", "wrapped_avframe")  # black may be all zeros
+_SEGMENT = re.compile(rb"\x18\x53\x80\x67")
+_INDEX_BYTES, _INDEX_BYTES_PER_KEYFRAME = 1024, 48
+
+
+def written_bytes(media: Media) -> int:
+    """The file's size, less the zeros that an unfinished pre-allocated download ends with."""
+    blob, end = media.blob, media.blob.size
+    if media.codec in _UNCOMPRESSED or any(blob.read(max(0, end - _ZERO_TAIL_BYTES))):
+        return end
+    while end > 0:
+        media.settings.deadline.check("reading the video")
+        start = max(0, end - _BACKWARD_STEP_BYTES)
+        if kept := len(blob.read(start, end - start).rstrip(b"\0")):
+            return start + kept
+        end = start
+    return 0
+
+
+def whole_packets(media: Media, table: PacketTable, last_is_short: bool) -> int:
+    """How many of the packets, counted from the first, are all there."""
+    blob, written = media.blob, written_bytes(media)
+    if media.format == "mpegts":  # its packets have no length, so a short one looks whole
+        unpadded = transport.ends_unpadded(blob, media.stream.id) and _ends_in_gap(table)
+        last_is_short |= written < blob.size or unpadded or not transport.ends_aligned(blob, table)
+    elif media.format == "gif":
+        last_is_short |= blob.read(written - 1, 1) != b";"
+    elif written < blob.size and (unwritten := table.position + table.size > written).any():
+        return int(unwritten.argmax())
+    return len(table) - last_is_short
+
+
+def cut_to(
+    media: Media, table: PacketTable, whole: int, end_byte: int, end_s: float, ended_badly: bool
+) -> PacketTable:
+    """The table without its incomplete packets. The ends are those of any stream's last packet."""
+    if whole == 0:
+        raise DecodeError("the file is cut off inside its first frame")
+    promised_frames, promised_end_s = int((~table.hidden).sum()), 0.0
+    truncated = whole < len(table)
+    if media.format == "mov":
+        if len(media.stream.index_entries) > whole:
+            promised_frames = sum(
+                e.size > 0 and not e.is_discard for e in media.stream.index_entries
+            )
+            truncated = promised_frames > (~table.hidden[:whole]).sum()
+    elif media.format != "mpegts":
+        # A header that overstates the duration is common, so the bytes must show a cut too.
+        index_bytes = _INDEX_BYTES + _INDEX_BYTES_PER_KEYFRAME * int(table.key.sum())
+        unread = media.format in ("matroska", "flv") and media.blob.size - end_byte > index_bytes
+        cut = truncated or ended_badly or _declared_bytes(media) > media.blob.size
+        if cut or unread:
+            promised_end_s = _promised_end_s(media, table)
+            reached_s = table.seconds((table.pts + table.duration).max()) if cut else end_s
+            truncated |= ended_badly or promised_end_s - reached_s > 1.5 / table.nominal_fps
+            # With reordering, the last frames to be stored are not the last to be shown.
+            truncated |= cut and _ends_in_gap(table)
+    columns: dict[str, Any] = {
+        column.name: value[:whole]
+        for column in fields(table)
+        if isinstance(value := getattr(table, column.name), np.ndarray)
+    }
+    return replace(
+        table,
+        **columns,
+        truncated=bool(truncated),
+        promised_frames=promised_frames,
+        promised_end_s=promised_end_s,
+    )
+
+
+def _ends_in_gap(table: PacketTable) -> bool:
+    steps = np.diff(np.sort(table.pts[-REORDER_REACH:]))
+    return len(steps) > 2 and bool(steps[-2:].max() > 1.5 * np.median(steps))
+
+
+def _declared_bytes(media: Media) -> int:
+    blob = media.blob
+    if media.format == "avi":
+        declared = int.from_bytes(blob.read(4, 4), "little")
+        return 0 if declared == 2**32 - 1 else 8 + declared
+    head = blob.read(0, 256)
+    found = _SEGMENT.search(head) if media.format == "matroska" else None
+    if found is None or found.end() + 8 > len(head):
+        return 0
+    width = 9 - head[found.end()].bit_length()
+    unknown = (1 << 7 * width) - 1
+    declared = int.from_bytes(head[found.end() : found.end() + width], "big") & unknown
+    return 0 if declared == unknown else found.end() + width + declared
+
+
+def _promised_end_s(media: Media, table: PacketTable) -> float:
+    if media.format == "avi":
+        return table.seconds(media.stream.frames)
+    # The container's duration includes longer audio, so the stream's own tag comes first.
+    tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", media.stream.metadata.get("DURATION", ""))
+    if tag:
+        return 3600 * float(tag[1]) + 60 * float(tag[2]) + float(tag[3])
+    return (media.container.duration or 0) / av.time_base

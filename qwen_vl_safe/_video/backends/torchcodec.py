@@ -1,0 +1,79 @@
+"""The torchcodec backend."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torchcodec import _core
+from torchcodec.decoders import VideoDecoder
+
+from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._runtime.threads import serial_torch
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._video.backends import registry
+from qwen_vl_safe._video.backends.foreign import ForeignReader
+from qwen_vl_safe._video.backends.protocol import Reader, ReadSettings, Survey
+from qwen_vl_safe.errors import summary_of
+
+_SAME_TIME_S = 1e-5
+
+
+def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
+    try:
+        _core.get_ffmpeg_library_versions()  # it imports without FFmpeg, and fails only here
+    except (RuntimeError, OSError, AttributeError) as error:
+        raise registry.unavailable(
+            "torchcodec", f"cannot load FFmpeg: {summary_of(error)}"
+        ) from error
+    return ForeignReader(blob, settings, partial(_TorchCodec, blob, _threads(settings)))
+
+
+def _threads(settings: ReadSettings) -> int:
+    asked = os.environ.get("TORCHCODEC_NUM_THREADS", "")
+    if settings.options.threads is None and asked.isdecimal():
+        return max(1, int(asked))
+    return settings.threads
+
+
+class _TorchCodec:
+    def __init__(self, blob: Blob, threads: int, survey: Survey | None) -> None:
+        self._blob, self._threads, self._survey = blob, threads, survey
+        self._decoder = self._open()
+        self.rotates = hasattr(self._decoder.metadata, "rotation")
+
+    def _open(self) -> Any:
+        return VideoDecoder(
+            io.BufferedReader(self._blob.cursor()),
+            stream_index=self._survey.stream_index if self._survey else None,
+            dimension_order="NHWC",
+            num_ffmpeg_threads=self._threads,
+            device="cpu",  # it would follow torch's default device
+        )
+
+    def nominal_fps(self) -> float:
+        return float(self._decoder.metadata.average_fps or 0)
+
+    def frames(self) -> Iterator[Callable[[], Pixels]]:
+        # The public calls all look frames up by timestamp, which is what goes wrong.
+        handle = self._open()._decoder
+        while True:
+            try:
+                with serial_torch(), torch.device("cpu"):
+                    pixels = _core.get_next_frame(handle)[0]
+            except IndexError:
+                return
+            yield pixels.numpy
+
+    def seek(self, index: int, seconds: float) -> Pixels | None:
+        try:
+            with serial_torch(), torch.device("cpu"):
+                frame = self._decoder.get_frame_at(index)
+        except (IndexError, RuntimeError):  # reading in order may still work
+            return None
+        landed = frame.pts_seconds - self._decoder.metadata.begin_stream_seconds
+        return frame.data.numpy() if abs(landed - seconds) < _SAME_TIME_S else None

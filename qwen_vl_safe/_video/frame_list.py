@@ -1,0 +1,184 @@
+"""A video given as a list of images. Its count and timing hold whatever is damaged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from qwen_vl_safe._images.decode import Picture, decode_image, image_header_size
+from qwen_vl_safe._images.load import resize_exactly
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.geometry import Shape, Size
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.limits import check_list_length
+from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._request.requests import FrameListRequest
+from qwen_vl_safe._request.targets import (
+    list_frame_factor,
+    list_frame_target,
+    video_target,
+    warn_of_overrun,
+)
+from qwen_vl_safe._resize import like_pillow
+from qwen_vl_safe._resize.resizer import resize_image_8bit
+from qwen_vl_safe._resize.scratch import Scratch
+from qwen_vl_safe._runtime.threads import map_in_threads
+from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.concealment import (
+    Cut,
+    conceal,
+    cut_of,
+    refuse_if_too_few,
+    replacement_repairs,
+)
+from qwen_vl_safe._video.metadata import VideoMetadata
+from qwen_vl_safe.errors import (
+    DecodeError,
+    DownloadError,
+    EmptyVideoError,
+    MediaError,
+    MediaNotFoundError,
+)
+from qwen_vl_safe.repairs import Repair
+
+_Result = TypeVar("_Result")
+FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
+
+_REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
+_FRAMES_WORTH_A_TRIAL = 8
+
+
+def load_frame_list(
+    request: FrameListRequest, job: Job, fetch: FrameFetcher | None = None
+) -> tuple[Clip, list[Repair]]:
+    frames, sizing = request.frames, request.sizing
+    count = _padded_count(frames, job)
+    failures: dict[int, MediaError] = {}
+    cuts: dict[int, Cut] = {}
+
+    def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
+        if fetch is None:
+            return decode_image(frames[position], job, target_for)
+        image = fetch(frames[position], list_frame_factor(job) // job.rules.spatial_merge_size)
+        return decode_image(image, job, lambda size: size)
+
+    # The first good frame sets the size for all.
+    def first_target(source: Size) -> Size:
+        size = list_frame_target(sizing, source, job)
+        video_target(sizing, size, count, job)
+        return size
+
+    start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
+    size = video_target(sizing, leader.target, count, job)
+    canvas, scratch = Canvas(count, size, job.options.dtype, job), Scratch()
+    # Trying the faster way out for a pair of sizes costs about two frames, once.
+    usual = Size(leader.image.height, leader.image.width)
+    worth_trying = job.options.resize == "exact" and len(frames) >= _FRAMES_WORTH_A_TRIAL
+    shortcut = worth_trying and usual != leader.target and like_pillow.agrees(usual, leader.target)
+
+    def first_resize(picture: Picture) -> Pixels:
+        if job.options.resize == "fast":
+            return resize_image_8bit(picture.image, picture.target, scratch)
+        if shortcut and (picture.image.size, picture.target) == (leader.image.size, leader.target):
+            return like_pillow.resize(picture.image, picture.target, scratch)
+        return np.asarray(resize_exactly(picture))
+
+    def paint(position: int) -> None:
+        picture = leader
+        if position != start:
+            found = _attempt(
+                frames, position, failures, lambda at: decode(at, lambda _: leader.target)
+            )
+            if found is None:
+                return
+            picture = found
+        canvas.paint([position], first_resize(picture))
+        if picture.salvage is not None:
+            cuts[position] = cut_of(picture, size)
+
+    workers = min(job.threads, job.rules.max_num_workers_fetch_video)
+    map_in_threads(paint, range(start, len(frames)), workers)
+    refuse_if_too_few(frames, failures, job)
+    repairs = conceal(canvas, frames, failures, cuts)
+    canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
+    warn_of_overrun(sizing, size, count, describe(frames), job)
+    return replace(
+        list_clip(canvas, request), repaired_slots=frozenset({*failures, *cuts})
+    ), repairs
+
+
+def measure_frame_list(
+    request: FrameListRequest, job: Job, every_header: bool
+) -> tuple[Shape, list[Repair]]:
+    """What loading would give, from the first good frame's header or from all the headers."""
+    frames, sizing = request.frames, request.sizing
+    count = _padded_count(frames, job)
+    failures: dict[int, MediaError] = {}
+
+    def header(position: int) -> Size:
+        return image_header_size(frames[position], job)
+
+    start, source = _first_good(frames, failures, job, header)
+    if every_header:
+        for position in range(start + 1, len(frames)):
+            _attempt(frames, position, failures, header)
+        refuse_if_too_few(frames, failures, job)
+    size = video_target(sizing, list_frame_target(sizing, source, job), count, job)
+    return Shape(size, count, count / request.sample_fps), replacement_repairs(frames, failures)
+
+
+def list_clip(canvas: Canvas, request: FrameListRequest) -> Clip:
+    count = len(canvas.array)
+    sample_fps, raw_fps = request.sample_fps, request.raw_fps
+    # Processors take index / fps as the time, so indices count in frames of the raw video.
+    indices: list[Any] = [position * raw_fps / sample_fps for position in range(count)]
+    metadata: VideoMetadata = {
+        "fps": raw_fps,
+        "frames_indices": list(map(round, indices)) if raw_fps >= sample_fps else indices,
+        "total_num_frames": count / sample_fps * raw_fps,
+    }
+    seconds = [position / sample_fps for position in range(count)]
+    return Clip(
+        canvas.tensor(), metadata, sample_fps, seconds, metadata["frames_indices"] == indices
+    )
+
+
+def _padded_count(frames: Sequence[Any], job: Job) -> int:
+    if len(frames) == 0:
+        raise EmptyVideoError("the frame list is empty")
+    check_list_length(len(frames), job.options)
+    return geometry.ceil_by_factor(len(frames), job.rules.frame_factor)
+
+
+def _attempt(
+    frames: Sequence[Any],
+    position: int,
+    failures: dict[int, MediaError],
+    read: Callable[[int], _Result],
+) -> _Result | None:
+    try:
+        if frames[position] is None or (isinstance(frames[position], str) and not frames[position]):
+            raise MediaNotFoundError("the entry is blank")
+        return read(position)
+    except _REPLACEABLE as error:
+        failures[position] = error.with_traceback(None)  # its frames would pin the canvas
+        return None
+    except MediaError as error:
+        error.args = (f"frame {position}, {describe(frames[position])}: {error}",)
+        raise
+
+
+def _first_good(
+    frames: Sequence[Any], failures: dict[int, MediaError], job: Job, read: Callable[[int], _Result]
+) -> tuple[int, _Result]:
+    position = 0
+    while (result := _attempt(frames, position, failures, read)) is None:
+        position += 1
+        if position == len(frames):
+            refuse_if_too_few(frames, failures, job)
+    return position, result

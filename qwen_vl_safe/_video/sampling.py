@@ -1,0 +1,134 @@
+"""Which frames to take. Pure functions of a timeline and a request."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.geometry import Rules, Size
+from qwen_vl_safe._request.limits import check_output
+from qwen_vl_safe._request.requests import Sampling, VideoFileRequest
+from qwen_vl_safe._runtime.threads import serial_torch
+from qwen_vl_safe._video.damage import (
+    Note,
+    damage_in_range,
+    nearest_trustworthy,
+    replaced_slots,
+    replacement_notes,
+)
+from qwen_vl_safe._video.timeline import Indices, Timeline
+from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.options import Options
+
+_TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
+_SMALLEST_FRAME = Size(28, 28)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The frames to read, and what the caller is to be told about them."""
+
+    indices: list[int]
+    total: int  # frames in the range
+    sample_fps: float
+    notes: tuple[Note, ...]
+    replaced_slots: frozenset[int]
+
+
+def sample_evenly(
+    timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
+) -> Selection:
+    sampling = request.sampling
+    first, last, promised_beyond = _frame_range(timeline, sampling)
+    total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
+    notes = damage_in_range(timeline, first, last, promised_beyond, options)
+    if rules.smart_nframes is None:
+        count = geometry.frame_count(rules, sampling, total, fps)
+    else:
+        count = int(rules.smart_nframes(request.element, total_frames=total, video_fps=fps))
+    check_output(count, _SMALLEST_FRAME, 1, options)  # before a list of that length is made
+    with serial_torch():
+        spaced = torch.linspace(first, last, count, dtype=torch.float32, device="cpu")
+        wanted = spaced.round().long().numpy().clip(first, last)
+    if count > total:
+        detail = f"{count} frames are needed and there are {total}, so frames repeat"
+        notes.append(Note("frames_repeated", detail))
+    elif options.frame_tolerance_s > 0:
+        wanted = move_to_cheaper(timeline, wanted, first, last, options.frame_tolerance_s)
+    used = nearest_trustworthy(timeline, wanted, first, last)
+    notes += replacement_notes(timeline, wanted, used, first, last)
+    return Selection(
+        used.tolist(), total, count / total * fps, tuple(notes), replaced_slots(wanted, used)
+    )
+
+
+def _frame_range(timeline: Timeline, sampling: Sampling) -> tuple[int, int, int]:
+    """First and last frame that exist in the range, and how many more were promised in it."""
+    count, promised = len(timeline), len(timeline) + timeline.missing_tail
+    if timeline.is_variable_rate:
+        start, end = sampling.video_start or 0.0, _end_of(sampling)
+
+        def frames_before(time: float) -> int:
+            in_tail = min(max(0.0, time - timeline.duration) * timeline.fps, timeline.missing_tail)
+            return int(np.searchsorted(timeline.seconds, time)) + math.ceil(in_tail)
+
+        first, last = frames_before(start - _TIME_SLACK_S), frames_before(end + _TIME_SLACK_S) - 1
+        if first > last:
+            raise geometry.empty_range(sampling, timeline.duration)
+    else:
+        first, last = geometry.frame_range(sampling, promised, timeline.fps)
+    if first >= count:
+        raise DecodeError(
+            f"the file is cut off at {timeline.duration:.2f} s, before the time range"
+        )
+    return first, min(last, count - 1), max(0, last - count + 1)
+
+
+def _end_of(sampling: Sampling) -> float:
+    return math.inf if sampling.video_end is None else sampling.video_end
+
+
+def _rate_in_range(timeline: Timeline, sampling: Sampling, first: int, last: int) -> float:
+    if not timeline.is_variable_rate or (first, last) == (0, len(timeline) - 1):
+        return timeline.fps
+    seconds = timeline.seconds
+    end = float(seconds[last + 1]) if last + 1 < len(timeline) else timeline.duration
+    step = (
+        float(np.median(np.diff(seconds[first : last + 1]))) if last > first else 1 / timeline.fps
+    )
+    # A frame that stays on screen long after the range ends does not lengthen the range.
+    duration = min(end, _end_of(sampling) + step) - float(seconds[first])
+    return (last - first + 1) / round(duration, 9) if duration > 1e-6 else timeline.fps
+
+
+def move_to_cheaper(
+    timeline: Timeline, wanted: Indices, first: int, last: int, tolerance_s: float
+) -> Indices:
+    """Move frames onto keyframes, then end each decode as early as the tolerance allows.
+
+    A frame stays between its neighbours, so the result is distinct and in order.
+    """
+    seconds, depth, moved = timeline.seconds, timeline.depth, wanted.copy()
+    earliest = np.searchsorted(seconds, seconds[wanted] - tolerance_s, "left")
+    latest = np.searchsorted(seconds, seconds[wanted] + tolerance_s, "right") - 1
+
+    def choices(slot: int) -> Indices:
+        low = max(earliest[slot], moved[slot - 1] + 1 if slot else first)
+        high = min(latest[slot], moved[slot + 1] - 1 if slot + 1 < len(moved) else last)
+        window = np.arange(low, high + 1)
+        return window[~timeline.lost[window]]
+
+    for slot in range(len(moved)):
+        window = choices(slot)
+        if len(keyframes := window[depth[window] == 0]):
+            moved[slot] = keyframes[np.abs(keyframes - wanted[slot]).argmin()]
+    interval = np.cumsum(depth == 0)
+    for slot in range(len(moved)):
+        ends_a_decode = slot + 1 == len(moved) or interval[moved[slot + 1]] != interval[moved[slot]]
+        if ends_a_decode and depth[moved[slot]] > 0 and len(window := choices(slot)):
+            moved[slot] = window[depth[window].argmin()]
+    return moved

@@ -1,0 +1,1 @@
+"""Puts this package to work inside other frameworks, when asked to."""
