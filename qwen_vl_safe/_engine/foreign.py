@@ -22,7 +22,7 @@ from qwen_vl_safe._request.targets import video_target, warn_of_overrun
 from qwen_vl_safe._resize.kernel import interpolate
 from qwen_vl_safe._runtime.tail_calls import reaches_unseen
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe._video import files
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.frame_list import FrameFetcher

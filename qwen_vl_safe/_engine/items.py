@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from qwen_vl_safe._request.parts import Kind, Place, kind_of, source_in, vision_parts
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")

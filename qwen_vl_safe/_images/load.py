@@ -13,7 +13,7 @@ from qwen_vl_safe._request.requests import ImageRequest
 from qwen_vl_safe._request.targets import image_target
 from qwen_vl_safe._resize.resizer import resize_image_8bit
 from qwen_vl_safe._resize.scratch import Scratch
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe.repairs import Repair
 
 

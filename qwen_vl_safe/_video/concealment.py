@@ -13,7 +13,7 @@ from qwen_vl_safe._images.decode import Picture
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import Orientation
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe._video.clip import Canvas
 from qwen_vl_safe._video.timeline import nearest_in
 from qwen_vl_safe.errors import (

@@ -11,7 +11,8 @@ from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.requests import VideoFileRequest
 from qwen_vl_safe._request.targets import video_target, warn_of_overrun
 from qwen_vl_safe._sources import identify
-from qwen_vl_safe._sources.resolve import describe, open_source
+from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video.backends.protocol import Reader
 from qwen_vl_safe._video.chain import Chain
 from qwen_vl_safe._video.clip import Canvas, Clip

@@ -27,7 +27,7 @@ from qwen_vl_safe._resize import like_pillow
 from qwen_vl_safe._resize.resizer import resize_image_8bit
 from qwen_vl_safe._resize.scratch import Scratch
 from qwen_vl_safe._runtime.threads import map_in_threads
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.concealment import (
     Cut,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qwen_vl_safe._request.parts import Kind, kind_of, parts_of, source_in
-from qwen_vl_safe._sources.resolve import is_inline, is_remote
+from qwen_vl_safe._sources.forms import is_inline, is_remote
 from qwen_vl_safe.check.findings import MediaTask
 
 _TURN_KEYS = ("messages", "conversations", "conversation", "prompt", "problem")

@@ -14,7 +14,8 @@ from qwen_vl_safe._engine.items import Item
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._sources import identify
-from qwen_vl_safe._sources.resolve import describe, open_source
+from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import naming
 from qwen_vl_safe.options import Options

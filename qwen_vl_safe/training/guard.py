@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from qwen_vl_safe._engine import scope
 from qwen_vl_safe._records.causes import cause_group
 from qwen_vl_safe._records.ledger import Ledger, prepare_folder
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe.errors import (
     MediaError,
     RequestError,

@@ -11,7 +11,7 @@ import torch
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._sources import download
-from qwen_vl_safe._sources.resolve import describe
+from qwen_vl_safe._sources.describe import describe
 from tests.support.calls import image, video
 from tests.support.server import Server, drip, reply, reset, stall
 

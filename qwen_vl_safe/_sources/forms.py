@@ -1,0 +1,55 @@
+"""Tells a URL, a path and inline base64 apart, and decodes the last."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import re
+from urllib.parse import unquote_to_bytes
+
+from qwen_vl_safe._sources import identify
+from qwen_vl_safe.errors import DecodeError
+
+_URL = re.compile(r"([A-Za-z][\w+.-]+::)*([A-Za-z][\w+.-]+)://")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{24,}={0,2}\s*")
+_URL_SAFE = str.maketrans("-_", "+/")
+_LONGEST_PATH = 4096
+
+
+def is_remote(name: str) -> bool:
+    return bool(_URL.match(name)) and not name.startswith("file://")
+
+
+def is_inline(name: str) -> bool:
+    """Whether a string holds the media itself rather than naming it."""
+    if name.startswith("data:") and "," in name[:200]:
+        return True
+    if not _BASE64.fullmatch(name[:1024]):
+        return False
+    if len(name) > _LONGEST_PATH:
+        return True
+    head = _from_base64(name[:600])
+    return (identify.is_image(head) or identify.is_video_container(head)) and not os.path.exists(
+        name
+    )
+
+
+def inline_bytes(text: str) -> bytes:
+    if not text.startswith("data:"):
+        return _from_base64(text)
+    header, _, payload = text.partition(",")
+    if header.lower().endswith("base64"):
+        return _from_base64(payload)
+    return unquote_to_bytes(payload.encode(errors="replace"))
+
+
+def _from_base64(text: str) -> bytes:
+    if not text.isascii():
+        raise DecodeError("its base64 text holds characters that are not ASCII")
+    if "-" in text or "_" in text:
+        text = text.translate(_URL_SAFE)
+    try:
+        return binascii.a2b_base64(text)
+    except binascii.Error:  # cut short, or never padded: keep every whole byte
+        digits = re.sub(r"[^A-Za-z0-9+/]", "", text)
+        return binascii.a2b_base64((digits[:-1] if len(digits) % 4 == 1 else digits) + "==")
