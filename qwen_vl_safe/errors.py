@@ -11,9 +11,23 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# These patterns meet text of any length, so each takes linear time: a long scan either stops at
+# the next place where a match could start, or succeeds and is not repeated.
+_URL_START = r"(?:://|(?<=http):/|(?<=https):/)"  # pathlib folds the two slashes into one
 # A password may hold any character, so all up to the @ goes unless the colon starts a port.
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#\s]*|[^/:@\s]*:(?!\d*[/?#])[^@\s]*)@")
-_QUERY = re.compile(r"(://[^?#]*)[?#]\S*")
+_CREDENTIALS = re.compile(
+    rf"({_URL_START})(?:[^/?#\s]*@|[^/:@\s\[]*:(?!\d*[/?#])[^@\s]*(?:@(?:[^/?#\s]*@)?)?)"
+)
+_QUOTED_QUERY = re.compile(r"""(['"])([\w+.:-]{1,60}://[^'"?#\n]*)[?#][^'"\n]*\1(?!\w)""")
+# urllib3 shows a URL without its scheme and host, as "url: /path?query".
+_QUERY = re.compile(rf"((?:{_URL_START}|url: /)[^?#\n]*)([?#]\S*)?")
+_LOOSE_QUERY = re.compile(r"([?&])([\w.%\[\]-]{1,100}=\S*)")
+# http.client takes a password for a port, and requests quotes a header that it refuses.
+_LOOSE_SECRET = re.compile(r"(nonnumeric port: '|\bBearer )[^\s']+")
+_CLOSING_MARKS = "'\"`)]}>,.:;"
+
+# torch and threading have no errno to give.
+_MACHINE_MESSAGES = ("can't allocate memory", "not enough memory", "can't start new thread")
 _MACHINE_ERRNOS = (
     errno.ENOMEM,
     errno.EMFILE,
@@ -77,10 +91,35 @@ class MediaTimeoutError(MediaError, TimeoutError):
 
 
 def is_machine_fault(error: BaseException) -> bool:
-    """Whether memory, descriptors or disk ran out. No record is to blame for that."""
-    return isinstance(error, MemoryError) or (
-        isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS
-    )
+    """Whether memory, descriptors or disk ran out. No record is to blame for that.
+
+    Other libraries wrap such a fault in errors of their own, so their causes count too.
+    """
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        if _ran_out(link):
+            return True
+        if isinstance(link, MediaError):
+            return False  # the code that raised it has weighed its cause
+        seen.add(id(link))
+        link = earlier_error(link)
+    return False
+
+
+def _ran_out(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+        return True
+    if isinstance(error, RuntimeError):
+        on_a_gpu = type(error).__name__ == "OutOfMemoryError"
+        return on_a_gpu or any(message in str(error) for message in _MACHINE_MESSAGES)
+    return isinstance(error, MemoryError)
+
+
+def earlier_error(error: BaseException) -> BaseException | None:
+    """The error that this one was raised from, was given, or was raised while handling."""
+    given = next((each for each in error.args if isinstance(each, BaseException)), None)
+    return error.__cause__ or given or (None if error.__suppress_context__ else error.__context__)
 
 
 @contextmanager
@@ -110,10 +149,31 @@ def cause_of(error: BaseException) -> str:
 
 def without_secrets(text: str) -> str:
     """The text with the credentials and query string taken out of every URL in it."""
-    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+    text = _CREDENTIALS.sub(lambda url: url[1] if url[0].endswith("@") else url[0], text)
+    text = _QUOTED_QUERY.sub(r"\1\2\1", text)
+    text = _QUERY.sub(lambda url: url[1] + _closing_marks(url[2] or ""), text)
+    # This may be part of a file's name, so the dots show that something is left out.
+    text = _LOOSE_QUERY.sub(lambda query: f"{query[1]}...{_closing_marks(query[2])}", text)
+    return _LOOSE_SECRET.sub(r"\1...", text)
+
+
+def _closing_marks(word: str) -> str:
+    return word[len(word.rstrip(_CLOSING_MARKS)) :]
+
+
+def safe_line(text: str) -> str:
+    """Users' text, fit for a log or a terminal: no secrets, and escapes for what is not printable.
+
+    So it cannot start a new line, move the cursor or change the colour.
+    """
+    text = without_secrets(text)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def summary_of(error: BaseException) -> str:
     """Another library's error as one short line."""
-    lines = without_secrets(str(error)[:2000]).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    lines = without_secrets(str(error)).strip().splitlines()
+    name = type(error).__name__
+    return f"{name}: {safe_line(lines[0][:300])}" if lines else name

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 from qwen_vl_safe._request.parts import frames_in, unwrap
 from qwen_vl_safe._sources.forms import is_inline, is_remote
-from qwen_vl_safe.errors import without_secrets
+from qwen_vl_safe.errors import safe_line
 
+_BLANKS = re.compile(r"\s")
 _LONGEST_LABEL = 400
 
 
@@ -35,10 +38,9 @@ def _describe_text(text: str) -> str:
         return "<empty string>"
     if is_inline(text):
         return f"<base64, {len(text):,} characters>"
-    if is_remote(text):
-        text = without_secrets(text.replace(" ", "%20"))
-    if not text.isprintable():
-        text = repr(text)[1:-1]
+    if is_remote(text.lstrip(" \t'\"<")):  # its query runs to the end, whatever it holds
+        text = _BLANKS.sub(lambda blank: quote(blank[0]), text)
+    text = safe_line(text)
     if len(text) > _LONGEST_LABEL:
         return f"{text[:60]}...{text[-140:]}"
     return text
