@@ -18,7 +18,7 @@ from qwen_vl_safe._bench import stages
 from qwen_vl_safe._bench.peers import PEERS, Peer
 from qwen_vl_safe._bench.workload import Workload
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._resize.kernel import interpolate
+from qwen_vl_safe._resize.plain import interpolate
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe.options import BACKEND_NAMES, Options
 

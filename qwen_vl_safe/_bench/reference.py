@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._resize.kernel import interpolate
+from qwen_vl_safe._resize.plain import interpolate
 from qwen_vl_safe._video.backends.pyav.converter import Converter
 
 

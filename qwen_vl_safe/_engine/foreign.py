@@ -19,7 +19,7 @@ from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.parts import Kind, unwrap
 from qwen_vl_safe._request.requests import FrameListRequest, Sizing, VideoFileRequest
 from qwen_vl_safe._request.targets import video_target, warn_of_overrun
-from qwen_vl_safe._resize.kernel import interpolate
+from qwen_vl_safe._resize.plain import interpolate
 from qwen_vl_safe._runtime.tail_calls import reaches_unseen
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
 from qwen_vl_safe._sources.describe import describe

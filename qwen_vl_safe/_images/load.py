@@ -11,8 +11,7 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.requests import ImageRequest
 from qwen_vl_safe._request.targets import image_target
-from qwen_vl_safe._resize.resizer import resize_image_8bit
-from qwen_vl_safe._resize.scratch import Scratch
+from qwen_vl_safe._resize.resizer import image_resizer
 from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe.repairs import Repair
 
@@ -21,27 +20,13 @@ def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repai
     picture = decode_image(
         request.source, job, lambda size: image_target(request.sizing, size, job)
     )
-    if job.options.resize == "fast":
-        image = _resize_quickly(picture)
-    else:
-        image = resize_exactly(picture)
-        drop_orientation(image)
+    image = image_resizer(job.options).resize(picture.image, picture.target)
+    drop_orientation(image)
     return image, truncation(picture, request.source)
 
 
 def measure_image(request: ImageRequest, job: Job) -> Size:
     return image_target(request.sizing, image_header_size(request.source, job), job)
-
-
-def resize_exactly(picture: Picture) -> Image.Image:
-    size = (picture.target.width, picture.target.height)
-    return picture.image.resize(size, Image.Resampling.BICUBIC)
-
-
-def _resize_quickly(picture: Picture) -> Image.Image:
-    pixels = resize_image_8bit(picture.image, picture.target, Scratch())
-    layout = "RGBX"[: pixels.shape[2]]
-    return Image.frombytes("RGB", picture.target[::-1], pixels.data, "raw", layout)
 
 
 def truncation(picture: Picture, source: Any) -> list[Repair]:

@@ -1,1 +1,5 @@
-"""Bicubic, antialiased resizing of frames: the exact kind and the 8-bit kind."""
+"""Resizing with upstream's bits: by the compiled kernels where they match, else by the libraries.
+
+Upstream resizes images with Pillow and video frames with torch, and the two differ slightly. So
+there are two of everything here.
+"""

@@ -1,54 +1,74 @@
-"""Resizes one frame at a time, straight into its place in the output."""
+"""Chooses, from the options and the self-tests, what resizes a job's images and frames."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
-from qwen_vl_safe._resize import like_torch
-from qwen_vl_safe._resize.kernel import interpolate_into
-from qwen_vl_safe._resize.scratch import Scratch, is_turned
-from qwen_vl_safe._runtime.threads import serial_torch
+from qwen_vl_safe._resize.extension import why_unavailable
+from qwen_vl_safe._resize.plain import EightBit, PillowImages, TorchFrames
+from qwen_vl_safe.options import Options
 
 
-def resize_image_8bit(image: Image.Image, size: Size, scratch: Scratch) -> Pixels:
-    """As ``resize_8bit``, but the result may have a fourth channel, which means nothing."""
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return resize_8bit(np.asarray(image), size, scratch)
-    # Pillow stores four bytes a pixel and this kernel wants four, so nothing need be repacked.
-    padded = scratch.array("padded", (image.height, image.width, 4), np.uint8)
-    mapped = Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1)
-    mapped.im.paste(image.im, (0, 0, *image.size))
-    return resize_8bit(padded, size, scratch)
+class ImageResizer(Protocol):
+    """Resizes RGB images as Pillow does. Safe on any number of threads."""
+
+    def resize(self, image: Image.Image, size: Size) -> Image.Image:
+        """Always a new image."""
+
+    def resize_to_pixels(self, image: Image.Image, size: Size) -> Pixels:
+        """For reading only. There may be a fourth channel, which means nothing."""
 
 
-def resize_8bit(pixels: Pixels, size: Size, scratch: Scratch) -> Pixels:
-    """The result is valid until this thread's next call with the same scratch."""
-    if pixels.shape[:2] == size:
-        return pixels
-    out = scratch.array("8-bit", (*size, pixels.shape[2]), np.uint8)
-    with serial_torch():
-        interpolate_into(scratch.packed(pixels).transpose(2, 0, 1), out.transpose(2, 0, 1))
-    return out
+class FrameResizer(Protocol):
+    """Resizes video frames as torchvision does. Safe on any number of threads."""
+
+    def resize_into(self, pixels: Pixels, out: NDArray[Any]) -> None:
+        """``out`` is 3 x height x width, of uint8 or float32, and gets whole numbers."""
 
 
-def resize_into(pixels: Pixels, out: NDArray[Any], exact: bool, scratch: Scratch) -> None:
-    """Write a frame into ``out`` (3 x height x width), as whole numbers."""
-    size = Size(*out.shape[1:])
-    if not exact or pixels.shape[:2] == size:
-        np.copyto(out, resize_8bit(pixels, size, scratch).transpose(2, 0, 1)[:3])
-        return
-    pixels = scratch.packed(pixels) if is_turned(pixels) else pixels
-    with serial_torch():
-        if like_torch.holds_here() and like_torch.resize_into(pixels, out, scratch):
-            return
-        resized = scratch.array("rounded", size)
-        for channel in range(3):
-            interpolate_into(scratch.plane(pixels, channel)[None], resized[None])
-            np.rint(resized.clip(0, 255, out=resized), out=out[channel], casting="unsafe")
+# The kernels beat the 8-bit resize, so where they serve, resize="fast" uses them too.
+def image_resizer(options: Options) -> ImageResizer:
+    return _image_kernel(options) or (EightBit() if options.resize == "fast" else PillowImages())
+
+
+def frame_resizer(options: Options) -> FrameResizer:
+    return _frame_kernel(options) or (EightBit() if options.resize == "fast" else TorchFrames())
+
+
+def describe_resizing(options: Options) -> str:
+    """One line on which path is in use, and why."""
+    if reason := (why_unavailable() if options.kernels else "the kernels are turned off"):
+        return f"torch and Pillow: {reason}"
+    kernels = f"compiled kernels ({_instruction_set()})"
+    images = kernels if _image_kernel(options) else "Pillow (no kernel matches this build)"
+    frames = kernels if _frame_kernel(options) else "torch (no kernel matches this build)"
+    if images == frames:
+        return f"{kernels} for images and video"
+    return f"{images} for images, {frames} for video"
+
+
+def _image_kernel(options: Options) -> ImageResizer | None:
+    if not options.kernels or why_unavailable():
+        return None
+    from qwen_vl_safe._resize.image_kernel import matching_kernel
+
+    return matching_kernel(_instruction_set())
+
+
+def _frame_kernel(options: Options) -> FrameResizer | None:
+    if not options.kernels or why_unavailable():
+        return None
+    from qwen_vl_safe._resize.frame_kernel import matching_kernel
+
+    return matching_kernel(_instruction_set())
+
+
+def _instruction_set() -> str:
+    from qwen_vl_safe._resize import _kernels
+
+    return _kernels.instruction_sets()[0]

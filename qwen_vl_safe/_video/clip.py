@@ -11,10 +11,8 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.orientation import Pixels
-from qwen_vl_safe._resize.resizer import resize_into
-from qwen_vl_safe._resize.scratch import Scratch
+from qwen_vl_safe._resize.resizer import frame_resizer
 from qwen_vl_safe._video.metadata import VideoMetadata
-from qwen_vl_safe._video.paging import Pager
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,16 @@ class Clip:
 
 
 class Canvas:
+    """The output, as frames x 3 x height x width. A slot is a frame's place in it."""
+
     def __init__(self, frames: int, size: Size, dtype: str, job: Job) -> None:
         check_output(frames, size, np.dtype(dtype).itemsize, job.options)
         self.array = np.empty((frames, 3, *size), dtype)
-        self._pager, self._scratch = Pager(self.array), Scratch()
-        self._exact = job.options.resize == "exact"
+        self._resizer = frame_resizer(job.options)
 
     def paint(self, slots: list[int], pixels: Pixels) -> None:
-        for slot in slots:
-            self._pager.fault_in(slot)
-        resize_into(pixels, self.array[slots[0]], self._exact, self._scratch)
+        """Threads may paint different slots at once."""
+        self._resizer.resize_into(pixels, self.array[slots[0]])
         for slot in slots[1:]:
             self.array[slot] = self.array[slots[0]]
 

@@ -6,16 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 from PIL import Image
 
 from qwen_vl_safe._images.decode import Picture, decode_image, image_header_size
-from qwen_vl_safe._images.load import resize_exactly
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_list_length
-from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._request.requests import FrameListRequest
 from qwen_vl_safe._request.targets import (
     list_frame_factor,
@@ -23,9 +20,7 @@ from qwen_vl_safe._request.targets import (
     video_target,
     warn_of_overrun,
 )
-from qwen_vl_safe._resize import like_pillow
-from qwen_vl_safe._resize.resizer import resize_image_8bit
-from qwen_vl_safe._resize.scratch import Scratch
+from qwen_vl_safe._resize.resizer import image_resizer
 from qwen_vl_safe._runtime.threads import map_in_threads
 from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe._video.clip import Canvas, Clip
@@ -50,7 +45,6 @@ _Result = TypeVar("_Result")
 FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
 
 _REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
-_FRAMES_WORTH_A_TRIAL = 8
 
 
 def load_frame_list(
@@ -75,18 +69,7 @@ def load_frame_list(
 
     start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
     size = video_target(sizing, leader.target, count, job)
-    canvas, scratch = Canvas(count, size, job.options.dtype, job), Scratch()
-    # Trying the faster way out for a pair of sizes costs about two frames, once.
-    usual = Size(leader.image.height, leader.image.width)
-    worth_trying = job.options.resize == "exact" and len(frames) >= _FRAMES_WORTH_A_TRIAL
-    shortcut = worth_trying and usual != leader.target and like_pillow.agrees(usual, leader.target)
-
-    def first_resize(picture: Picture) -> Pixels:
-        if job.options.resize == "fast":
-            return resize_image_8bit(picture.image, picture.target, scratch)
-        if shortcut and (picture.image.size, picture.target) == (leader.image.size, leader.target):
-            return like_pillow.resize(picture.image, picture.target, scratch)
-        return np.asarray(resize_exactly(picture))
+    canvas, resizer = Canvas(count, size, job.options.dtype, job), image_resizer(job.options)
 
     def paint(position: int) -> None:
         picture = leader
@@ -97,7 +80,8 @@ def load_frame_list(
             if found is None:
                 return
             picture = found
-        canvas.paint([position], first_resize(picture))
+        # Upstream resizes twice: as an image, and then as a frame of the video.
+        canvas.paint([position], resizer.resize_to_pixels(picture.image, picture.target))
         if picture.salvage is not None:
             cuts[position] = cut_of(picture, size)
 

@@ -67,7 +67,7 @@ def test_bench(videos, tmp_path, capsys):
     assert main(["bench", *arguments]) == 0
     run = Run.load(tmp_path / "results.json")
     (result,) = run.results
-    assert result.entry("ours").max_error == 0 and 0 < result.entry("ours fast").mean_error < 0.5
+    assert result.entry("ours").max_error == 0 and result.entry("ours fast").mean_error < 0.5
     assert result.entry("peer pyav") and result.entry("floor") and run.dataloader
     assert set(result.stages_s["exact"]) == {"index", "decode", "convert", "resize"}
     captured = capsys.readouterr()

@@ -149,7 +149,7 @@ def test_fast_and_uint8_modes(tmp_path):
         video(path, {"dtype": "uint8"}, max_pixels=120_000).frames, exact.frames.byte()
     )
     fast = video(path, {"resize": "fast"}, max_pixels=120_000)
-    assert fast.metadata == exact.metadata and 0 < (fast.frames - exact.frames).abs().mean() < 0.5
+    assert fast.metadata == exact.metadata and (fast.frames - exact.frames).abs().mean() < 0.5
 
 
 def test_tolerance_moves_frames_to_keyframes(videos):

@@ -1,0 +1,130 @@
+"""Pillow's resize by the compiled kernel, and the self-test that it is this Pillow's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._resize import _kernels
+from qwen_vl_safe._resize.pillow_memory import bands, pixels_of, shared_pixels
+from qwen_vl_safe._resize.plain import PillowImages
+
+# Pillow rounds after each pass, so their order shows. Given the sizes: is the pass down first?
+PassOrder = Callable[[Size, Size], bool]
+
+_LEAST_BAND_ROWS = 32  # neighbouring bands read some of the same rows
+_CUBIC_REACH = 2  # input pixels to each side of an output, before shrinking stretches it
+
+
+def _never_down_first(source: Size, target: Size) -> bool:
+    """Up to Pillow 12.1."""
+    return False
+
+
+def _down_first_if_very_tall(source: Size, target: Size) -> bool:
+    """Pillow 12.2 and 12.3."""
+    return source.height > 100 * source.width and target.height < source.height
+
+
+def _down_first_if_height_shrinks_most(source: Size, target: Size) -> bool:
+    """Pillow 13."""
+    return source.height - target.height > max(0, 2 * (source.width - target.width))
+
+
+_PASS_ORDERS = (_down_first_if_height_shrinks_most, _down_first_if_very_tall, _never_down_first)
+# Each side of each order's thresholds, then enlarging, strong shrinking and single passes.
+_TRIALS = (
+    (Size(50, 40), Size(29, 30)),
+    (Size(50, 40), Size(30, 30)),
+    (Size(40, 30), Size(39, 37)),
+    (Size(40, 30), Size(41, 37)),
+    (Size(701, 7), Size(700, 5)),
+    (Size(700, 7), Size(699, 5)),
+    (Size(701, 7), Size(90, 5)),
+    (Size(701, 7), Size(702, 9)),
+    (Size(9, 11), Size(35, 43)),
+    (Size(70, 90), Size(6, 5)),
+    (Size(31, 33), Size(31, 28)),
+    (Size(31, 33), Size(28, 33)),
+    (Size(1, 5), Size(3, 1)),
+)
+
+
+@functools.cache
+def matching_kernel(instruction_set: str) -> ImageKernel | None:
+    """The variant that gives this Pillow's bits on noise, which hides no difference."""
+    chance, pillow = np.random.default_rng(0), PillowImages()
+    images = [Image.fromarray(chance.integers(0, 256, (*s, 3), np.uint8)) for s, _ in _TRIALS]
+    trials = [
+        (image, size, pillow.resize(image, size).tobytes())
+        for image, (_, size) in zip(images, _TRIALS, strict=True)
+    ]
+    for order in _PASS_ORDERS:
+        kernel = ImageKernel(instruction_set, order)
+        if all(kernel.resize(image, size).tobytes() == right for image, size, right in trials):
+            return kernel
+    return None
+
+
+@dataclass(frozen=True)
+class ImageKernel:
+    instruction_set: str
+    down_first: PassOrder
+
+    def resize(self, image: Image.Image, size: Size) -> Image.Image:
+        if _size_of(image) == size or _too_long(image, size):
+            return PillowImages().resize(image, size)
+        resized = Image.new("RGB", (size.width, size.height), None)
+        resized.info = image.info.copy()
+        if (pixels := shared_pixels(resized)) is not None:
+            self._fill(pixels, 0, image, size)
+            return resized
+        for top, height in bands(size.height, size.width, _LEAST_BAND_ROWS):
+            pixels = np.empty((height, size.width, 4), np.uint8)
+            self._fill(pixels, top, image, size)
+            band = Image.frombytes("RGB", (size.width, height), pixels.data, "raw", "RGBX")
+            resized.paste(band, (0, top))
+        return resized
+
+    def resize_to_pixels(self, image: Image.Image, size: Size) -> Pixels:
+        if _size_of(image) == size:
+            return pixels_of(image)
+        if _too_long(image, size):
+            return PillowImages().resize_to_pixels(image, size)
+        pixels = np.empty((*size, 4), np.uint8)
+        self._fill(pixels, 0, image, size)
+        return pixels
+
+    def _fill(self, out: Pixels, top: int, image: Image.Image, size: Size) -> None:
+        """Write the rows of the resized image from ``top`` on."""
+        down_first = self.down_first(_size_of(image), size)
+
+        def run(source: Pixels, source_top: int, start: int, count: int) -> None:
+            band = (source_top, image.height, top + start, size.height)
+            target = out[start : start + count]
+            _kernels.resize_as_pillow(self.instruction_set, source, target, band, down_first)
+
+        if (whole := shared_pixels(image)) is not None:
+            run(whole, 0, 0, len(out))
+            return
+        scale = image.height / size.height
+        margin = _CUBIC_REACH * max(scale, 1) + 1
+        for start, count in bands(len(out), image.width * scale, _LEAST_BAND_ROWS):
+            first = max(0, math.floor((top + start) * scale - margin))
+            end = min(image.height, math.ceil((top + start + count) * scale + margin))
+            run(pixels_of(image.crop((0, first, image.width, end))), first, start, count)
+
+
+def _size_of(image: Image.Image) -> Size:
+    return Size(image.height, image.width)
+
+
+def _too_long(image: Image.Image, size: Size) -> bool:
+    return max(*image.size, *size) > _kernels.LONGEST_SIDE
