@@ -10,14 +10,16 @@ from typing import Any
 from qwen_vl_safe.errors import RequestError
 
 LEDGER, CHECK = "qwen-vl-safe-ledger", "qwen-vl-safe-check"
-VERSIONS = {LEDGER: 1, CHECK: 1}
+VERSIONS = {LEDGER: 2, CHECK: 1}  # the newest that can be read
 
 
-def encode(format_name: str, entry: Mapping[str, Any]) -> bytes:
-    """Every line names its format and version, so files can be joined or cut freely."""
-    return (
-        json.dumps({"format": format_name, "version": VERSIONS[format_name], **entry}) + "\n"
-    ).encode()
+def encode(format_name: str, entry: Mapping[str, Any], version: int | None = None) -> bytes:
+    """Every line names its format and version, so files can be joined or cut freely.
+
+    A line that an older ``version`` can express should name that one, for older readers' sake.
+    """
+    header = {"format": format_name, "version": version or VERSIONS[format_name]}
+    return (json.dumps({**header, **entry}) + "\n").encode()
 
 
 def read(path: Path) -> Iterator[tuple[dict[str, Any] | None, int]]:
@@ -39,7 +41,7 @@ def _decode(line: bytes, path: Path) -> dict[str, Any] | None:
         return None
     if entry.get("version") not in range(1, VERSIONS[entry["format"]] + 1):
         raise RequestError(
-            f"{path} is in version {entry.get('version')} of its format; "
+            f"{path} is in version {entry.get('version')!r} of its format; "
             "upgrade qwen-vl-safe to read it"
         )
     return entry

@@ -8,6 +8,7 @@ from itertools import accumulate, groupby
 
 from qwen_vl_safe._records.causes import cause_group
 from qwen_vl_safe.check.findings import Finding, Totals
+from qwen_vl_safe.errors import safe_line
 
 _EXAMPLES = 3
 _MOST_CAUSES = 200
@@ -19,11 +20,11 @@ class Causes:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._examples: dict[tuple[str, str], list[str]] = {}
 
-    def add(self, heading: str, kind: str, detail: str, example: str) -> None:
+    def add(self, heading: str, kind: str, detail: str, example: str, count: int = 1) -> None:
         key = (heading, cause_group(kind, detail))
         if key not in self._counts and len(self._counts) >= _MOST_CAUSES:
-            key = (heading, kind)
-        self._counts[key] += 1
+            key = (heading, safe_line(kind))
+        self._counts[key] += count
         examples = self._examples.setdefault(key, [])
         if len(examples) < _EXAMPLES and example not in examples:
             examples.append(example)
@@ -32,23 +33,35 @@ class Causes:
         heading = "Errors" if finding.severity == "error" else "Repairs"
         self.add(heading, finding.kind, finding.detail, finding_line(finding))
 
-    def lines(self, with_examples: bool) -> Iterator[str]:
+    def lines(self, with_examples: bool, most: int | None = None) -> Iterator[str]:
+        """``most`` limits the causes under each heading."""
         ranked = sorted(
             self._counts, key=lambda key: (key[0] == "Repairs", key[0], -self._counts[key])
         )
-        for heading, keys in groupby(ranked, lambda key: key[0]):
+        for heading, group in groupby(ranked, lambda key: key[0]):
+            keys = list(group)
             yield f"\n{heading} by cause:"
-            for key in keys:
+            for key in keys[:most]:
                 yield f"{self._counts[key]:>7,}  {key[1]}"
                 if with_examples:
                     yield from (f"           {example}" for example in self._examples[key])
+            if most is not None and (rest := keys[most:]):
+                yield f"{sum(self._counts[key] for key in rest):>7,}  of {len(rest):,} other causes"
 
 
 def finding_line(finding: Finding) -> str:
+    return problem_line(place_of(finding), finding.source, finding.detail)
+
+
+def problem_line(place: str, source: str | None, cause: str) -> str:
+    return ": ".join(safe_line(text) for text in (place, source, cause) if text)
+
+
+def place_of(finding: Finding) -> str:
     place = f"record {finding.record}" + (f" (line {finding.line})" if finding.line else "")
     if finding.episodes:
         place = f"episode{'s' * (len(finding.episodes) > 1)} {_ranges(finding.episodes)}"
-    return ": ".join(filter(None, (place, finding.source, finding.detail)))
+    return place
 
 
 def _ranges(numbers: Sequence[int]) -> str:

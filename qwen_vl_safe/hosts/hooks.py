@@ -1,0 +1,137 @@
+"""A hook puts an adapter's function in front of one of the host's."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from qwen_vl_safe.hosts.importing import locate, when_imported
+
+_logger = logging.getLogger("qwen_vl_safe")
+_warned_of: set[str] = set()
+
+
+class Call:
+    """One call of a hooked function. Calling it runs the host's code, with any changes given."""
+
+    def __init__(
+        self, module: ModuleType, function: Callable[..., Any], bound: inspect.BoundArguments
+    ) -> None:
+        self.module, self._function, self._bound = module, function, bound
+
+    def __call__(self, **changes: Any) -> Any:
+        changed = inspect.BoundArguments(self._bound.signature, self._bound.arguments | changes)
+        return self._function(*changed.args, **changed.kwargs)
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument. None if this version of the host has no such parameter."""
+        return self._bound.arguments.get(name)
+
+    def sets_only(self, *known: str) -> bool:
+        """False if it sets something that an adapter which replaces the function would ignore."""
+        for name, parameter in self._bound.signature.parameters.items():
+            value = self[name]
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if name not in known and (value if variadic else value is not parameter.default):
+                _warn_once(self.module.__name__, f"{self._function.__name__} was given {name}")
+                return False
+        return True
+
+
+@dataclass(frozen=True)
+class Hook:
+    module: str
+    function: str  # "name", or "Class.name"
+    needs: tuple[str, ...]  # the parameters that the adapter relies on
+    adapter: Callable[[Call], Any]
+    optional: bool = False  # some of the supported versions lack it
+    prepare: Callable[[ModuleType], None] | None = None  # other changes to the module
+    uses: tuple[str, ...] = ()  # other names in the module that the adapter relies on
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def apply_on_import(self) -> None:
+        when_imported(self.package, self._warn_if_the_module_is_gone)
+        when_imported(self.module, self._apply)
+
+    def misfit_in_source(self) -> str | None:
+        """Why it would not apply. It reads the source: hosts are slow to import, or need a GPU."""
+        spec = locate(self.module)
+        if spec is None or spec.origin is None:
+            return self._misfit(None, ())
+        nodes = list(ast.walk(ast.parse(Path(spec.origin).read_bytes())))
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        names |= {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+        wanted = self.function.rpartition(".")[2]
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef) and node.name == wanted:
+                parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+                return self._misfit(parameters, names)
+        return self._misfit(None, names)
+
+    def _misfit(self, parameters: Collection[str] | None, names: Collection[str]) -> str | None:
+        if parameters is None:
+            return None if self.optional else f"{self.module}.{self.function} is gone"
+        if missing := [name for name in self.needs if name not in parameters]:
+            return f"{self.module}.{self.function} no longer takes {', '.join(missing)}"
+        if missing := [name for name in self.uses if name not in names]:
+            return f"{self.module}.{missing[0]} is gone"
+        return None
+
+    def _warn_if_the_module_is_gone(self, package: ModuleType) -> None:
+        if self.module not in sys.modules and locate(self.module) is None:
+            _warn_once(self.module, self._misfit(None, ()))
+
+    def _apply(self, module: ModuleType) -> None:
+        class_name, _, name = self.function.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        if not callable(original := getattr(owner, name, None)):
+            _warn_once(self.module, self._misfit(None, ()))
+            return
+        signature = inspect.signature(original)
+        if problem := self._misfit(signature.parameters, vars(module)):
+            _warn_once(self.module, problem)
+            return
+
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return self.adapter(Call(module, original, bound))
+
+        if self.prepare is not None:
+            self.prepare(module)
+        if class_name:
+            setattr(owner, name, hooked)
+        else:
+            _rebind_everywhere(name, original, hooked)
+
+
+def _rebind_everywhere(name: str, original: object, replacement: object) -> None:
+    """Modules imported before ``install`` have their own binding, by ``from ... import``."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
+            if names.get(name) is original:
+                names[name] = replacement
+
+
+def _warn_once(module: str, problem: str | None) -> None:
+    package = module.partition(".")[0]
+    if problem is not None and package not in _warned_of:
+        _warned_of.add(package)
+        _logger.warning(
+            "the adapter does not fit this version or use of %s (%s), so what it loads that way "
+            "is neither repaired nor recorded; `qwen-vl-safe doctor` has more",
+            *(package, problem),
+        )
