@@ -38,4 +38,5 @@ $(BIN)/python:
 
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e '.[test,lint]'
+	$(BIN)/python -m pip install --quiet --no-deps -r .ci/templates.txt
 	touch $@

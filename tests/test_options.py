@@ -73,3 +73,13 @@ def test_automatic_threads_are_shared_among_ranks(monkeypatch, ranks, expected):
 def test_cgroup_quota(tmp_path, text, cores):
     (tmp_path / "cpu.max").write_text(text)
     assert threads._cgroup_quota(tmp_path) == cores
+
+
+@pytest.mark.parametrize("name", ["backends", "exif_orientation"])
+def test_a_default_that_gives_way_differs_from_the_same_value_chosen(monkeypatch, name):
+    default = safe.Options()
+    value = tuple(default.backends) if name == "backends" else True
+    assert safe.Options(**{name: value}) != default
+    assert dataclasses.replace(default, threads=2) == safe.Options(threads=2)
+    monkeypatch.setenv(f"QWEN_VL_SAFE_{name.upper()}", "1" if value is True else ",".join(value))
+    assert safe.Options() == safe.Options(**{name: value})

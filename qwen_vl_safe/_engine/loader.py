@@ -33,7 +33,7 @@ from qwen_vl_safe._request.requests import (
 )
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
-from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming
+from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
 
@@ -236,6 +236,6 @@ def _log_repairs(loaded: Loaded[Any]) -> None:
         "repaired %s%s: %s%s",
         loaded.item.source,
         f" ({loaded.item.place})" if loaded.item.place else "",
-        " ".join(summary.split()),
+        safe_line(" ".join(summary.split())),
         f"; and {more} more" if more > 0 else "",
     )

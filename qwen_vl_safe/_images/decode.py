@@ -23,8 +23,9 @@ from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, from_exif
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._sources import identify
-from qwen_vl_safe._sources.blob import Blob, Cursor
-from qwen_vl_safe._sources.resolve import copy_stream, open_source, stream_lock
+from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
+from qwen_vl_safe._sources.resolve import open_source
+from qwen_vl_safe._sources.streams import copy_stream, sole_use_of
 from qwen_vl_safe.errors import (
     DecodeError,
     LimitError,
@@ -74,10 +75,10 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
             )
             damage += " are missing" + (", and detail" if salvage.lost > salvage.lost_rows else "")
             refuse_past(job.options.max_damage, salvage.lost, damage)
-            image = _open(Blob.of(salvage.data))
+            image = _open(MemoryBlob(salvage.data))
         elif blob is not None and job.options.resize == "fast" and image.format in ("JPEG", "MPO"):
             image = decode_reduced(blob, orientation.size(size), orientation.size(target)) or image
-        image = _load(image, blob if salvage is None else Blob.of(salvage.data))
+        image = _load(image, blob if salvage is None else MemoryBlob(salvage.data))
         if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
             orientation, size = _upright(image, turns)
             target = target_for(size)
@@ -135,7 +136,7 @@ def _opened(source: Any, job: Job) -> Iterator[tuple[Image.Image, Blob | None]]:
         if isinstance(source, Image.Image):
             image = source
             check_source_size(Size(image.height, image.width), job.options)
-            with stream_lock():
+            with sole_use_of(source, job.deadline):
                 blob = _bytes_behind(source, job)
                 if blob is None:
                     source.load()
@@ -222,7 +223,7 @@ def _load(image: Image.Image, blob: Blob | None) -> Image.Image:
     except ValueError:
         if image.format != "PNG":
             raise
-        image = _open(Blob.of(png.without_large_metadata(blob.read())))
+        image = _open(MemoryBlob(png.without_large_metadata(blob.read())))
         image.load()
     overlooked = ImageFile.LOAD_TRUNCATED_IMAGES and image.format not in _SALVAGERS
     if overlooked and getattr(cursor, "starved", False):
@@ -239,5 +240,7 @@ def _orientation(image: Image.Image) -> Orientation:
     try:
         return from_exif(carrier.getexif().get(ExifTags.Base.Orientation))
     except Exception as error:  # Pillow raises most builtin types on a bad block
+        if is_machine_fault(error):
+            raise
         _logger.info("unreadable EXIF, so no orientation, as in a viewer: %s", summary_of(error))
         return UPRIGHT

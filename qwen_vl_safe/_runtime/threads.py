@@ -64,7 +64,7 @@ def map_in_threads(
 
 
 class Crew:
-    """A fixed number of threads shared by producers and the side work that they shed.
+    """A fixed number of threads shared by producers and the side work that they offload.
 
     Side work goes to an idle thread if there is one, and is otherwise done on the spot. So no
     queue of frames builds up, and a producer that ends early starts helping the others.
@@ -87,11 +87,11 @@ class Crew:
         with self._pool:
             futures = [self._pool.submit(self._then_idle, producer) for producer in producers]
             for future in futures:
-                future.exception()  # the pool must stay open while any producer can shed work
+                future.exception()  # the pool must stay open while any producer can offload work
         for future in futures + self._side_work:
             future.result()
 
-    def shed(self, work: Callable[[], None]) -> None:
+    def offload(self, work: Callable[[], None]) -> None:
         if self._idle.acquire(blocking=False):
             self._side_work.append(self._pool.submit(self._then_idle, work))
         else:

@@ -18,6 +18,8 @@ def check_host(url: str, options: Options) -> None:
     host = parts.hostname or ""
     names = (host, parts.netloc.rpartition("@")[2].lower())
     allowed = [pattern.lower() for pattern in options.allowed_hosts]
+    # A URL's name reaches here in its ASCII form.
+    allowed += [pattern.encode("idna").decode() for pattern in allowed if not pattern.isascii()]
     if not any(pattern in names or fnmatchcase(host, pattern) for pattern in allowed):
         raise LimitError(f"the host {host!r} is not in allowed_hosts")
 

@@ -2,51 +2,50 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import tempfile
 import threading
+from abc import ABC, abstractmethod
 from typing import IO, Any
 
-from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.errors import DecodeError, is_machine_fault
+
+_FINGERPRINT_BYTES = 4096
 
 
-class Blob:
-    """Owns a seekable binary file. It has no name, so no decoder can treat one as a URL."""
+class Blob(ABC):
+    """Bytes with positioned reads. It has no name, so no decoder can treat one as a URL."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.size = file.seek(0, os.SEEK_END)
-        self._lock = threading.Lock()
-        self._shared: int | None = None
-
-    @classmethod
-    def of(cls, data: bytes) -> Blob:
-        return cls(io.BytesIO(data))
+    size: int
 
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
         if not 0 <= offset < self.size:
             return b""
         left = self.size - offset
-        count = left if count is None or count < 0 else min(count, left)
-        try:
-            with self._lock:
-                if self._shared is not None:  # another process may move its position
-                    return os.pread(self._shared, count, offset)
-                self.file.seek(offset)
-                return self.file.read(count)
-        except OSError as error:
-            raise DecodeError(f"reading it failed: {error}") from error
+        return self._read(offset, left if count is None or count < 0 else min(count, left))
 
+    @abstractmethod
+    def _read(self, offset: int, count: int) -> bytes: ...
+
+    @abstractmethod
     def descriptor(self) -> int:
-        """For another process or library. Bytes held in memory move to a temporary file."""
-        with self._lock:
-            if isinstance(self.file, io.BytesIO):
-                data, self.file = self.file.getvalue(), tempfile.TemporaryFile()  # noqa: SIM115
-                self.file.write(data)
-            self._shared = self.file.fileno()
-            self.file.flush()
-            return self._shared
+        """An open file with all the bytes, for another process or library."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def identity(self) -> str | None:
+        """Text that changes whenever the bytes do, if it can be had without reading them all."""
+        return None
+
+    def content_identity(self) -> str | None:
+        """As ``identity``, but it may hash all the bytes if they are at hand."""
+        return self.identity()
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise if the source has changed since it was opened, so that reads may mix versions."""
 
     def cursor(self) -> Cursor:
         return Cursor(self)
@@ -55,14 +54,101 @@ class Blob:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.file.close()
+        self.close()
+
+
+class FileBlob(Blob):
+    """Owns an open file. Without a ``path`` it is a private copy, which cannot change."""
+
+    def __init__(self, file: IO[bytes], path: str | None = None) -> None:
+        file.flush()
+        self._file, self._path = file, path
+        self._status = os.fstat(file.fileno())
+        self.size = self._status.st_size
+        self._identity: str | None = None
+        self._lock = threading.Lock()
+
+    def _read(self, offset: int, count: int) -> bytes:
+        try:
+            if hasattr(os, "pread"):  # a forked or child process shares the file's position
+                return os.pread(self._file.fileno(), count, offset)
+            with self._lock:
+                self._file.seek(offset)
+                return self._file.read(count)
+        except OSError as error:
+            if is_machine_fault(error):
+                raise
+            raise DecodeError(f"reading it failed: {error}") from error
+
+    def descriptor(self) -> int:
+        return self._file.fileno()
+
+    def identity(self) -> str | None:
+        if self._path is not None and self._identity is None:
+            status, path = self._status, os.path.abspath(self._path)
+            # Clocks tick coarsely, so two quick writes can share their times. Both ends tell more.
+            facts = (path, self.size, status.st_mtime_ns, status.st_ctime_ns, self._fingerprint())
+            self._identity = repr(facts)
+        return self._identity
+
+    def content_identity(self) -> str:
+        return self.identity() or _hash_of(self)
+
+    def check_unchanged(self) -> None:
+        now = os.fstat(self._file.fileno())
+        # A recording that has only grown still holds what was read of it.
+        grown = now.st_size > self.size and self._fingerprint() in (self.identity() or "")
+        if self._path is not None and now.st_mtime_ns != self._status.st_mtime_ns and not grown:
+            raise DecodeError("the file was rewritten while it was being read")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _fingerprint(self) -> str:
+        last = max(0, self.size - _FINGERPRINT_BYTES)
+        ends = self.read(0, _FINGERPRINT_BYTES) + self.read(last)
+        return hashlib.sha256(ends).hexdigest()
+
+
+class MemoryBlob(Blob):
+    def __init__(self, data: bytes) -> None:
+        self._data, self.size = data, len(data)
+        self._file: IO[bytes] | None = None
+
+    def _read(self, offset: int, count: int) -> bytes:
+        return self._data[offset : offset + count]
+
+    def descriptor(self) -> int:
+        if self._file is None:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            file.write(self._data)
+            file.flush()
+            self._file = file
+        return self._file.fileno()
+
+    def content_identity(self) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def _hash_of(blob: Blob) -> str:
+    digest, step = hashlib.sha256(), 1 << 20
+    for offset in range(0, blob.size, step):
+        digest.update(blob.read(offset, step))
+    return digest.hexdigest()
 
 
 class Cursor(io.RawIOBase):
-    """A file object over a blob, with a position of its own."""
+    """A file object over a blob, with a position of its own.
+
+    Whatever holds one can be kept for later: set ``blob`` to another with the same identity.
+    """
 
     def __init__(self, blob: Blob) -> None:
-        self._blob = blob
+        self.blob = blob
         self._position = 0
 
     def readable(self) -> bool:
@@ -72,7 +158,7 @@ class Cursor(io.RawIOBase):
         return True
 
     def read(self, size: int | None = -1) -> bytes:
-        data = self._blob.read(self._position, size)
+        data = self.blob.read(self._position, size)
         self._position += len(data)
         return data
 
@@ -82,7 +168,7 @@ class Cursor(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._blob.size)[whence]
+        position = offset + (0, self._position, self.blob.size)[whence]
         if position < 0:
             return -1  # FFmpeg probes this way; an exception could not cross its C code
         self._position = position

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from time import sleep
-from typing import IO
+from typing import Any, TypeVar
 
 from qwen_vl_safe._request.limits import check_download
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._sources.blob import Blob, FileBlob, MemoryBlob
 from qwen_vl_safe.errors import DownloadError
 from qwen_vl_safe.options import Options
 
+_Result = TypeVar("_Result")
+
 _ATTEMPTS = 4
 _FIRST_PAUSE_S = 0.25
-_CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18
 _IN_MEMORY_BYTES = 16 << 20
 _JITTER = random.SystemRandom()  # the shared generator belongs to the trainer's seed
 
@@ -29,7 +31,7 @@ class PassingFaultError(Exception):
         self.retry_after_s = retry_after_s
 
 
-def with_retries(attempt: Callable[[], Blob], deadline: Deadline) -> Blob:
+def with_retries(attempt: Callable[[], _Result], deadline: Deadline) -> _Result:
     number = 0
     while True:
         number += 1
@@ -49,21 +51,30 @@ def with_retries(attempt: Callable[[], Blob], deadline: Deadline) -> Blob:
             sleep(pause)
 
 
+def chunks_of(file: Any) -> Iterator[bytes]:
+    while chunk := file.read(CHUNK_BYTES):
+        yield chunk
+
+
 def spool(
-    read: Callable[[int], bytes], promised: int | None, options: Options, deadline: Deadline
+    chunks: Iterable[bytes], promised: int | None, options: Options, deadline: Deadline
 ) -> Blob:
     """Copy a stream into memory or, if it is large, into a temporary file without a name."""
     check_download(promised or 0, options)
-    file: IO[bytes] = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+    file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
     try:
-        while chunk := read(_CHUNK_BYTES):
+        for chunk in chunks:
             check_download(file.tell() + len(chunk), options)
             deadline.check("downloading")
             file.write(chunk)
         deadline.check("downloading")
         if promised is not None and file.tell() < promised:
             raise PassingFaultError(f"the body ended after {file.tell():,} of {promised:,} bytes")
+        if file.tell() > _IN_MEMORY_BYTES:
+            return FileBlob(file)
     except BaseException:
         file.close()
         raise
-    return Blob(file)
+    with file:
+        file.seek(0)
+        return MemoryBlob(file.read())

@@ -9,7 +9,7 @@ from typing import Any
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.access import check_host, permitted_path
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._sources.download import PassingFaultError, spool, with_retries
+from qwen_vl_safe._sources.download import PassingFaultError, chunks_of, spool, with_retries
 from qwen_vl_safe.errors import (
     BackendUnavailableError,
     DownloadError,
@@ -17,6 +17,7 @@ from qwen_vl_safe.errors import (
     LimitError,
     MediaNotFoundError,
     VisionError,
+    is_machine_fault,
     summary_of,
 )
 from qwen_vl_safe.options import Options
@@ -44,7 +45,7 @@ def _attempt(url: str, options: Options, deadline: Deadline) -> Blob:
     try:
         filesystem, path = _locate(url, options)
         with filesystem.open(path, "rb") as file:
-            return spool(file.read, getattr(file, "size", None), options, deadline)
+            return spool(chunks_of(file), getattr(file, "size", None), options, deadline)
     except (VisionError, PassingFaultError):
         raise
     except FileNotFoundError as error:
@@ -57,6 +58,8 @@ def _attempt(url: str, options: Options, deadline: Deadline) -> Blob:
             f"(pip install fsspec; for s3://, s3fs too): {error}"
         ) from error
     except Exception as error:  # each driver has error types of its own
+        if is_machine_fault(error):
+            raise
         raise DownloadError(summary_of(error)) from error
 
 

@@ -7,8 +7,13 @@ import stat
 from urllib.parse import unquote
 
 from qwen_vl_safe._sources.access import permitted_path
-from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe.errors import DecodeError, InvalidElementError, MediaNotFoundError
+from qwen_vl_safe._sources.blob import Blob, FileBlob
+from qwen_vl_safe.errors import (
+    DecodeError,
+    InvalidElementError,
+    MediaNotFoundError,
+    is_machine_fault,
+)
 from qwen_vl_safe.options import Options
 
 _FILE_SCHEME = "file://"
@@ -30,13 +35,15 @@ def open_file(path: str, options: Options) -> Blob:
         path = permitted_path(path, options)
         mode = os.stat(path).st_mode
         if stat.S_ISREG(mode):
-            return Blob(open(path, "rb", buffering=0))
+            return FileBlob(open(path, "rb", buffering=0), path)
     except (FileNotFoundError, NotADirectoryError) as error:
         broken = " (it is a broken link)" if os.path.islink(path) else ""
         raise MediaNotFoundError(f"no such file{broken}") from error
     except PermissionError as error:
         raise DecodeError("no permission to read it") from error
     except OSError as error:
+        if is_machine_fault(error):
+            raise
         raise DecodeError(f"it cannot be opened: {error.strerror}") from error
     except ValueError as error:
         if type(error) not in (ValueError, UnicodeEncodeError):  # ours pass through

@@ -91,6 +91,7 @@ class VideoFile:
         canvas, selection, timeline = self._chain.run(
             lambda reader: read_planned(reader, plan, make_canvas or self._unscaled, self._upright)
         )
+        self._blob.check_unchanged()
         metadata = VideoMetadata(
             fps=timeline.fps,
             frames_indices=selection.indices,

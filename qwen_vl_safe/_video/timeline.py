@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ _VARIABLE_RATE_DRIFT_S = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
+    """Each array has one entry for each frame, in display order."""
+
     seconds: Seconds  # when each frame starts, counted from the first
     duration: float  # from the first frame's start to the last frame's end
     lost: Mask  # frames known to be missing or wrong; they keep their index
@@ -25,6 +26,13 @@ class Timeline:
     missing_tail: int = 0  # frames that a cut file promises beyond the last one here
     truncated: bool = False
     numbering: int = 0  # changes when a backend finds that it had counted wrongly
+    # Not a cached_property, whose one lock for all instances can be held across a fork.
+    is_variable_rate: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        drift = np.abs(self.seconds - np.arange(len(self)) / self.fps).max()
+        variable = bool(drift > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps))
+        object.__setattr__(self, "is_variable_rate", variable)
 
     def __len__(self) -> int:
         return len(self.seconds)
@@ -32,11 +40,6 @@ class Timeline:
     @property
     def fps(self) -> float:
         return len(self) / self.duration
-
-    @cached_property
-    def is_variable_rate(self) -> bool:
-        drift = np.abs(self.seconds - np.arange(len(self)) / self.fps).max()
-        return bool(drift > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps))
 
 
 def nearest_in(ascending: NDArray[Any], values: NDArray[Any]) -> Indices:

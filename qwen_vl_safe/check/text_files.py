@@ -15,13 +15,6 @@ from typing import IO, Any, NamedTuple
 
 _GZIP = b"\x1f\x8b"
 _BOM = "\ufeff"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _IGNORED_AROUND_LINE = f" \t\r\n{_BOM}\x1a"  # the last two: joined files, and DOS's end mark
@@ -42,9 +35,8 @@ class TextFile:
             self._gzipped = file.read(2) == _GZIP
         with self._bytes() as file:
             head = file.read(4)
-        marked = [encoding for mark, encoding in _MARKS if head.startswith(mark)]
-        self._has_bom = bool(marked)
-        self._encoding = marked[0] if marked else json.detect_encoding(head)
+        self._encoding = json.detect_encoding(head)
+        self._has_big_endian_bom = head.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
         self._by_line = self._is_json_lines()
 
     def _bytes(self) -> IO[bytes]:
@@ -53,9 +45,8 @@ class TextFile:
 
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:
-        errors = "surrogateescape" if self._encoding == "utf-8" else "replace"
+        errors = "surrogateescape" if self._encoding.startswith("utf-8") else "replace"
         with io.TextIOWrapper(self._bytes(), self._encoding, errors, newline="") as text:
-            text.read(self._has_bom)
             yield text
 
     def _lines(self) -> Iterator[Row]:
@@ -111,13 +102,16 @@ class TextFile:
         if compress:
             with gzip.GzipFile("", "wb", fileobj=out) as packed:
                 return self.write(packed, keep, False)  # type: ignore[arg-type]
-        out.write((_BOM * self._has_bom + "[" * (not self._by_line)).encode(self._encoding))
+        # Python's codecs write a BOM by themselves, but only in this machine's byte order.
+        order, mark = ("-be", _BOM) if self._has_big_endian_bom else ("", "")
+        encode = codecs.getincrementalencoder(self._encoding + order)().encode
+        out.write(encode(mark if self._by_line else mark + "["))
         kept = (row for number, row in enumerate(self.rows()) if keep(number))
         for position, row in enumerate(kept):
             lead = "" if self._by_line else ",\n" if position else "\n"
-            out.write((lead + row.text).encode(self._encoding))
+            out.write(encode(lead + row.text))
         if not self._by_line:
-            out.write("\n]\n".encode(self._encoding))
+            out.write(encode("\n]\n"))
         return None
 
 

@@ -16,11 +16,3 @@ def folder(tmp_path, videos, images):
     }.items():
         shutil.copy(source, media / name)
     return tmp_path
-
-
-@pytest.fixture(autouse=True)
-def _keep_workers_between_scans(monkeypatch):
-    """Each would otherwise pay for importing torch again."""
-    from qwen_vl_safe.check.batches import WORKERS
-
-    monkeypatch.setattr(WORKERS, "clear", lambda: None)

@@ -107,6 +107,7 @@ SAVINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "backslashes": lambda text: text.replace("media/", "media\\\\").encode(),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 
 import qwen_vl_safe as safe
@@ -104,8 +105,6 @@ def test_killed_half_way_and_resumed(folder, server, jpeg):
     ("number", "kind"), [(signal.SIGSTOP, "MediaTimeoutError"), (signal.SIGSEGV, "DecodeError")]
 )
 def test_a_hang_or_a_segfault_is_one_finding(folder, server, number, kind):
-    import psutil
-
     def strike(handler):
         for pid in processes.child_pids():
             if (
@@ -130,3 +129,13 @@ def test_command_line(folder):
     assert "record 1 (line 2)" in rooted.stdout and "--root" not in rooted.stdout
     assert command("check", path, "--shard", "2/2").returncode == 2
     assert command("check", folder / "absent.json").returncode == 2
+
+
+@pytest.mark.parametrize("ending", ["exhausted", "abandoned"])
+def test_no_worker_outlives_its_scan(dataset, ending):
+    before = set(processes.child_pids())
+    findings = safe.check_dataset(dataset, workers=1)
+    next(findings)
+    (worker,) = set(processes.child_pids()) - before
+    list(findings) if ending == "exhausted" else findings.close()
+    assert not psutil.pid_exists(worker)

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._images import decode
 from qwen_vl_safe._request.geometry import Size
 from tests.support.barcode import draw
 from tests.support.calls import image
@@ -153,3 +154,28 @@ def test_fast_mode_decodes_sharp_pictures_in_full(cell, shrink):
         np.asarray(image(data, {"resize": m}, max_pixels=most)[0], float) for m in ("exact", "fast")
     )
     assert np.abs(exact - fast).mean() < 0.5
+
+
+@pytest.fixture
+def sideways(jpeg):
+    (exif := Image.Exif())[0x0112] = 6
+    return jpeg(exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "options", "turned"),
+    [("", {}, True), ("all", {}, False), ("all", {"exif_orientation": True}, True)],
+)
+def test_an_image_that_a_host_has_opened(sideways, monkeypatch, hosts, options, turned):
+    monkeypatch.setenv("QWEN_VL_SAFE_HOSTS", hosts)
+    loaded, _ = image(Image.open(io.BytesIO(sideways)), options)
+    assert loaded.size == ((112, 168) if turned else (168, 112))
+    assert image(sideways, options)[0].size == (112, 168)
+
+
+def test_turning_by_default_is_warned_of_once(sideways, caplog):
+    decode._warn_once_of_turning.cache_clear()
+    image(sideways, {"exif_orientation": True})
+    assert not caplog.records
+    image(sideways), image(sideways)
+    assert ["exif_orientation=False" in each.message for each in caplog.records] == [True]

@@ -170,3 +170,28 @@ def test_no_child_outlives_a_killed_parent(videos):
             return
         threading.Event().wait(0.1)
     pytest.fail("the child is still running")
+
+
+def test_a_child_near_the_end_of_its_idle_life_is_not_reused(videos, monkeypatch):
+    isolated._POOL.clear()
+    video(videos("plain.mp4"), {"isolate": True})
+    before = processes.child_pids()
+    video(videos("plain.mp4"), {"isolate": True})
+    assert processes.child_pids() == before
+    stale = isolated._POOL._idle["pyav"][0]
+    stale._last_used -= processes._REUSE_WITHIN_S
+    assert not video(videos("plain.mp4"), {"isolate": True}).repairs
+    assert not psutil.pid_exists(stale._process.pid)
+
+
+def test_an_idle_child_ends_by_itself(tmp_path, monkeypatch):
+    (tmp_path / "impatient.py").write_text(
+        "from qwen_vl_safe._runtime import processes\n"
+        "processes._IDLE_LIFE_S = 0.2\n"
+        "def serve(parent):\n"
+        "    list(parent.requests())\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    child = processes.Child("impatient")
+    assert child._process.wait(60) == -signal.SIGALRM and not child.is_fresh()
+    child.kill()

@@ -110,7 +110,10 @@ def test_oversize(server, answer):
         image(server.url("/a", answer), {"max_download_bytes": 1000})
 
 
-def test_https_checks_the_certificate(tmp_path, jpeg, monkeypatch):
+@pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])
+def test_https_checks_the_certificate(tmp_path, jpeg, monkeypatch, variable):
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
     make += " -addext subjectAltName=IP:127.0.0.1"
@@ -124,7 +127,7 @@ def test_https_checks_the_certificate(tmp_path, jpeg, monkeypatch):
         url = server.url("/a", reply(body=jpeg())).replace("http", "https")
         with pytest.raises(safe.DownloadError, match="CERTIFICATE_VERIFY_FAILED"):
             image(url)
-        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+        monkeypatch.setenv(variable, str(certificate))
         assert image(url)[0].size == (168, 112)
 
 

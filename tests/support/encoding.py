@@ -3,6 +3,7 @@
 import io
 import struct
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -99,8 +100,6 @@ def encode(
         if tag:
             s.codec_context.colorspace = {"bt709": 1, "bt601": 6}[matrix]
             s.codec_context.color_range = 2 if full else 1
-        if rotate:
-            s.set_display_rotation(rotate)
         sound = out.add_stream("aac", rate=16000, layout="mono") if audio else None
         for i, code in enumerate(codes):
             rgb = np.rot90(draw(code, *size), -rotate // 90)
@@ -110,6 +109,25 @@ def encode(
         out.mux(s.encode())
         if audio:
             add_audio(out, sound, audio)
+    if rotate:
+        set_display_matrix(path, rotate)
+
+
+def set_display_matrix(path, degrees, mirror=False):
+    """Turn counter-clockwise, then mirror. Not every PyAV can write this, so it is patched in."""
+    path = Path(path)
+    if path.suffix != ".mp4":  # Matroska takes the matrix over from an MP4
+        remux(path, turned := path.with_name("_turned.mp4"))
+        set_display_matrix(turned, degrees, mirror)
+        remux(turned, path)
+        turned.unlink()
+        return
+    cosine, sine = (round(f(np.radians(degrees))) << 16 for f in (np.cos, np.sin))
+    flip = -1 if mirror else 1
+    data = bytearray(path.read_bytes())
+    matrix = (flip * cosine, -sine, 0, flip * sine, cosine)
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, *matrix)
+    path.write_bytes(data)
 
 
 def remux(src, dst, *, shift=0.0, first_packet=0, fmt=None, mux=None, cover=False):
@@ -127,7 +145,8 @@ def remux(src, dst, *, shift=0.0, first_packet=0, fmt=None, mux=None, cover=Fals
             )
         for p in [p for p in inp.demux(v) if p.size][first_packet:]:
             delta = round(shift / v.time_base)
-            p.pts, p.dts, p.stream = p.pts + delta, p.dts + delta, s
+            p.pts, p.stream = p.pts + delta, s
+            p.dts = None if p.dts is None else p.dts + delta
             out.mux(p)
 
 

@@ -73,8 +73,10 @@ def run_case(folder, names, seed):
         loaded = safe.load_vision([{"content": [part]}], image_patch_size=14, options=options)
     except safe.VisionError as error:
         if "it crashed" in str(error):
-            print(f"case {seed}: {error}")
+            raise
         return type(error).__name__
+    # A fallback can cover for a crash, but the same crash outside a child would end a run.
+    assert not [repair for repair in loaded.repairs if "it crashed" in repair.detail]
     for frames, metadata in zip(loaded.videos, loaded.video_metadata, strict=True):
         indices = metadata["frames_indices"]
         assert (

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 def reply(status=200, body=b"", length=True, **headers):
     def answer(handler):
         handler.send_response(status)
+        handler.close_connection = length is not True
         if length is not False:
             handler.send_header("Content-Length", str(len(body) if length is True else length))
         for name, value in headers.items():
@@ -43,10 +44,15 @@ def reset(handler):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.clients.add(self.client_address)
         seen, script = self.server.requests[path], self.server.scripts[path]
         seen.append(self.headers)
+        self.close_connection = True  # unless the answer is one with an exact length
         with suppress(OSError):  # the client is meant to hang up on some answers
             script[min(len(seen), len(script)) - 1](self)
 
@@ -55,11 +61,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    """It knows nothing of range requests."""
+    request_queue_size = 64
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.scripts, self.requests = {}, defaultdict(list)
+        self.clients = set()  # one for each connection
         self.stopping = threading.Event()
 
     def url(self, path, *script):

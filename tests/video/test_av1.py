@@ -14,6 +14,7 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._bench import synthetic
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._video.backends.pyav.av1 import Pruner
+from qwen_vl_safe._video.backends.pyav.versions import ONE_THREAD
 
 FRAMES = 70
 
@@ -40,7 +41,7 @@ def assert_like_a_full_decode(path):
     converter = av.video.reformatter.VideoReformatter()
     with av.open(str(path)) as container:
         every = [
-            converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            converter.reformat(frame, format="rgb24", **ONE_THREAD).to_ndarray()
             for frame in container.decode(video=0)
         ]
     right = torch.from_numpy(np.stack(every)).permute(0, 3, 1, 2)

@@ -1,14 +1,19 @@
 """One contract for every real library, and the chain that joins them."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._video.backends.protocol import CannotReadError
+from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._sources.blob import MemoryBlob
+from qwen_vl_safe._video.backends.foreign import ForeignReader
+from qwen_vl_safe._video.backends.isolated import IsolatedReader
+from qwen_vl_safe._video.backends.protocol import CannotReadError, ReadSettings
 from qwen_vl_safe._video.backends.pyav import reader as pyav_reader
-from tests.support.barcode import codes_of
+from tests.support.barcode import codes_of, draw
 from tests.support.calls import video
 from tests.support.libraries import backend_works
 
@@ -95,15 +100,10 @@ def test_a_failure_part_way_starts_again_on_the_next_backend(videos, monkeypatch
 
 @pytest.mark.parametrize("name", ["torchcodec", "decord"])
 def test_backends_manage_without_pyav(videos, name):
-    from qwen_vl_safe._runtime.deadline import Deadline
-    from qwen_vl_safe._sources.blob import Blob
-    from qwen_vl_safe._video.backends.isolated import IsolatedReader
-    from qwen_vl_safe._video.backends.protocol import ReadSettings
-
     if not backend_works(name):
         pytest.skip(f"{name} does not work here")
     settings, frames = ReadSettings(safe.Options(), 1, Deadline(120), pyav_crashed=True), {}
-    with Blob.of(videos.bytes("b_pyramid.mp4")) as blob:
+    with MemoryBlob(videos.bytes("b_pyramid.mp4")) as blob:
         reader = IsolatedReader(name, blob, settings)
         reader.read([1, 2, 77], frames.__setitem__)
         reader.close()
@@ -142,3 +142,40 @@ def test_the_file_on_which_decord_hangs(public_media):
         )
     except safe.MediaTimeoutError as error:
         assert "decord" in str(error)
+
+
+@needs_fallback
+def test_a_backend_that_breaks_in_an_unforeseen_way_falls_back(videos, monkeypatch):
+    monkeypatch.delattr(pyav_reader, "lay_out")
+    loaded = video(videos.bytes("plain.mp4"))
+    assert codes_of(loaded.frames) == loaded.indices
+    assert "pyav: NameError" in loaded.repairs[0].detail
+
+
+def test_a_bug_in_the_callers_own_code_is_not_blamed_on_the_backend(videos, monkeypatch):
+    monkeypatch.setattr(safe.vision_process, "smart_resize", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        video(videos("plain.mp4"))
+
+
+@pytest.mark.parametrize("wrong", ["nothing", "the frame", "the colours"])
+def test_another_library_is_held_to_pyavs_first_frame(videos, wrong):
+    class Library:
+        rotates = False
+
+        def frames(self):
+            return (partial(self.seek, index, 0) for index in range(150))
+
+        def seek(self, index, seconds):
+            pixels = draw(index + (wrong == "the frame"))
+            return pixels[..., ::-1] if wrong == "the colours" else pixels
+
+    settings, frames = ReadSettings(safe.Options(), 1, Deadline(120)), {}
+    reader = ForeignReader(MemoryBlob(videos.bytes("plain.mp4")), settings, lambda _: Library())
+    if wrong == "nothing":
+        reader.read([77], frames.__setitem__)
+        assert list(frames) == [77]
+    else:
+        with pytest.raises(CannotReadError, match="its first frame has other content"):
+            reader.read([77], frames.__setitem__)
+        assert not frames

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from qwen_vl_safe import Options, vision_process
 from qwen_vl_safe._request.requests import parse
-from qwen_vl_safe._video.backends.pyav.layout import Run, lay_out
+from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, lay_out
 from qwen_vl_safe._video.backends.pyav.table import PacketTable
 from qwen_vl_safe._video.sampling import sample_evenly
 
-OPEN_GROUPS = [0, 3, 1, 2, 6, 4, 5, 9, 7, 8]  # I P B B | I B B P B B, as stored
+OPEN_GOPS = [0, 3, 1, 2, 6, 4, 5, 9, 7, 8]  # I P B B | I B B P B B, as stored
 
 
 def layout(pts, keys, broken=(), holes=(), **more):
@@ -28,20 +28,20 @@ def layout(pts, keys, broken=(), holes=(), **more):
 def test_each_run_stops_at_its_last_wanted_packet():
     plain = layout(range(100), range(0, 100, 10))
     assert plain.runs([3, 7, 50, 99]) == [
-        Run(0, 7, {3: 3, 7: 7}),
-        Run(50, 50, {50: 50}),
-        Run(90, 99, {99: 99}),
+        DecodeRun(0, 7, {3: 3, 7: 7}),
+        DecodeRun(50, 50, {50: 50}),
+        DecodeRun(90, 99, {99: 99}),
     ]
 
 
 def test_leading_frames_start_at_the_previous_keyframe():
-    groups = layout(OPEN_GROUPS, [0, 4])
-    assert groups.runs([7]) == [Run(4, 8, {8: 7})]
-    assert groups.runs([4, 7]) == [Run(0, 8, {5: 4, 8: 7})]
+    groups = layout(OPEN_GOPS, [0, 4])
+    assert groups.runs([7]) == [DecodeRun(4, 8, {8: 7})]
+    assert groups.runs([4, 7]) == [DecodeRun(0, 8, {5: 4, 8: 7})]
 
 
 def test_damage_spoils_what_depends_on_it():
-    assert np.flatnonzero(layout(OPEN_GROUPS, [0, 4], broken=[1]).timeline.lost).tolist() == [
+    assert np.flatnonzero(layout(OPEN_GOPS, [0, 4], broken=[1]).timeline.lost).tolist() == [
         1,
         2,
         3,

@@ -1,5 +1,7 @@
 """The frame returned is the frame that frames_indices names, in any container."""
 
+from functools import partial
+
 import av
 import numpy as np
 import pytest
@@ -8,9 +10,12 @@ import torch
 import qwen_vl_safe as safe
 from qwen_vl_safe._bench import synthetic
 from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import UPRIGHT
+from qwen_vl_safe._video.backends.pyav.converter import Converter
+from qwen_vl_safe._video.backends.pyav.versions import chroma_location
 from tests.support.barcode import codes_of, draw
 from tests.support.calls import chat, video
-from tests.support.encoding import encode
+from tests.support.encoding import encode, set_display_matrix
 
 SAMPLINGS = [{}, {"nframes": 38}, {"video_start": 0.02, "video_end": 3.7, "fps": 3}]
 
@@ -66,13 +71,13 @@ def test_empty_range(videos, name, keys):
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_mirrored_display_matrix(tmp_path, degrees):
-    """PyAV's writer turns first and then mirrors, so the stored frame is the reverse of that."""
+    """The matrix turns first and then mirrors, so the stored frame is the reverse of that."""
     stored = np.ascontiguousarray(np.rot90(draw(5)[:, ::-1], -degrees // 90))
     with av.open(str(path := tmp_path / "mirrored.mp4"), "w") as out:
         stream = out.add_stream("libx264", rate=25)
         stream.height, stream.width = stored.shape[:2]
-        stream.set_display_rotation(degrees, hflip=True)
         out.mux(stream.encode(av.VideoFrame.from_ndarray(stored, format="rgb24")) + stream.encode())
+    set_display_matrix(path, degrees, mirror=True)
     assert codes_of(video(path).frames) == [5, 5]
 
 
@@ -119,14 +124,14 @@ def test_public_files_agree_with_a_front_to_back_decode(public_media):
     turned = {"decord_video_90.mov", "decord_video_180.mov", "ax_sample_rotate_and_reflect.mp4"}
     for path in [*sorted((public_media / "videos").iterdir()), public_media / "decord_hangs.mp4"]:
         frames, metadata, _ = safe.vision_process._read_video_decord({"video": path, "nframes": 8})
-        converter, total = av.video.reformatter.VideoReformatter(), 0
+        total = 0
         with av.open(str(path)) as container:
-            for total, frame in enumerate(container.decode(container.streams.best("video")), 1):
+            stream = container.streams.best("video")
+            converter = Converter(partial(chroma_location, stream))
+            converter.orientation = UPRIGHT  # the turn is worked out apart, below
+            for total, frame in enumerate(container.decode(stream), 1):
                 if total - 1 in metadata["frames_indices"]:
-                    rgb = converter.reformat(
-                        frame, format="rgb24", interpolation="BICUBIC", threads=1
-                    )
-                    expected = np.rot90(rgb.to_ndarray(), frame.rotation // 90)
+                    expected = np.rot90(converter.pixels(frame), frame.rotation // 90)
                     ours = (
                         frames[metadata["frames_indices"].index(total - 1)].permute(1, 2, 0).numpy()
                     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.processes import Parent
-from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._sources.blob import FileBlob
 from qwen_vl_safe._video.backends import registry
 from qwen_vl_safe._video.backends.protocol import CannotReadError, Reader
 from qwen_vl_safe.errors import VisionError
@@ -31,8 +31,7 @@ def serve(parent: Parent) -> None:
                 if command == "open":
                     name, settings = arguments
                     assert descriptor is not None
-                    blob = stack.enter_context(Blob(os.fdopen(descriptor, "rb", buffering=0)))
-                    blob.descriptor()  # the parent shares its position
+                    blob = stack.enter_context(FileBlob(os.fdopen(descriptor, "rb", buffering=0)))
                     reader = stack.enter_context(closing(registry.open_here(name, blob, settings)))
                 else:
                     settings.deadline.extend_to(arguments[0])

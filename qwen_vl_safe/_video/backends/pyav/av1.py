@@ -1,7 +1,11 @@
 """Takes out of AV1 packets the frames that nothing refers to: half of what SVT-AV1 writes.
 
 The decoder cannot be told packet by packet to skip them, so it is never given them. Field names
-and their order are those of the AV1 specification, sections 5.3, 5.5 and 5.9.
+and their order are those of the AV1 specification, sections 5.3, 5.5 and 5.9. A packet is a row of
+OBUs (open bitstream units), and may hold several frames, of which one is shown:
+
+    | delimiter | hidden frame | hidden frame | shown frame |
+                  kept           kept           dropped, unless it is wanted or referred to
 """
 
 from __future__ import annotations
@@ -24,12 +28,16 @@ class _UnusualError(Exception):
 
 
 class _Sequence(NamedTuple):
+    """The fields of a sequence header that decide how long a frame header is."""
+
     order_hint_bits: int
     screen_content_tools: int
     integer_mv: int
 
 
 class _Bits:
+    """Reads a header bit by bit."""
+
     def __init__(self, payload: memoryview) -> None:
         head = payload[:_LONGEST_HEADER]
         self._value, self._left = int.from_bytes(head, "big"), 8 * len(head)
@@ -41,7 +49,7 @@ class _Bits:
 
 
 class Pruner:
-    """Sees every packet of a run, in order."""
+    """Sees every packet of a run in order, since a keyframe's says how to read the others."""
 
     def __init__(self) -> None:
         self._sequence: _Sequence | None = None
@@ -49,28 +57,28 @@ class Pruner:
     def to_decode(self, packet: av.Packet[Any], optional: bool) -> av.Packet[Any] | None:
         """The packet or, if its own picture is optional, what later frames need of it."""
         try:
-            needed = list(self._needed_units(memoryview(packet)))
+            needed = list(self._needed_obus(memoryview(packet)))
         except _UnusualError:
             self._sequence = None  # nothing more is skipped until the next keyframe brings one
             return packet
         if not optional or sum(map(len, needed)) == packet.size:
             return packet
-        if all(unit[0] >> 3 == _DELIMITER for unit in needed):
+        if all(obu[0] >> 3 == _DELIMITER for obu in needed):
             return None
         data = b"".join(needed)
         rest: av.Packet[Any] = av.Packet(len(data))  # so that FFmpeg adds the padding it needs
         rest.update(data)
         return rest
 
-    def _needed_units(self, packet: memoryview) -> Iterator[memoryview]:
+    def _needed_obus(self, packet: memoryview) -> Iterator[memoryview]:
         dropping = False
-        for kind, unit, payload in _units(packet):
+        for kind, obu, payload in _obus(packet):
             if kind == _SEQUENCE_HEADER:
                 self._sequence = _sequence(_Bits(payload))
             elif kind in (_FRAME_HEADER, _FRAME) and self._sequence is not None:
                 dropping = _is_never_stored(_Bits(payload), self._sequence)
             if not (dropping and kind in (_FRAME_HEADER, _FRAME, *_REST_OF_FRAME)):
-                yield unit
+                yield obu
 
 
 def _require(condition: object) -> None:
@@ -78,8 +86,8 @@ def _require(condition: object) -> None:
         raise _UnusualError
 
 
-def _units(packet: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each unit's kind, its bytes, and its payload."""
+def _obus(packet: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each OBU's type, its bytes, and its payload."""
     while len(packet):
         header, start = packet[0], 1
         _require(header & 0x86 == 0x02)  # no forbidden bit, no layer, and a size

@@ -1,25 +1,40 @@
-"""Turns decoded frames into upright RGB."""
+"""Turns decoded frames into upright RGB, with the same bits on every PyAV from 15 on."""
 
 from __future__ import annotations
 
 import struct
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import av
+import av.filter
 from av.video.reformatter import VideoReformatter
 
 from qwen_vl_safe._request import orientation
 from qwen_vl_safe._request.orientation import Orientation, Pixels
+from qwen_vl_safe._video.backends.pyav.versions import MAJOR, ONE_THREAD
 
 _DISPLAY_MATRIX = "DISPLAYMATRIX"
+# FFmpeg's numbers for colour matrices.
+_BT709, _UNSPECIFIED, _BT601, _BT2020, _BT2020_CONSTANT_LUMINANCE = 1, 2, 5, 9, 10
+_KNOWN_TO_SWSCALE = (0, _BT709, _UNSPECIFIED, 4, _BT601, 6, 7, _BT2020)
+# At an even height, swscale repeats their chroma samples, so it does not matter where those lie.
+_CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
 
 class Converter:
-    """Turns decoded frames into upright RGB."""
+    """Serves one video, from any number of threads.
 
-    def __init__(self) -> None:
+    ``chroma_location`` is asked only on PyAV before 17, and only for formats that need it.
+    """
+
+    def __init__(
+        self, chroma_location: Callable[[], str] = lambda: "left", pyavs_own_colours: bool = False
+    ) -> None:
         self.orientation: Orientation | None = None
-        # PyAV's shared converter keeps threads alive, which hang a forked child.
+        self._chroma_location, self._pyavs_own_colours = chroma_location, pyavs_own_colours
+        # PyAV's shared reformatter keeps threads alive, which hang a forked child.
         self._local = threading.local()
 
     def observe(self, frame: av.VideoFrame) -> Orientation:
@@ -28,12 +43,53 @@ class Converter:
         return self.orientation
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
+        rgb: Any = self._to_rgb(frame).to_ndarray()
+        return self.observe(frame).apply(rgb)
+
+    def _to_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
         if not hasattr(self._local, "reformatter"):
             self._local.reformatter = VideoReformatter()
-        rgb = self._local.reformatter.reformat(
-            frame, format="rgb24", interpolation="BICUBIC", threads=1
+        reformatter: VideoReformatter = self._local.reformatter
+        if self._pyavs_own_colours:
+            return reformatter.reformat(frame, format="rgb24", **ONE_THREAD)
+        if frame.colorspace not in _KNOWN_TO_SWSCALE:  # as FFmpeg 5, which upstream's readers use
+            constant_luminance = frame.colorspace == _BT2020_CONSTANT_LUMINANCE
+            frame.colorspace = _BT2020 if constant_luminance else _UNSPECIFIED
+        if MAJOR >= 17:
+            if frame.interlaced_frame:  # PyAV would convert each field apart, unlike upstream
+                return _through_filter(frame, "unknown")
+            return reformatter.reformat(frame, format="rgb24", interpolation="BICUBIC", threads=1)
+        if frame.format.name not in _CHROMA_IS_REPEATED or frame.height % 2:
+            location = "unknown" if frame.interlaced_frame else self._chroma_location()
+            return _through_filter(frame, location)
+        return reformatter.reformat(
+            frame,
+            format="rgb24",
+            interpolation="BICUBIC",
+            src_color_range=frame.color_range,
+            # It heeds the frame's matrix only if the output's differs, though RGB has none.
+            dst_colorspace=_BT709 if frame.colorspace == _BT601 else _BT601,
         )
-        return self.observe(frame).apply(rgb.to_ndarray())
+
+
+def _through_filter(frame: av.VideoFrame, chroma_location: str) -> av.VideoFrame:
+    """The graph ends with the call, since it has threads of its own."""
+    graph = av.filter.Graph()
+    source = graph.add(
+        "buffer",
+        video_size=f"{frame.width}x{frame.height}",
+        pix_fmt=frame.format.name,
+        time_base="1/1",
+        colorspace=str(int(frame.colorspace)),
+        range=str(int(frame.color_range)),
+    )
+    scale = graph.add("scale", flags="bicubic", threads="1", in_chroma_loc=chroma_location)
+    graph.link_nodes(source, scale, graph.add("format", "rgb24"), graph.add("buffersink"))
+    graph.configure()
+    graph.push(frame)
+    rgb = graph.pull()
+    assert isinstance(rgb, av.VideoFrame)
+    return rgb
 
 
 def _orientation_of(frame: av.VideoFrame) -> Orientation:

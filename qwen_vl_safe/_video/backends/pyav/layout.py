@@ -9,180 +9,226 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qwen_vl_safe._video.backends.pyav.table import REORDER_REACH, UNKNOWN, PacketTable
+from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, UNKNOWN, PacketTable
 from qwen_vl_safe._video.timeline import Indices, Mask, Timeline
 
-_GAP_STEPS = 1.5
+MISSING = -1  # in place of the packet of a frame that the file has lost
+
+_GAP_STEPS = 1.5  # a step in time this many times the usual one is a gap
 _MOST_LOST_PER_FRAME = 20  # a longer gap is a jump of the clock, not a hole
-_IRREGULAR_SHARE = 0.1
+_IRREGULAR_SHARE = 0.1  # with gaps after more of the frames than this, the rate is variable
 
 
-class Run(NamedTuple):
-    """One stretch of decoding, from a keyframe to the last packet that matters."""
+class DecodeRun(NamedTuple):
+    """Packets that are decoded without a seek: from a keyframe to the last one that matters."""
 
     start: int
     stop: int  # inclusive
-    wanted: dict[int, int]  # packet to frame
+    wanted: dict[int, int]  # packet number to frame index
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Which packet holds which frame, and where decoding must start to reach it.
+
+    Packets are numbered in decode order, and frames are indexed in display order.
+    """
+
     table: PacketTable
     timeline: Timeline
-    ticks: Indices  # each packet's time, on a clock that never restarts
-    packet_of: Indices  # for each frame; -1 where the packet is missing
-    keys: Indices  # packets where decoding may start
+    pts: Indices  # of each packet, on a clock that never restarts
+    packet_of: Indices  # for each frame; MISSING where there is none
+    keyframes: Indices  # the packets at which decoding may start
     seekable: bool  # timestamps can be trusted to say which packet is which frame
-    reorders: bool
+    reorders: bool  # display order differs from decode order
 
-    def entry(self, packets: Indices) -> Indices:
+    def start_of(self, packets: Indices) -> Indices:
         """The keyframe from which each packet decodes.
 
-        In an open group, frames stored after a keyframe but shown before it need the previous one:
+        In an open GOP, the leading frames (stored after a keyframe, but shown before it) need the
+        keyframe before that:
 
             stored  I0 P3 B1 B2 | I6 B4 B5 P9      B4 and B5 refer to P3, so they start at I0
         """
-        slot = (np.searchsorted(self.keys, packets, "right") - 1).clip(0)
-        leading = self.ticks[packets] < self.ticks[self.keys[slot]]
-        entries: Indices = self.keys[(slot - leading).clip(0)]
-        return entries
+        gop = (np.searchsorted(self.keyframes, packets, "right") - 1).clip(0)
+        leading = self.pts[packets] < self.pts[self.keyframes[gop]]
+        starts: Indices = self.keyframes[(gop - leading).clip(0)]
+        return starts
 
-    def runs(self, frames: Sequence[int]) -> list[Run]:
+    def runs(self, frames: Sequence[int]) -> list[DecodeRun]:
+        """The least decoding that gives these frames. Frames that share a start share a run.
+
+        packets  K . . . . . . . K . . . . . . . K . . . . . . .
+        wanted       x     x                         x
+        runs     [---------]                     [---]
+        """
         packets = self.packet_of[list(frames)]
         # A decoder that may reorder, in a file that shows no reordering: read on, to be sure.
-        lookahead = 2 if self.table.has_delay and not self.reorders else 0
-        runs: list[Run] = []
-        needs = zip(self.entry(packets).tolist(), packets.tolist(), frames, strict=True)
+        lookahead = 2 if self.table.may_reorder and not self.reorders else 0
+        runs: list[DecodeRun] = []
+        needs = zip(self.start_of(packets).tolist(), packets.tolist(), frames, strict=True)
         for start, packet, frame in sorted(needs):
             stop = min(packet + lookahead, len(self.table) - 1)
             if runs and start <= max(runs[-1].start, runs[-1].stop - lookahead):
                 runs[-1].wanted[packet] = frame
                 runs[-1] = runs[-1]._replace(stop=max(stop, runs[-1].stop))
             else:
-                runs.append(Run(start, stop, {packet: frame}))
+                runs.append(DecodeRun(start, stop, {packet: frame}))
         return runs
 
     def decodes_from(self, start: int, packet: int) -> bool:
-        """False for the frames that lead a keyframe, which lack their references."""
-        return bool(start == 0 or (packet >= start and self.ticks[packet] >= self.ticks[start]))
+        """False for the leading frames of the keyframe at ``start``, which lack references."""
+        return bool(start == 0 or (packet >= start and self.pts[packet] >= self.pts[start]))
 
-    def next_key(self, packet: int) -> int:
-        slot = np.searchsorted(self.keys, packet, "right")
-        return int(self.keys[slot]) if slot < len(self.keys) else len(self.table)
+    def next_keyframe(self, packet: int) -> int:
+        gop = np.searchsorted(self.keyframes, packet, "right")
+        return int(self.keyframes[gop]) if gop < len(self.keyframes) else len(self.table)
 
-    def spoiled(self, spans: Iterable[tuple[int, int]], alone: Iterable[int] = ()) -> Layout:
-        """Lose each span from a bad packet up to a keyframe, and what leans on it from beyond."""
+    def with_damage(self, spans: Iterable[tuple[int, int]]) -> Layout:
+        """Lose each span from a bad packet up to a keyframe, and that keyframe's leading frames.
+
+        stored  I0 P3 B1 B2 | I6 B4 B5 P9
+        bad        x
+        lost       x  x  x       x  x
+        """
         bad = np.zeros(len(self.table), bool)
-        bad[list(alone)] = True
-        for first, key in spans:
-            bad[first:key] = True
-            if key < len(bad):
-                after = slice(key, key + REORDER_REACH)
-                bad[after] |= self.ticks[after] < self.ticks[key]
+        for first, keyframe in spans:
+            bad[first:keyframe] = True
+            if keyframe < len(bad):
+                after = slice(keyframe, keyframe + MAX_REORDER)
+                bad[after] |= self.pts[after] < self.pts[keyframe]
         lost = self.timeline.lost | bad[self.packet_of]
         return replace(self, timeline=replace(self.timeline, lost=lost))
 
-    def with_keys(self, keys: Indices) -> Layout:
-        layout = replace(self, keys=keys)
+    def with_keyframes(self, keyframes: Indices) -> Layout:
+        layout = replace(self, keyframes=keyframes)
         packets = self.packet_of.clip(0)
-        return replace(
-            layout, timeline=replace(self.timeline, depth=packets - layout.entry(packets))
-        )
+        depth = packets - layout.start_of(packets)
+        return replace(layout, timeline=replace(self.timeline, depth=depth))
 
 
 def lay_out(table: PacketTable) -> Layout:
-    table, ticks, stamped = _clock(table)
-    shown = np.flatnonzero(~table.hidden)
-    order = shown[np.argsort(ticks[shown], kind="stable")]
-    steps = np.diff(ticks[order])
-    moved = np.abs(np.searchsorted(shown, order) - np.arange(len(order))).max()
-    seekable = stamped and table.countable and moved <= REORDER_REACH and steps.all()
-    step = float(np.median(steps[steps > 0])) if steps.any() else _nominal_step(table)
+    """Sort the packets by pts, and leave an index free for each frame that a hole has taken.
 
-    missing, broken = _missing_frames(table, order, steps, step, reorders=moved > 0)
-    slots = np.arange(len(order)) + np.concatenate([[0], np.cumsum(missing)])
-    packet_of = np.full(slots[-1] + 1, -1)
-    packet_of[slots] = order
-    origin = int(ticks[order[0]])
-    offsets = np.interp(np.arange(len(packet_of)), slots, ticks[order] - origin)
-    end = int(ticks[order[-1]]) + (int(table.duration[order[-1]]) or step)
-    duration = table.seconds(end) - table.seconds(origin)
-    if not duration > 0:  # timestamps so large that a float cannot tell them apart
-        duration = len(packet_of) / table.nominal_fps
-    timeline = Timeline(
-        offsets * table.tick[0] / table.tick[1],
-        duration,
-        lost=packet_of < 0,
+    packet      0  1  2  3  (hole)  4  5
+    pts         0  3  1  2          6  7
+
+    frame       0  1  2  3  4  5  6  7
+    packet_of   0  2  3  1  -  -  4  5       frames 4 and 5 are lost; 6 is still frame 6
+    """
+    table, pts, pts_is_the_files = _steady_clock(table)
+    shown = np.flatnonzero(~table.hidden)
+    display_order = shown[np.argsort(pts[shown], kind="stable")]
+    steps = np.diff(pts[display_order])
+    usual_step = float(np.median(steps[steps > 0])) if steps.any() else _nominal_step(table)
+    furthest_move = int(np.abs(np.searchsorted(shown, display_order) - np.arange(len(shown))).max())
+    reorders = furthest_move > 0
+    distinct = bool(steps.all())
+    seekable = (
+        pts_is_the_files and table.one_frame_each and distinct and furthest_move <= MAX_REORDER
+    )
+
+    missing, damaged = _missing_frames(table, display_order, steps, usual_step, reorders)
+    frame_indices = np.arange(len(shown)) + np.concatenate([[0], np.cumsum(missing)])
+    packet_of = np.full(frame_indices[-1] + 1, MISSING)
+    packet_of[frame_indices] = display_order
+    timeline = _timeline(table, pts, packet_of, usual_step)
+
+    # A hidden keyframe gives no frame, so landing on it could not be confirmed.
+    keyframes = np.union1d([0], np.flatnonzero(table.keyframe & ~table.hidden))
+    layout = Layout(table, timeline, pts, packet_of, keyframes, seekable, reorders)
+    spans = [(bad, layout.next_keyframe(bad)) for bad in np.flatnonzero(damaged).tolist()]
+    return layout.with_damage(spans).with_keyframes(keyframes if seekable else keyframes[:1])
+
+
+def _timeline(table: PacketTable, pts: Indices, packet_of: Indices, usual_step: float) -> Timeline:
+    present = np.flatnonzero(packet_of != MISSING)
+    first, last = packet_of[0], packet_of[-1]
+    start = int(pts[first])
+    end = int(pts[last]) + (int(table.duration[last]) or usual_step)
+    since_start = np.interp(np.arange(len(packet_of)), present, pts[packet_of[present]] - start)
+    duration_s = table.seconds(end) - table.seconds(start)
+    if not duration_s > 0:  # timestamps so large that a float cannot tell them apart
+        duration_s = len(packet_of) / table.nominal_fps
+    return Timeline(
+        since_start * table.time_base[0] / table.time_base[1],
+        duration_s,
+        lost=packet_of == MISSING,
         depth=packet_of,
-        missing_tail=_missing_tail(table, len(packet_of), duration, table.seconds(end)),
+        missing_tail=_missing_tail(table, len(packet_of), duration_s, table.seconds(end)),
         truncated=table.truncated,
     )
-    # A hidden keyframe gives no frame, so landing on it could not be confirmed.
-    keys = np.union1d([0], np.flatnonzero(table.key & ~table.hidden))
-    layout = Layout(table, timeline, ticks, packet_of, keys, bool(seekable), bool(moved))
-    layout = layout.spoiled((bad, layout.next_key(bad)) for bad in np.flatnonzero(broken).tolist())
-    return layout.with_keys(keys if seekable else keys[:1])
 
 
 def _nominal_step(table: PacketTable) -> float:
     return 1 / table.nominal_fps / table.seconds(1)
 
 
-def _clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
-    """A time for each packet, and whether those are simply the container's own."""
-    shown = table.pts[~table.hidden]
-    if (shown == UNKNOWN).any() or (len(shown) > 1 and shown.min() == shown.max()):
-        micro = 1_000_000
-        even = replace(
-            table, tick=(1000, round(table.nominal_fps * 1000 * micro)), duration=table.duration * 0
-        )
-        return even, np.arange(len(table)) * micro, False
+def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
+    """A pts for each packet, and whether those are simply the container's own.
+
+    A stream without timestamps gets even ones. Where two recordings were joined, the second goes
+    on from the end of the first:
+
+        in the file  0 1 2 3 | 0 1 2
+        here         0 1 2 3 | 4 5 6
+    """
+    shown_pts = table.pts[~table.hidden]
+    if (shown_pts == UNKNOWN).any() or (len(shown_pts) > 1 and shown_pts.min() == shown_pts.max()):
+        units_per_frame = 1_000_000
+        time_base = (1000, round(table.nominal_fps * 1000 * units_per_frame))
+        even = replace(table, time_base=time_base, duration=np.zeros_like(table.duration))
+        return even, np.arange(len(table)) * units_per_frame, False
     dated = np.flatnonzero((table.dts != UNKNOWN) & ~table.hidden)
     restarts = dated[1:][np.diff(table.dts[dated]) < 0].tolist()
     if not restarts:
         return table, table.pts, True
-    ticks, end = table.pts.copy(), None
+    pts, end = table.pts.copy(), None
     for first, stop in pairwise([0, *restarts, len(table)]):
-        visible = first + np.flatnonzero(~table.hidden[first:stop])
+        shown = first + np.flatnonzero(~table.hidden[first:stop])
         if end is not None:
-            ticks[first:stop] += end - ticks[visible].min()
-        final = visible[ticks[visible].argmax()]
-        end = ticks[final] + (table.duration[final] or round(_nominal_step(table)))
-    return table, ticks, False
+            pts[first:stop] += end - pts[shown].min()
+        last = shown[pts[shown].argmax()]
+        end = pts[last] + (table.duration[last] or round(_nominal_step(table)))
+    return table, pts, False
 
 
 def _missing_frames(
-    table: PacketTable, order: Indices, steps: Indices, step: float, reorders: bool
+    table: PacketTable, display_order: Indices, steps: Indices, usual_step: float, reorders: bool
 ) -> tuple[Indices, Mask]:
     """How many frames are missing after each one shown, and the packets that this puts in doubt.
 
-    A gap in time is a hole only beside other evidence. By itself it is a variable rate.
+    A gap in time means lost frames only beside other evidence. By itself it is a variable rate.
+
+        pts  0 1 2 3 . . . 7 8     with no bytes missing: frame 3 stays on screen
+        pts  0 1 2 3 . . . 7 8     with a hole in the file between 3 and 7: three frames are lost
     """
-    missing, broken = np.zeros(len(steps), np.int64), table.broken.copy()
-    holes = np.flatnonzero(table.near_hole)
-    cut_reordered = table.truncated and reorders
-    if not len(holes) and not cut_reordered:
-        return missing, broken
-    gaps = np.flatnonzero(steps > _GAP_STEPS * step)
-    variable = len(gaps) > max(REORDER_REACH // 4, _IRREGULAR_SHARE * len(steps))
-    reach = REORDER_REACH // 2 if reorders else 0
+    missing, damaged = np.zeros(len(steps), np.int64), table.damaged.copy()
+    holes = np.flatnonzero(table.after_hole)
+    # A cut takes B-frames that would have been shown before the last frame that is left.
+    cut_among_b_frames = table.truncated and reorders
+    if not len(holes) and not cut_among_b_frames:
+        return missing, damaged
+    gaps = np.flatnonzero(steps > _GAP_STEPS * usual_step)
+    if len(gaps) > max(MAX_REORDER // 4, _IRREGULAR_SHARE * len(steps)):
+        return missing, damaged
+    reach = MAX_REORDER // 2 if reorders else 0
     for gap in gaps:
-        low, high = sorted(order[gap : gap + 2])
+        low, high = sorted(display_order[gap : gap + 2])
         near = holes[(holes >= low - reach) & (holes <= high + reach)]
-        lost = round(steps[gap] / step) - 1
-        if lost > _MOST_LOST_PER_FRAME * len(order):
+        lost = round(steps[gap] / usual_step) - 1
+        if lost > _MOST_LOST_PER_FRAME * len(display_order):
             continue
-        if len(near) and not variable:
-            # The packet before a hole may run into it, and those after it lack their references.
-            broken[(near - 1).clip(0)] = True
-            broken[near] |= ~table.key[near]
-        if not variable and (len(near) or (cut_reordered and high >= len(table) - reach)):
+        # The packet before a hole may run into it, and those after it lack their references.
+        damaged[(near - 1).clip(0)] = True
+        damaged[near] |= ~table.keyframe[near]
+        if len(near) or (cut_among_b_frames and high >= len(table) - reach):
             missing[gap] = lost
-    return missing, broken
+    return missing, damaged
 
 
-def _missing_tail(table: PacketTable, frames: int, duration: float, end_s: float) -> int:
+def _missing_tail(table: PacketTable, frames: int, duration_s: float, end_s: float) -> int:
     if not table.truncated:
         return 0
-    by_time = round(min((table.promised_end_s - end_s) * frames / duration, 1e9))
+    by_time = round(min((table.promised_end_s - end_s) * frames / duration_s, 1e9))
     return max(0, table.promised_frames - frames, by_time if table.promised_end_s else 0)

@@ -1,112 +1,93 @@
 """A plain MP4's packet table, straight from its sample tables.
 
 Listing packets through the demuxer reads the whole file, so a short range of a long video would
-cost as much as the video is long. FFmpeg's own index lacks presentation times, hence this reader.
-Its result is checked against the demuxer at both ends, and anything unusual is left to the scan.
+cost as much as the video is long. FFmpeg's own index lacks the pts, hence this reader. Its result
+is checked against the demuxer at both ends, and anything unusual is left to the scan.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import av
 import numpy as np
 
-from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._sources.identify import Box, mp4_boxes
-from qwen_vl_safe._video.backends.pyav import endings
-from qwen_vl_safe._video.backends.pyav.media import Media
-from qwen_vl_safe._video.backends.pyav.table import REORDER_REACH, UNKNOWN, PacketTable
-from qwen_vl_safe._video.timeline import Indices
+from qwen_vl_safe._video.backends.pyav import mp4_tables, truncation
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, UNKNOWN, PacketTable
 
 _ONE_FRAME_A_SAMPLE = ("h264", "hevc", "av1", "vp9")
 
 
-class _UnusualError(Exception):
-    """The file needs the demuxer's full treatment."""
-
-
-def read(media: Media, nominal_fps: float) -> PacketTable | None:
-    if media.codec not in _ONE_FRAME_A_SAMPLE:
-        return None
+def read(stream: OpenStream, nominal_fps: float) -> PacketTable | None:
+    table = _from_boxes(stream, nominal_fps) if stream.codec in _ONE_FRAME_A_SAMPLE else None
     try:
-        return _read(media, nominal_fps)
-    except (_UnusualError, av.FFmpegError):
+        return None if table is None else _confirmed(stream, table)
+    except av.FFmpegError:  # the scan meets the same error, and keeps what comes before it
         return None
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise _UnusualError
-
-
-def _children(blob: Blob, parent: Box, *path: bytes) -> list[Box]:
-    found = [box for box in mp4_boxes(blob, parent.start, parent.end) if box.kind == path[0]]
-    return (
-        found if len(path) == 1 else [c for box in found for c in _children(blob, box, *path[1:])]
-    )
-
-
-def _words(blob: Blob, box: Box) -> Indices:
-    """A full box's payload after its version and flags."""
-    data = blob.read(box.start + 4, box.end - box.start - 4)
-    _require(len(data) >= 4)
-    return np.frombuffer(data, ">i4", len(data) // 4).astype(np.int64)
-
-
-def _expanded(words: Indices, count: int) -> Indices:
-    """A run-length table as one value per sample."""
-    _require(0 < 2 * words[0] < len(words))
-    repeats, values = words[1 : 1 + 2 * words[0]].reshape(-1, 2).T
-    _require(repeats.min() >= 0 and repeats.sum() == count)
-    return np.repeat(values, repeats)
-
-
-def _read(media: Media, nominal_fps: float) -> PacketTable:
-    blob, entries = media.blob, media.stream.index_entries
-    count, file = len(entries), Box(b"", 0, blob.size)
-    _require(count > 0 and count == media.stream.frames)
-    first, last = entries[0], entries[count - 1]
-    _require(not (first.is_discard or last.is_discard))
-    _require(last.pos + last.size <= endings.written_bytes(media))
-    tracks = _children(blob, file, b"moov", b"trak")
-    _require(media.stream.index < len(tracks) and not _children(blob, file, b"moov", b"mvex"))
-    track = tracks[media.stream.index]
-    _require(all(_words(blob, box)[0] <= 1 for box in _children(blob, track, b"edts", b"elst")))
-    tables = {
-        box.kind: _words(blob, box)
-        for parent in _children(blob, track, b"mdia", b"minf", b"stbl")
-        for box in mp4_boxes(blob, parent.start, parent.end)
-        if box.kind in (b"stts", b"ctts", b"stss", b"stsz")
-    }
-    _require(b"stts" in tables and len(tables.get(b"stsz", ())) == count + 2)
-    duration, size = _expanded(tables[b"stts"], count), tables[b"stsz"][2:]
-    dts = first.timestamp + np.cumsum(duration) - duration
-    _require(dts[-1] == last.timestamp and duration.min() >= 0 and size.min() > 0)
-    pts = dts + (_expanded(tables[b"ctts"], count) if b"ctts" in tables else 0)
-    keys = tables[b"stss"][1:] - 1 if b"stss" in tables else np.arange(count)
-    _require(len(keys) and keys[0] == keys.min() == 0 and keys.max() < count)
-    key = np.zeros(count, bool)
-    key[keys] = True
-
-    head = list(islice(media.packets(), REORDER_REACH))
-    _require(head and head[0].pts is not None)
-    pts += (head[0].pts or 0) - pts[0]
-    # The demuxer has the last word on when the last frame ends, and on what an edit hides.
-    tail_start = max(0, count - REORDER_REACH)
-    media.container.seek(int(pts[keys[keys <= tail_start].max()]), stream=media.stream)
-    tail = list(media.packets())[tail_start - count :]
-    for start, packets in ((0, head), (tail_start, tail)):
-        _require(len(packets) == min(count, REORDER_REACH))
-        for number, packet in enumerate(packets, start):
-            _require((packet.pts, packet.size) == (pts[number], size[number]))
-            _require(not (packet.is_discard or packet.is_corrupt))
-            duration[number] = max(packet.duration or 0, 0)
-    time_base, clear = media.stream.time_base, np.zeros(count, bool)
-    assert time_base is not None
+def _from_boxes(stream: OpenStream, nominal_fps: float) -> PacketTable | None:
+    """Timestamps count from the first packet. The demuxer knows where an edit list puts that."""
+    blob, count, track = stream.blob, stream.video.frames, mp4_tables.track_of(stream)
+    if track is None or count <= 0 or mp4_tables.boxes_at(blob, None, b"moov", b"mvex"):
+        return None
+    edit_lists = mp4_tables.boxes_at(blob, track, b"edts", b"elst")
+    if any(mp4_tables.words(blob, each)[0] > 1 for each in edit_lists):
+        return None
+    tables = mp4_tables.sample_tables(blob, track)
+    if b"stts" not in tables or len(tables.get(b"stsz", ())) != count + 2:
+        return None
+    size, duration = tables[b"stsz"][2:], mp4_tables.per_sample(tables[b"stts"], count)
+    pts_offset = mp4_tables.per_sample(tables.get(b"ctts", np.array([1, count, 0])), count)
+    keyframes = tables[b"stss"][1:] - 1 if b"stss" in tables else np.arange(count)
+    if duration is None or pts_offset is None or duration.min() < 0 or size.min() <= 0:
+        return None
+    if not (len(keyframes) and keyframes[0] == keyframes.min() == 0 and keyframes.max() < count):
+        return None
+    dts, nowhere = np.cumsum(duration) - duration, np.zeros(count, bool)
+    keyframe = nowhere.copy()
+    keyframe[keyframes] = True
     return PacketTable(
-        (time_base.numerator, time_base.denominator),
-        *(pts, dts, duration, size, np.full(count, UNKNOWN), key, clear, clear, clear),
+        stream.time_base,
+        pts=dts + pts_offset - pts_offset[0],
+        dts=dts,
+        duration=duration,
+        size=size,
+        position=np.full(count, UNKNOWN),
+        keyframe=keyframe,
+        hidden=nowhere,
+        damaged=nowhere,
+        after_hole=nowhere,
         nominal_fps=nominal_fps,
-        has_delay=bool(media.decoder.has_b_frames),
+        may_reorder=bool(stream.decoder.has_b_frames),
     )
+
+
+def _confirmed(stream: OpenStream, table: PacketTable) -> PacketTable | None:
+    """The demuxer has the last word on when the last frame ends, and on what an edit hides."""
+    checked = min(len(table), MAX_REORDER)
+    head = list(islice(stream.packets(), checked))
+    if not head or head[0].pts is None or head[0].dts is None:
+        return None
+    table = replace(table, pts=table.pts + head[0].pts, dts=table.dts + head[0].dts)
+    tail_start = len(table) - checked
+    stream.seek(int(table.dts[tail_start]), any_frame=True)
+    tail = list(stream.packets())[-checked:]
+    for start, packets in ((0, head), (tail_start, tail)):
+        if len(packets) < checked:
+            return None
+        for number, packet in enumerate(packets, start):
+            if not _matches(packet, table, number):
+                return None
+            table.duration[number] = max(packet.duration or 0, 0)
+    is_all_there = (tail[-1].pos or 0) + tail[-1].size <= truncation.written_bytes(stream)
+    return table if is_all_there else None
+
+
+def _matches(packet: av.Packet[Any], table: PacketTable, number: int) -> bool:
+    listed = (table.pts[number], table.dts[number], table.size[number])
+    flagged = packet.is_discard or packet.is_corrupt
+    return (packet.pts, packet.dts, packet.size) == listed and not flagged

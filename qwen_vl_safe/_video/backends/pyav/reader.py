@@ -21,12 +21,13 @@ from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels
 from qwen_vl_safe._runtime.threads import Crew
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings, Survey
+from qwen_vl_safe._video.backends.pyav import versions
 from qwen_vl_safe._video.backends.pyav.converter import Converter
-from qwen_vl_safe._video.backends.pyav.counting import Counter
-from qwen_vl_safe._video.backends.pyav.layout import Layout, Run, lay_out
-from qwen_vl_safe._video.backends.pyav.media import Media, translating
+from qwen_vl_safe._video.backends.pyav.counting import FrameCounter
+from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout, lay_out
 from qwen_vl_safe._video.backends.pyav.scan import list_packets
 from qwen_vl_safe._video.backends.pyav.sparse import OnFrame, Outcome, decode_run
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream, translating
 from qwen_vl_safe._video.timeline import Timeline
 
 _LARGEST_HEADER_PACKET = 64
@@ -44,11 +45,11 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             reader.read([0], first.__setitem__)
         layout, table = reader.layout, reader.layout.table
         packets = np.arange(len(table))
-        closed_groups = np.array_equal(
-            layout.entry(packets), np.maximum.accumulate(packets * table.key)
+        closed_gops = np.array_equal(
+            layout.start_of(packets), np.maximum.accumulate(packets * table.keyframe)
         )
         # An MP4 without a list of keyframes calls every frame one.
-        honest_keys = not table.key.all() or reader.codec in ("mjpeg", "prores", "png")
+        true_keyframes = not table.keyframe.all() or reader.codec in ("mjpeg", "prores", "png")
         return Survey(
             reader.format,
             reader.timeline,
@@ -60,28 +61,34 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             ordered_by_timestamps=layout.seekable,
             seeks_reliably=reader.format in ("mov", "matroska")
             and layout.seekable
-            and closed_groups
-            and honest_keys
+            and closed_gops
+            and true_keyframes
             and not table.hidden.any(),
         )
 
 
 class PyAVReader:
+    """The ``Reader`` for one file. Opening it lists the packets, and decodes next to nothing.
+
+    Its ``layout`` is replaced whenever decoding shows damage, or shows the container wrong.
+    """
+
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
         self._blob, self._settings = blob, settings
-        self.converter = Converter()
+        self._known_chroma_location: str | None = None
+        self.converter = Converter(self._chroma_location, settings.pyavs_own_colours)
         with translating():
-            media = Media(blob, settings)
+            stream = OpenStream(blob, settings)
             try:
-                self.layout: Layout = lay_out(list_packets(media))
+                self.layout: Layout = lay_out(list_packets(stream))
             except BaseException:
-                media.close()
+                stream.close()
                 raise
-        self.format, self.codec = media.format, media.codec
-        self.stored_size = media.size
-        self.stream_index = media.stream.index
-        self.is_first_video_stream = media.stream is media.container.streams.video[0]
-        self._unused_media = [media]
+        self.format, self.codec = stream.format, stream.codec
+        self.stored_size = stream.size
+        self.stream_index = stream.video.index
+        self.is_first_video_stream = stream.video is stream.container.streams.video[0]
+        self._idle_streams = [stream]
         self._counted: Timeline | None = None
 
     @property
@@ -115,31 +122,37 @@ class PyAVReader:
                 return
 
     def close(self) -> None:
-        while self._unused_media:
-            self._unused_media.pop().close()
+        while self._idle_streams:
+            self._idle_streams.pop().close()
 
-    def _media(self) -> closing[Media]:
+    def _stream(self) -> closing[OpenStream]:
         try:
-            return closing(self._unused_media.pop())
+            return closing(self._idle_streams.pop())
         except IndexError:
-            return closing(Media(self._blob, self._settings))
+            return closing(OpenStream(self._blob, self._settings))
 
-    def _read_quickly(self, runs: list[Run], on_frame: OnFrame) -> list[Run]:
+    def _chroma_location(self) -> str:
+        if self._known_chroma_location is None:
+            with self._stream() as stream:
+                self._known_chroma_location = versions.chroma_location(stream.video)
+        return self._known_chroma_location
+
+    def _read_quickly(self, runs: list[DecodeRun], on_frame: OnFrame) -> list[DecodeRun]:
         """Returns the runs that did not go as predicted."""
         threads = self._settings.threads
         decoders = min(threads, len(runs))
         crew, waiting, doubtful = Crew(threads), deque(runs), []
 
-        def shed(index: int, frame: av.VideoFrame) -> None:
+        def offload(index: int, frame: av.VideoFrame) -> None:
             self.converter.observe(frame)
-            crew.shed(partial(on_frame, index, frame))
+            crew.offload(partial(on_frame, index, frame))
 
         def decode() -> None:
-            with self._media() as media:
-                media.use_threads(threads // decoders)
+            with self._stream() as stream:
+                stream.use_threads(threads // decoders)
                 try:
                     while (run := _take(waiting)) is not None:
-                        outcome = decode_run(media, self.layout, run, shed, skip=True)
+                        outcome = decode_run(stream, self.layout, run, offload, skip=True)
                         if not outcome.is_clean(run.start):
                             doubtful.append(run)
                 finally:
@@ -148,22 +161,32 @@ class PyAVReader:
         crew.run([decode] * decoders)
         return sorted(doubtful)
 
-    def _read_carefully(self, run: Run, on_frame: OnFrame) -> bool:
-        """False if the container proved misleading, so that the whole read must start again."""
+    def _read_carefully(self, run: DecodeRun, on_frame: OnFrame) -> bool:
+        """False if the container proved misleading, so that the whole read must start again.
+
+        It starts one keyframe early, to show whether the run's own keyframe is at fault:
+
+            K . . . . K . . . . x        which of the two does the decoder confirm?
+            lead-in   start   wanted
+            any       yes                errors from the start on are damage
+            yes       no, with errors    the keyframe itself is damaged
+            otherwise                    the container's keyframes are not real ones
+        """
         layout = self.layout
-        # Starting a keyframe earlier shows whether the run's own keyframe is really at fault.
-        lead_in = int(layout.keys[max(0, int(np.searchsorted(layout.keys, run.start)) - 1)])
-        with self._media() as media:
-            outcome = decode_run(media, layout, run._replace(start=lead_in), on_frame, skip=False)
-        if outcome.entered(run.start):
-            outcome.bad = {n for n in outcome.bad if layout.decodes_from(run.start, n)}
-            outcome.absent = {n for n in outcome.absent if layout.decodes_from(run.start, n)}
-        elif not (outcome.entered(lead_in) and outcome.bad):
-            self.layout = layout.with_keys(layout.keys[:1])  # its keyframes are not real ones
+        lead_in = int(
+            layout.keyframes[max(0, int(np.searchsorted(layout.keyframes, run.start)) - 1)]
+        )
+        with self._stream() as stream:
+            outcome = decode_run(stream, layout, run._replace(start=lead_in), on_frame, skip=False)
+        if outcome.could_start_at(run.start):
+            outcome.corrupt = {n for n in outcome.corrupt if layout.decodes_from(run.start, n)}
+            outcome.frameless = {n for n in outcome.frameless if layout.decodes_from(run.start, n)}
+        elif not (outcome.could_start_at(lead_in) and outcome.corrupt):
+            self.layout = layout.with_keyframes(layout.keyframes[:1])
             return False
-        if outcome.bad or self._dropped_frames(outcome):
+        if outcome.corrupt or self._dropped_frames(outcome):
             self._mark_lost(run, outcome)
-        elif outcome.absent or outcome.disordered:
+        elif outcome.frameless or outcome.out_of_order:
             timeline = replace(layout.timeline, numbering=layout.timeline.numbering + 1)
             self.layout = replace(layout, timeline=timeline, seekable=False)
             return False
@@ -171,33 +194,33 @@ class PyAVReader:
 
     def _dropped_frames(self, outcome: Outcome) -> bool:
         """Whether packets that gave no frame were damaged, rather than never meant to give one."""
-        if self.codec not in ("h264", "hevc") or outcome.interlaced or outcome.disordered:
+        if self.codec not in ("h264", "hevc") or outcome.interlaced or outcome.out_of_order:
             return False
-        absent = np.array(sorted(outcome.absent), np.int64)
+        frameless = np.array(sorted(outcome.frameless), np.int64)
         layout = self.layout
-        own_key = layout.keys[np.searchsorted(layout.keys, absent, "right") - 1]
-        leading = layout.entry(absent) != own_key  # as after a splice
-        return bool((~leading & (layout.table.size[absent] > _LARGEST_HEADER_PACKET)).any())
+        own_keyframe = layout.keyframes[np.searchsorted(layout.keyframes, frameless, "right") - 1]
+        leading = layout.start_of(frameless) != own_keyframe  # as after a splice
+        return bool((~leading & (layout.table.size[frameless] > _LARGEST_HEADER_PACKET)).any())
 
-    def _mark_lost(self, run: Run, outcome: Outcome) -> None:
+    def _mark_lost(self, run: DecodeRun, outcome: Outcome) -> None:
         """Damage is mostly silent, so nothing is trusted until the decoder confirms a keyframe."""
-        beyond = self.layout.next_key(run.stop)
-        recoveries = outcome.clean_keys - outcome.bad
+        beyond = self.layout.next_keyframe(run.stop)
+        recoveries = outcome.true_keyframes - outcome.corrupt
         spans = [
             (n, min((k for k in recoveries if k > n), default=beyond))
-            for n in outcome.bad | outcome.absent
+            for n in outcome.corrupt | outcome.frameless
         ]
-        self.layout = self.layout.spoiled(spans)
+        self.layout = self.layout.with_damage(spans)
 
     def _count(self, indices: Sequence[int], on_frame: OnFrame) -> None:
-        counter = Counter(self.layout, set(indices), on_frame)
-        with self._media() as media:
-            counter.decode(media, None if self._counted is None else max(indices, default=0))
+        counter = FrameCounter(self.layout, set(indices), on_frame)
+        with self._stream() as stream:
+            counter.decode(stream, None if self._counted is None else max(indices, default=0))
         if self._counted is None:
             self._counted = counter.timeline(self.layout.timeline)
 
 
-def _take(waiting: deque[Run]) -> Run | None:
+def _take(waiting: deque[DecodeRun]) -> DecodeRun | None:
     try:
         return waiting.popleft()
     except IndexError:

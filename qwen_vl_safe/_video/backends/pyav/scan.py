@@ -10,9 +10,10 @@ import av
 import numpy as np
 
 from qwen_vl_safe._video.backends.protocol import CannotReadError
-from qwen_vl_safe._video.backends.pyav import endings, mp4_index, transport
-from qwen_vl_safe._video.backends.pyav.media import Media
-from qwen_vl_safe._video.backends.pyav.table import REORDER_REACH, UNKNOWN, PacketTable
+from qwen_vl_safe._video.backends.pyav import mp4_index, mpegts, promises, truncation
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, UNKNOWN, PacketTable
+from qwen_vl_safe._video.backends.pyav.versions import HAS_PACKET_SIDE_DATA
 from qwen_vl_safe.errors import DecodeError, EmptyVideoError
 
 _DECODE_ORDER_ONLY = ("avi", "asf")  # they store no presentation times
@@ -25,40 +26,48 @@ _FALLBACK_FPS = 25.0
 
 @dataclass
 class _Listing:
+    """What one pass of the demuxer gives. A row is a video packet, in ``_row``'s order."""
+
     rows: list[tuple[int, ...]] = field(default_factory=list)
     end_byte: int = 0  # of the last packet of any stream
     end_s: float = 0.0
     ended_badly: bool = False
 
 
-def list_packets(media: Media) -> PacketTable:
-    rate = media.stream.guessed_rate or media.stream.average_rate
+def list_packets(stream: OpenStream) -> PacketTable:
+    rate = stream.video.guessed_rate or stream.video.average_rate
     nominal_fps = float(rate) if rate and 0 < float(rate) < 1000 else _FALLBACK_FPS
-    table = mp4_index.read(media, nominal_fps) if media.format == "mov" else None
-    table = _with_decodable_start(media, table or _scan(media, nominal_fps))
+    table = mp4_index.read(stream, nominal_fps) if stream.format == "mov" else None
+    table = _with_decodable_start(stream, table or _scan(stream, nominal_fps))
     if table.hidden.all():
         raise CannotReadError("no frame of its video stream can be shown")
     return table
 
 
-def _demux(media: Media) -> _Listing:
+def _demux(stream: OpenStream) -> _Listing:
     listing, skipped = _Listing(), False
-    packed = media.format in _TIGHTLY_PACKED
-    media.rewind()
+    # Matroska keeps alpha beside each packet, and not every PyAV can tell how many bytes that is.
+    has_alpha = "alpha_mode" in map(str.lower, stream.video.metadata)
+    packed = stream.format in _TIGHTLY_PACKED and (HAS_PACKET_SIDE_DATA or not has_alpha)
+    stream.rewind()
     try:
-        for packet in media.packets(every_stream=media.format != "mov"):
+        for packet in stream.packets(every_stream=stream.format != "mov"):
             position = UNKNOWN if packet.pos is None else packet.pos
             if packed and position != UNKNOWN:
                 skipped |= bool(listing.rows) and position - listing.end_byte > _PACKING_BYTES
-                extra = _alpha_bytes(packet) if media.format == "matroska" else 0
+                extra = (
+                    _alpha_bytes(packet)
+                    if stream.format == "matroska" and HAS_PACKET_SIDE_DATA
+                    else 0
+                )
                 # Laced audio packets share one position.
                 listing.end_byte = max(position, listing.end_byte) + packet.size + extra
             if packet.pts is not None and packet.time_base:
                 end = (packet.pts + (packet.duration or 0)) * float(packet.time_base)
                 listing.end_s = max(listing.end_s, end)
             listing.ended_badly = packet.is_corrupt
-            if packet.stream_index == media.stream.index:
-                listing.rows.append(_row(packet, position, skipped, media.codec))
+            if packet.stream_index == stream.video.index:
+                listing.rows.append(_row(packet, position, skipped, stream.codec))
                 skipped = False
     except av.FFmpegError:  # what was listed so far can still be used
         listing.ended_badly = True
@@ -80,62 +89,73 @@ def _row(packet: av.Packet[Any], position: int, skipped: bool, codec: str) -> tu
     return (*timing, packet.size, position, *flags)
 
 
-def _scan(media: Media, nominal_fps: float) -> PacketTable:
-    listing = _demux(media)
+def _scan(stream: OpenStream, nominal_fps: float) -> PacketTable:
+    listing = _demux(stream)
     if not listing.rows:
-        if listing.ended_badly or media.stream.frames or len(media.stream.index_entries):
+        if listing.ended_badly or promises.lists_packets(stream):
             raise DecodeError("the file is cut off before its first frame")
         raise EmptyVideoError("its video stream holds no frames")
     columns = np.array(listing.rows, np.int64).T
     pts, dts, duration, size, position = columns[:5]
-    key, hidden, flagged, skipped = columns[5:].astype(bool)
-    has_delay = bool(media.decoder.has_b_frames)
-    decode_order_only = media.format in _DECODE_ORDER_ONLY
+    keyframe, hidden, flagged, skipped = columns[5:].astype(bool)
+    may_reorder = bool(stream.decoder.has_b_frames)
+    decode_order_only = stream.format in _DECODE_ORDER_ONLY
     # Such packets repeat the last frame, and the decoder gives nothing for them.
-    has_empty = media.codec == "mpeg4" and size.min() <= _LARGEST_EMPTY_MPEG4_PACKET
-    time_base: Any = media.stream.time_base
+    has_empty = stream.codec == "mpeg4" and size.min() <= _LARGEST_EMPTY_MPEG4_PACKET
     table = PacketTable(
-        (time_base.numerator, time_base.denominator),
-        *(dts if decode_order_only else pts, dts, duration, size, position, key, hidden),
-        broken=np.zeros(len(key), bool),
-        near_hole=skipped,
+        stream.time_base,
+        pts=dts if decode_order_only else pts,
+        dts=dts,
+        duration=duration,
+        size=size,
+        position=position,
+        keyframe=keyframe,
+        hidden=hidden,
+        damaged=np.zeros(len(keyframe), bool),
+        after_hole=skipped,
         nominal_fps=nominal_fps,
-        has_delay=has_delay,
-        countable=not ((decode_order_only and has_delay) or has_empty),
+        may_reorder=may_reorder,
+        one_frame_each=not ((decode_order_only and may_reorder) or has_empty),
     )
-    if media.format == "avi":
-        table = _timed_by_avi_index(media, table)
-    whole = endings.whole_packets(media, table, bool(flagged[-1]))
-    broken = flagged & (np.arange(len(table)) < whole)
-    if media.format == "mpegts":
-        broken = transport.broken_packets(media.blob, table, broken)
-    table = replace(table, broken=broken, near_hole=table.near_hole | broken)
-    return endings.cut_to(media, table, whole, listing.end_byte, listing.end_s, listing.ended_badly)
+    if stream.format == "avi":
+        table = _timed_by_avi_index(stream, table)
+    whole = truncation.whole_packets(stream, table, bool(flagged[-1]))
+    damaged = flagged & (np.arange(len(table)) < whole)
+    if stream.format == "mpegts":
+        damaged = mpegts.damaged_packets(stream.blob, table, damaged)
+    table = replace(table, damaged=damaged, after_hole=table.after_hole | damaged)
+    return truncation.cut_to(
+        stream, table, whole, listing.end_byte, listing.end_s, listing.ended_badly
+    )
 
 
-def _timed_by_avi_index(media: Media, table: PacketTable) -> PacketTable:
+def _timed_by_avi_index(stream: OpenStream, table: PacketTable) -> PacketTable:
     """AVI is timed by counting packets, which would close a hole up unnoticed."""
-    entries = media.stream.index_entries
-    if len(entries) <= len(table) or not table.near_hole.any():
+    indexed = promises.avi_timestamps(stream)
+    if len(indexed) <= len(table) or not table.after_hole.any():
         # Nothing indexed is missing, so unread bytes are padding or the marks of repeated frames.
-        return replace(table, near_hole=np.zeros(len(table), bool))
-    chunk_header = 8
-    indexed = {entry.pos + chunk_header: entry.timestamp for entry in entries}
+        return replace(table, after_hole=np.zeros(len(table), bool))
     times = np.array([indexed.get(p, t) for p, t in zip(table.position, table.dts, strict=True)])
     return replace(table, pts=times, dts=times)
 
 
-def _with_decodable_start(media: Media, table: PacketTable) -> PacketTable:
-    """Find out which frames at or before the first keyframe can be shown, by decoding them."""
-    first_key = int(table.key.argmax())
+def _with_decodable_start(stream: OpenStream, table: PacketTable) -> PacketTable:
+    """Find out which frames at or before the first keyframe can be shown, by decoding them.
+
+    A recording that was cut in mid-GOP starts with frames whose references are gone:
+
+        stored  P B B P | I B B P      the first four give nothing, or garbage
+                          . ? ?        these two are fine in a closed GOP, and lost in an open one
+    """
+    first_keyframe = int(table.keyframe.argmax())
     leading = np.flatnonzero(
-        table.pts[first_key : first_key + REORDER_REACH] < table.pts[first_key]
+        table.pts[first_keyframe : first_keyframe + MAX_REORDER] < table.pts[first_keyframe]
     )
-    doubtful = first_key + (int(leading[-1]) + 1 if len(leading) else 0)
-    if table.hidden[:doubtful].all() or not table.countable:
+    doubtful = first_keyframe + (int(leading[-1]) + 1 if len(leading) else 0)
+    if table.hidden[:doubtful].all() or not table.one_frame_each:
         return table
-    good_from, emitted, failed = first_key, set(), False
-    with closing(Media(media.blob, media.settings)) as probe:
+    good_from, emitted, failed = first_keyframe, set(), False
+    with closing(OpenStream(stream.blob, stream.settings)) as probe:
         packets = zip(range(doubtful + 1), probe.packets(), strict=False)
         for number, packet in [*packets, (0, None)]:
             if packet is not None:
@@ -151,7 +171,7 @@ def _with_decodable_start(media: Media, table: PacketTable) -> PacketTable:
                     good_from = min(good_from, frame.pts)
     unusable = np.zeros(len(table), bool)
     unusable[:doubtful] = [n < good_from or n not in emitted for n in range(doubtful)]
-    unusable[first_key] = False
-    if failed and good_from and media.format not in _STARTS_ANYWHERE:
-        return replace(table, broken=table.broken | (np.arange(len(table)) < good_from))
+    unusable[first_keyframe] = False
+    if failed and good_from and stream.format not in _STARTS_ANYWHERE:
+        return replace(table, damaged=table.damaged | (np.arange(len(table)) < good_from))
     return replace(table, hidden=table.hidden | unusable)

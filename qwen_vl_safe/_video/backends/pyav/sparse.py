@@ -1,135 +1,136 @@
-"""Decodes one run of packets, and reports whether it went exactly as the layout predicts."""
+"""Decodes one run of packets, and reports whether it went exactly as the layout predicts.
+
+    stored   I0  P4  B2  b1  b3  P8  B6  b5  b7  P12 ...     b: no frame refers to it
+    wanted                               x
+    decoded  I0  P4  B2          P8  B6  b5                  seek to I0, skip b1 and b3, stop at b5
+
+Each packet's pts is replaced by its number, which the decoder hands on to the frame. So every
+frame that comes out says which packet it is from, whatever the file's timestamps are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, islice
 from typing import Any
 
 import av
-import numpy as np
 
 from qwen_vl_safe._video.backends.pyav.av1 import Pruner
-from qwen_vl_safe._video.backends.pyav.layout import Layout, Run
-from qwen_vl_safe._video.backends.pyav.media import Media
-from qwen_vl_safe._video.backends.pyav.table import REORDER_REACH, UNKNOWN
+from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout
+from qwen_vl_safe._video.backends.pyav.seeking import packets_from
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.table import UNKNOWN
 from qwen_vl_safe._video.backends.pyav.zeros import ZeroWatch
 
-OnFrame = Callable[[int, av.VideoFrame], None]
-
-_SEEK_STEPS_BACK = (0, 1, 4)
+OnFrame = Callable[[int, av.VideoFrame], None]  # given the frame's index
 
 
 @dataclass
 class Outcome:
-    bad: set[int] = field(default_factory=set)  # packets that failed or came out corrupt
-    clean_keys: set[int] = field(default_factory=set)  # what the decoder itself calls keyframes
-    absent: set[int] = field(default_factory=set)  # should have given a frame, and did not
-    disordered: bool = False
+    """What a run showed. The sets hold packet numbers."""
+
+    corrupt: set[int] = field(default_factory=set)  # failed to decode, or came out damaged
+    true_keyframes: set[int] = field(default_factory=set)  # as the decoder itself confirms
+    frameless: set[int] = field(default_factory=set)  # should have given a frame, and did not
+    out_of_order: bool = False  # packets or frames did not come as the table has them
     interlaced: bool = False  # two packets may then make one frame
 
-    def entered(self, start: int) -> bool:
-        return start == 0 or start in self.clean_keys
+    def could_start_at(self, packet: int) -> bool:
+        return packet == 0 or packet in self.true_keyframes
 
     def is_clean(self, start: int) -> bool:
-        return self.entered(start) and not (self.bad or self.absent or self.disordered)
+        surprised = self.corrupt or self.frameless or self.out_of_order
+        return self.could_start_at(start) and not surprised
 
 
-def decode_run(media: Media, layout: Layout, run: Run, on_frame: OnFrame, skip: bool) -> Outcome:
+def decode_run(
+    stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, skip: bool
+) -> Outcome:
     """With ``skip``, frames that are neither wanted nor referred to are left out."""
-    outcome, table, ticks = Outcome(), layout.table, layout.ticks
-    packets = _packets_from(media, layout, run.start)
-    skip = skip and media.can_skip_frames() and (layout.reorders or not table.has_delay)
-    pruner = Pruner() if skip and media.codec == "av1" else None
-    media.decoder.open(strict=False)  # a failure here is the decoder's, not damage
-    expected = set(run.wanted)
-    latest, zeros = UNKNOWN, ZeroWatch(media.codec)
-    counts = partial(layout.decodes_from, run.start)
-
-    def decode(packet: av.Packet[Any] | None, number: int) -> None:
-        nonlocal latest
-        try:
-            frames = media.decoder.decode(packet)
-        except av.FFmpegError:
-            if counts(number):
-                outcome.bad.add(number)
-            return
-        for frame in frames:
-            source = frame.pts
-            if source is None or not run.start <= source <= run.stop:
-                outcome.disordered = True
-            elif counts(source) and not table.hidden[source]:
-                outcome.disordered |= bool(ticks[source] <= latest)
-                latest = ticks[source]
-                expected.discard(source)
-                outcome.interlaced |= bool(frame.interlaced_frame)
-                if frame.is_corrupt:
-                    outcome.bad.add(source)
-                elif frame.key_frame:
-                    outcome.clean_keys.add(source)
-                if source in run.wanted and (run.start == 0 or outcome.clean_keys):
-                    on_frame(run.wanted[source], frame)
-
+    packets = packets_from(stream, layout, run.start)
+    order_is_known = layout.reorders or not layout.table.may_reorder
+    decoder = _RunDecoder(
+        stream, layout, run, on_frame, skip and order_is_known and stream.can_skip_frames()
+    )
+    outcome, zeros = decoder.outcome, ZeroWatch(stream.codec)
     for number in range(run.start, run.stop + 1):
         packet = next(packets, None)
-        if packet is None or packet.size != table.size[number]:
-            outcome.disordered = True
+        if packet is None or packet.size != layout.table.size[number]:
+            outcome.out_of_order = True
             break
-        damaged = zeros.first_damaged(packet, number)
-        if damaged is not None and counts(damaged):
-            outcome.bad.add(damaged)
-        optional = skip and not (outcome.interlaced or number == run.start or number in run.wanted)
-        if pruner is None:
-            media.decoder.skip_frame = "NONREF" if optional else "DEFAULT"
-        elif (packet := pruner.to_decode(packet, optional)) is None:
-            continue
-        if not optional and counts(number) and not table.hidden[number]:
-            expected.add(number)
-        packet.pts = number  # the decoder hands it on to the frame, which identifies the frame
-        decode(packet, number)
-    if zeros.last_ended_in_zeros and (following := next(packets, None)) is not None:
-        outcome.bad |= {run.stop} & {zeros.first_damaged(following, run.stop + 1)}
-    decode(None, run.stop)
-    media.decoder.flush_buffers()
-    outcome.absent = expected
+        if (zeroed := zeros.first_damaged(packet, number)) is not None:
+            decoder.blame(zeroed)
+        decoder.send(packet, number)
+    # Only the next packet tells whether zeros at the end of the last one were padding.
+    following = next(packets, None) if zeros.last_ended_in_zeros else None
+    if following is not None and zeros.first_damaged(following, run.stop + 1) == run.stop:
+        outcome.corrupt.add(run.stop)
+    decoder.drain()
     return outcome
 
 
-def _packets_from(media: Media, layout: Layout, start: int) -> Iterator[av.Packet[Any]]:
-    """Seeks often land late, so each is checked. The last resort is to read from the start."""
-    if not (start == 0 and media.at_start):
-        slot = int(np.searchsorted(layout.keys, start))
-        for key in dict.fromkeys(layout.keys[max(0, slot - back)] for back in _SEEK_STEPS_BACK):
-            if (found := _seek(media, layout, int(key), start)) is not None:
-                return found
-    media.rewind()
-    return _until_error(islice(media.packets(), start, None))
+class _RunDecoder:
+    """Feeds one run's packets to the decoder, and holds each frame against the layout."""
 
+    def __init__(
+        self, stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, skip: bool
+    ) -> None:
+        self._codec, self._layout, self._run = stream.decoder, layout, run
+        self._on_frame, self._skip = on_frame, skip
+        self._av1_pruner = Pruner() if skip and stream.codec == "av1" else None
+        self._latest_pts = UNKNOWN
+        self.outcome = Outcome(frameless=set(run.wanted))
+        self._codec.open(strict=False)  # a failure here is the decoder's, not damage
 
-def _seek(media: Media, layout: Layout, key: int, start: int) -> Iterator[av.Packet[Any]] | None:
-    table = layout.table
-    by_decode_time = media.format in ("mpegts", "mpeg") and table.dts[key] != UNKNOWN
-    try:
-        media.container.seek(
-            int((table.dts if by_decode_time else table.pts)[key]), stream=media.stream
-        )
-    except av.FFmpegError:
-        return None
-    packets = _until_error(media.packets())
-    beyond = table.pts[start : start + REORDER_REACH].max()
-    for packet in packets:
-        if packet.pts == table.pts[start] and packet.size == table.size[start]:
-            return chain([packet], packets)
-        if packet.pts is not None and packet.pts >= beyond:
-            break
-    return None
+    def send(self, packet: av.Packet[Any], number: int) -> None:
+        needed = number == self._run.start or number in self._run.wanted
+        skippable = self._skip and not needed and not self.outcome.interlaced
+        if self._av1_pruner is None:
+            self._codec.skip_frame = "NONREF" if skippable else "DEFAULT"
+        elif (pruned := self._av1_pruner.to_decode(packet, skippable)) is not None:
+            packet = pruned
+        else:
+            return
+        if not skippable and self._should_show(number):
+            self.outcome.frameless.add(number)  # until its frame comes out
+        packet.pts = number
+        self._decode(packet, number)
 
+    def drain(self) -> None:
+        self._decode(None, self._run.stop)
+        self._codec.flush_buffers()
 
-def _until_error(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
-    """The caller sees the packets run out early, and treats that as trouble."""
-    try:
-        yield from packets
-    except av.FFmpegError:
-        return
+    def blame(self, number: int) -> None:
+        """A leading frame of the run's first keyframe fails rightly, for want of references."""
+        if self._layout.decodes_from(self._run.start, number):
+            self.outcome.corrupt.add(number)
+
+    def _should_show(self, number: int) -> bool:
+        hidden = self._layout.table.hidden[number]
+        return not hidden and self._layout.decodes_from(self._run.start, number)
+
+    def _decode(self, packet: av.Packet[Any] | None, number: int) -> None:
+        try:
+            frames = self._codec.decode(packet)
+        except av.FFmpegError:
+            self.blame(number)
+            return
+        for frame in frames:
+            if frame.pts is None or not self._run.start <= frame.pts <= self._run.stop:
+                self.outcome.out_of_order = True
+            elif self._should_show(frame.pts):
+                self._receive(frame, frame.pts)
+
+    def _receive(self, frame: av.VideoFrame, number: int) -> None:
+        outcome, pts = self.outcome, int(self._layout.pts[number])
+        outcome.out_of_order |= pts <= self._latest_pts
+        self._latest_pts = pts
+        outcome.frameless.discard(number)
+        outcome.interlaced |= bool(frame.interlaced_frame)
+        if frame.is_corrupt:
+            outcome.corrupt.add(number)
+        elif frame.key_frame:
+            outcome.true_keyframes.add(number)
+        if number in self._run.wanted and (self._run.start == 0 or outcome.true_keyframes):
+            self._on_frame(self._run.wanted[number], frame)

@@ -1,4 +1,4 @@
-"""A video stream's packets in decoding order, as columns."""
+"""A video stream's packets in decode order, as columns."""
 
 from __future__ import annotations
 
@@ -7,30 +7,32 @@ from dataclasses import dataclass
 from qwen_vl_safe._video.timeline import Indices, Mask
 
 UNKNOWN = -(2**62)  # in place of a timestamp or position that the container lacks
-REORDER_REACH = 32  # no codec moves a frame further between decoding and display
+MAX_REORDER = 32  # no codec moves a frame further between decode order and display order
 
 
 @dataclass(frozen=True, eq=False)
 class PacketTable:
-    tick: tuple[int, int]  # seconds per timestamp unit, as numerator and denominator
-    pts: Indices
-    dts: Indices
+    """What the container says of each packet. A packet's number is its row here."""
+
+    time_base: tuple[int, int]  # seconds per timestamp unit, as numerator and denominator
+    pts: Indices  # when its frame is shown
+    dts: Indices  # when it is decoded
     duration: Indices
-    size: Indices
-    position: Indices
-    key: Mask
-    hidden: Mask  # decoded but never shown
-    broken: Mask  # known to be damaged
-    near_hole: Mask  # bytes went missing here, so a gap in time means lost frames
+    size: Indices  # in bytes
+    position: Indices  # its byte offset in the file
+    keyframe: Mask  # as the container claims
+    hidden: Mask  # decoded but never shown, as before the start of an edit list
+    damaged: Mask
+    after_hole: Mask  # bytes went missing here, so a gap in time means lost frames
     nominal_fps: float  # the last resort, where timestamps tell nothing
-    has_delay: bool = False  # the decoder may reorder frames
-    countable: bool = True  # one packet is one frame, and pts gives their order
+    may_reorder: bool = False  # the decoder holds frames back, as it must for B-frames
+    one_frame_each: bool = True  # one packet is one frame, and pts gives their order
     truncated: bool = False
-    promised_frames: int = 0
+    promised_frames: int = 0  # by the header of a truncated file
     promised_end_s: float = 0.0
 
     def __len__(self) -> int:
         return len(self.pts)
 
-    def seconds(self, ticks: float) -> float:
-        return float(ticks) * self.tick[0] / self.tick[1]
+    def seconds(self, timestamp: float) -> float:
+        return float(timestamp) * self.time_base[0] / self.time_base[1]

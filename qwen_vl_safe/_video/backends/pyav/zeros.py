@@ -7,14 +7,19 @@ from typing import Any
 
 import av
 
-# H.264 and HEVC never hold three zeros in a row within a unit. VP8 and VP9 may hold short runs.
+# H.264 and HEVC never hold three zeros in a row within a NAL unit. VP8 and VP9 may hold a few.
 _SUSPICIOUS_RUN = {"h264": bytes(32), "hevc": bytes(32), "vp8": bytes(512), "vp9": bytes(512)}
 _NOT_ZERO = re.compile(rb"[^\0]")
 _EDGE = bytes(8)
 
 
 class ZeroWatch:
-    """Sees the packets in order."""
+    """Sees the packets in order, since a zeroed stretch can lie across two.
+
+    |data 0000000 data|                 damage
+    |data 0000000|0000 data|            damage, from the first packet on
+    |data 0000000|data|                 padding
+    """
 
     def __init__(self, codec: str) -> None:
         self._run = _SUSPICIOUS_RUN.get(codec)
@@ -34,14 +39,14 @@ class ZeroWatch:
             after = _NOT_ZERO.search(data, position)
             if after is None:
                 return None
-            if not _starts_unit(data, after.start()):
+            if not _starts_nal_unit(data, after.start()):
                 return number
             position = after.start()
         return None
 
 
-def _starts_unit(data: bytes, position: int) -> bool:
-    """Whether the zeros were padding before a start code, or before a last unit's length."""
+def _starts_nal_unit(data: bytes, position: int) -> bool:
+    """Whether the zeros were padding before a start code, or before a last NAL unit's length."""
     if data[position] == 1:
         return True
     return any(

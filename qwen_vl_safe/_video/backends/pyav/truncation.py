@@ -9,25 +9,26 @@ from typing import Any
 import av
 import numpy as np
 
-from qwen_vl_safe._video.backends.pyav import transport
-from qwen_vl_safe._video.backends.pyav.media import Media
-from qwen_vl_safe._video.backends.pyav.table import REORDER_REACH, PacketTable
+from qwen_vl_safe._video.backends.pyav import mpegts, promises
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, PacketTable
 from qwen_vl_safe.errors import DecodeError
 
 _ZERO_TAIL_BYTES = 512
 _BACKWARD_STEP_BYTES = 1 << 20
 _UNCOMPRESSED = ("rawvideo", "v210", "v410", "r210", "wrapped_avframe")  # black may be all zeros
+# Matroska's Segment element, whose size follows as a number of variable length.
 _SEGMENT = re.compile(rb"\x18\x53\x80\x67")
 _INDEX_BYTES, _INDEX_BYTES_PER_KEYFRAME = 1024, 48
 
 
-def written_bytes(media: Media) -> int:
+def written_bytes(stream: OpenStream) -> int:
     """The file's size, less the zeros that an unfinished pre-allocated download ends with."""
-    blob, end = media.blob, media.blob.size
-    if media.codec in _UNCOMPRESSED or any(blob.read(max(0, end - _ZERO_TAIL_BYTES))):
+    blob, end = stream.blob, stream.blob.size
+    if stream.codec in _UNCOMPRESSED or any(blob.read(max(0, end - _ZERO_TAIL_BYTES))):
         return end
     while end > 0:
-        media.settings.deadline.check("reading the video")
+        stream.settings.deadline.check("reading the video")
         start = max(0, end - _BACKWARD_STEP_BYTES)
         if kept := len(blob.read(start, end - start).rstrip(b"\0")):
             return start + kept
@@ -35,13 +36,13 @@ def written_bytes(media: Media) -> int:
     return 0
 
 
-def whole_packets(media: Media, table: PacketTable, last_is_short: bool) -> int:
+def whole_packets(stream: OpenStream, table: PacketTable, last_is_short: bool) -> int:
     """How many of the packets, counted from the first, are all there."""
-    blob, written = media.blob, written_bytes(media)
-    if media.format == "mpegts":  # its packets have no length, so a short one looks whole
-        unpadded = transport.ends_unpadded(blob, media.stream.id) and _ends_in_gap(table)
-        last_is_short |= written < blob.size or unpadded or not transport.ends_aligned(blob, table)
-    elif media.format == "gif":
+    blob, written = stream.blob, written_bytes(stream)
+    if stream.format == "mpegts":  # its packets have no length, so a short one looks whole
+        unpadded = mpegts.ends_unpadded(blob, stream.video.id) and _ends_in_gap(table)
+        last_is_short |= written < blob.size or unpadded or not mpegts.ends_aligned(blob, table)
+    elif stream.format == "gif":
         last_is_short |= blob.read(written - 1, 1) != b";"
     elif written < blob.size and (unwritten := table.position + table.size > written).any():
         return int(unwritten.argmax())
@@ -49,26 +50,28 @@ def whole_packets(media: Media, table: PacketTable, last_is_short: bool) -> int:
 
 
 def cut_to(
-    media: Media, table: PacketTable, whole: int, end_byte: int, end_s: float, ended_badly: bool
+    stream: OpenStream,
+    table: PacketTable,
+    whole: int,
+    end_byte: int,
+    end_s: float,
+    ended_badly: bool,
 ) -> PacketTable:
     """The table without its incomplete packets. The ends are those of any stream's last packet."""
     if whole == 0:
         raise DecodeError("the file is cut off inside its first frame")
     promised_frames, promised_end_s = int((~table.hidden).sum()), 0.0
     truncated = whole < len(table)
-    if media.format == "mov":
-        if len(media.stream.index_entries) > whole:
-            promised_frames = sum(
-                e.size > 0 and not e.is_discard for e in media.stream.index_entries
-            )
-            truncated = promised_frames > (~table.hidden[:whole]).sum()
-    elif media.format != "mpegts":
+    if stream.format == "mov":
+        if (listed := promises.mp4_frames(stream, table, whole, written_bytes(stream))) is not None:
+            promised_frames, truncated = listed, listed > int((~table.hidden[:whole]).sum())
+    elif stream.format != "mpegts":
         # A header that overstates the duration is common, so the bytes must show a cut too.
-        index_bytes = _INDEX_BYTES + _INDEX_BYTES_PER_KEYFRAME * int(table.key.sum())
-        unread = media.format in ("matroska", "flv") and media.blob.size - end_byte > index_bytes
-        cut = truncated or ended_badly or _declared_bytes(media) > media.blob.size
+        index_bytes = _INDEX_BYTES + _INDEX_BYTES_PER_KEYFRAME * int(table.keyframe.sum())
+        unread = stream.format in ("matroska", "flv") and stream.blob.size - end_byte > index_bytes
+        cut = truncated or ended_badly or _declared_bytes(stream) > stream.blob.size
         if cut or unread:
-            promised_end_s = _promised_end_s(media, table)
+            promised_end_s = _promised_end_s(stream, table)
             reached_s = table.seconds((table.pts + table.duration).max()) if cut else end_s
             truncated |= ended_badly or promised_end_s - reached_s > 1.5 / table.nominal_fps
             # With reordering, the last frames to be stored are not the last to be shown.
@@ -88,17 +91,18 @@ def cut_to(
 
 
 def _ends_in_gap(table: PacketTable) -> bool:
-    steps = np.diff(np.sort(table.pts[-REORDER_REACH:]))
+    """Whether B-frames are missing before the last frame: stored I0 P3 B1 | B2 shows 0 1 . 3."""
+    steps = np.diff(np.sort(table.pts[-MAX_REORDER:]))
     return len(steps) > 2 and bool(steps[-2:].max() > 1.5 * np.median(steps))
 
 
-def _declared_bytes(media: Media) -> int:
-    blob = media.blob
-    if media.format == "avi":
+def _declared_bytes(stream: OpenStream) -> int:
+    blob = stream.blob
+    if stream.format == "avi":
         declared = int.from_bytes(blob.read(4, 4), "little")
         return 0 if declared == 2**32 - 1 else 8 + declared
     head = blob.read(0, 256)
-    found = _SEGMENT.search(head) if media.format == "matroska" else None
+    found = _SEGMENT.search(head) if stream.format == "matroska" else None
     if found is None or found.end() + 8 > len(head):
         return 0
     width = 9 - head[found.end()].bit_length()
@@ -107,11 +111,11 @@ def _declared_bytes(media: Media) -> int:
     return 0 if declared == unknown else found.end() + width + declared
 
 
-def _promised_end_s(media: Media, table: PacketTable) -> float:
-    if media.format == "avi":
-        return table.seconds(media.stream.frames)
+def _promised_end_s(stream: OpenStream, table: PacketTable) -> float:
+    if stream.format == "avi":
+        return table.seconds(stream.video.frames)
     # The container's duration includes longer audio, so the stream's own tag comes first.
-    tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", media.stream.metadata.get("DURATION", ""))
+    tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.video.metadata.get("DURATION", ""))
     if tag:
         return 3600 * float(tag[1]) + 60 * float(tag[2]) + float(tag[3])
-    return (media.container.duration or 0) / av.time_base
+    return (stream.container.duration or 0) / av.time_base

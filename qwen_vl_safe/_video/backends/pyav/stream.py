@@ -1,4 +1,4 @@
-"""One open container with its video stream and decoder. Not for sharing between threads."""
+"""A file opened in FFmpeg: its demuxer, its main video stream and that stream's decoder."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import av.stream
 
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.limits import check_source_size
-from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._runtime.interrupts import keeping_interrupts, raise_lost_interrupt
+from qwen_vl_safe._sources import identify
+from qwen_vl_safe._sources.blob import Blob, Cursor
 from qwen_vl_safe._video.backends.protocol import CannotReadError, ReadSettings
+from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS, TAKES_OPTIONS_FOR_ANY_FORMAT
 from qwen_vl_safe.errors import EmptyVideoError
 
-# PyAV 19 is lenient with tags by itself and has no such argument.
-_LENIENT_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
-)
 _PROBE_PIXELS = 1 << 27  # bounds the frame that FFmpeg decodes before any header can be checked
+# The start of a video parameter set. The byte in brackets holds the number of temporal layers.
 _HEVC_PARAMETER_SET = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
 
 
@@ -28,39 +28,73 @@ _HEVC_PARAMETER_SET = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
 def translating() -> Iterator[None]:
     """PyAV's errors cannot cross a process boundary, so none leaves this backend."""
     try:
-        yield
+        with keeping_interrupts():
+            yield
     except av.FFmpegError as error:
         raise CannotReadError(error.strerror or type(error).__name__) from error
 
 
-class Media:
+class _Input(Cursor):
+    """An exception cannot cross FFmpeg's C code. So a read that fails looks like the end of the
+    file there, and its error is raised once FFmpeg has returned."""
+
+    failure: Exception | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.failure is None:
+            try:
+                return super().read(size)
+            except Exception as error:
+                self.failure = error
+        return b""
+
+    def raise_failure(self) -> None:
+        raise_lost_interrupt()
+        if self.failure is not None:
+            raise self.failure
+
+
+class OpenStream:
+    """One position in a file's video stream, with a decoder. Not for sharing between threads."""
+
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
         self.blob, self.settings = blob, settings
         self._open()
 
     def _open(self) -> None:
         most_pixels = int(min(self.settings.options.max_source_pixels, 2**31 - 1))
-        self.container = av.open(
-            self.blob.cursor(),
-            "r",
-            # With no protocol allowed, nothing in the file can make FFmpeg open something else.
-            container_options={"protocol_whitelist": "none"},
-            options={"max_pixels": str(max(most_pixels, _PROBE_PIXELS))},
-            timeout=self.settings.deadline.remaining(),
-            **_LENIENT_TAGS,
-        )
+        probe_options = {}
+        if TAKES_OPTIONS_FOR_ANY_FORMAT or identify.is_indexed_container(self.blob.read(0, 16)):
+            probe_options["max_pixels"] = str(max(most_pixels, _PROBE_PIXELS))
+        self._input = _Input(self.blob)
         try:
-            self.stream = self._choose_stream()
-            self.decoder = self.stream.codec_context
+            self.container = av.open(
+                self._input,
+                "r",
+                # With no protocol allowed, nothing in the file can make FFmpeg open another.
+                container_options={"protocol_whitelist": "none"},
+                options=probe_options,
+                timeout=self.settings.deadline.remaining(),
+                **LENIENT_TAGS,
+            )
+        except av.FFmpegError:
+            self._input.raise_failure()
+            raise
+        try:
+            self._input.raise_failure()
+            self.video = self._choose_stream()
+            self.decoder = self.video.codec_context
             if self.decoder is None:
                 raise CannotReadError("it has no decoder for this codec")
-            if not (self.decoder.width and self.decoder.height and self.stream.time_base):
+            time_base = self.video.time_base
+            if not (self.decoder.width and self.decoder.height and time_base):
                 raise CannotReadError("it finds no frame size in the video stream")
             self.size = Size(self.decoder.height, self.decoder.width)
             check_source_size(self.size, self.settings.options)
         except BaseException:
             self.container.close()
             raise
+        self.time_base = (time_base.numerator, time_base.denominator)
         self.format: str = self.container.format.name.partition(",")[0]
         self.codec: str = self.decoder.codec.canonical_name
         self.decoder.thread_count = 1
@@ -76,9 +110,9 @@ class Media:
         ]
         if not videos:
             found = "audio only" if streams.audio else "no audio either"
-            raise EmptyVideoError(
-                f"the file has no video stream ({found}{', with cover art' * bool(streams.video)})"
-            )
+            if streams.video:
+                found += ", with cover art"
+            raise EmptyVideoError(f"the file has no video stream ({found})")
         best = streams.best("video")
         return next((stream for stream in videos if stream is best), videos[0])
 
@@ -90,6 +124,14 @@ class Media:
             self._open()
             self.use_threads(threads)
 
+    def seek(self, timestamp: int, any_frame: bool = False) -> None:
+        """To the last keyframe, or packet, at or before it; as far as the demuxer gets it right."""
+        self.at_start = False
+        try:
+            self.container.seek(timestamp, stream=self.video, any_frame=any_frame)
+        finally:
+            self._input.raise_failure()
+
     def use_threads(self, count: int) -> None:
         if count > 1:
             self.decoder.thread_count = count
@@ -98,17 +140,21 @@ class Media:
     def packets(self, every_stream: bool = False) -> Iterator[av.Packet[Any]]:
         """Packets from the current position, with the deadline checked between them."""
         self.at_start = False
-        demuxed = self.container.demux() if every_stream else self.container.demux(self.stream)
+        demuxed = self.container.demux() if every_stream else self.container.demux(self.video)
         try:
             for packet in demuxed:
-                self.settings.deadline.check("reading the video")
+                self._check()
                 if packet.size:
                     yield packet
         except IndexError:  # PyAV's closing step, if a stream appeared in the middle of the file
-            return
+            self._check()
         except av.FFmpegError:
-            self.settings.deadline.check("reading the video")
+            self._check()
             raise
+
+    def _check(self) -> None:
+        self._input.raise_failure()
+        self.settings.deadline.check("reading the video")
 
     def can_skip_frames(self) -> bool:
         """Whether what the decoder calls "non-reference" is really needed by no other frame."""

@@ -1,0 +1,61 @@
+"""Gets the demuxer to a given packet. Seeks often land late, so each is checked.
+
+    keyframes   K0 . . . K1 . . . K2 . . . K3 . . .      wanted: K2
+    seek to K2                             ^ landed here, past it
+    seek to K1           ^ then read on until the packet with K2's pts and size comes
+
+The last resort is to reopen the file and count packets from its start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+import av
+import numpy as np
+
+from qwen_vl_safe._video.backends.pyav.layout import Layout
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, UNKNOWN, PacketTable
+
+Packets = Iterator["av.Packet[Any]"]
+
+_KEYFRAMES_BACK = (0, 1, 4)
+_SEEKS_BY_DTS = ("mpegts", "mpeg")
+
+
+def packets_from(stream: OpenStream, layout: Layout, start: int) -> Packets:
+    if not (start == 0 and stream.at_start):
+        gop = int(np.searchsorted(layout.keyframes, start))
+        targets = (int(layout.keyframes[max(0, gop - back)]) for back in _KEYFRAMES_BACK)
+        for keyframe in dict.fromkeys(targets):
+            if (found := _seek(stream, layout.table, keyframe, start)) is not None:
+                return found
+    stream.rewind()
+    return _until_error(islice(stream.packets(), start, None))
+
+
+def _seek(stream: OpenStream, table: PacketTable, keyframe: int, start: int) -> Packets | None:
+    by_dts = stream.format in _SEEKS_BY_DTS and table.dts[keyframe] != UNKNOWN
+    try:
+        stream.seek(int(table.dts[keyframe] if by_dts else table.pts[keyframe]))
+    except av.FFmpegError:
+        return None
+    packets = _until_error(stream.packets())
+    too_late = table.pts[start : start + MAX_REORDER].max()
+    for packet in packets:
+        if packet.pts == table.pts[start] and packet.size == table.size[start]:
+            return chain([packet], packets)
+        if packet.pts is not None and packet.pts >= too_late:
+            break
+    return None
+
+
+def _until_error(packets: Packets) -> Packets:
+    """The caller sees the packets run out early, and treats that as trouble."""
+    try:
+        yield from packets
+    except av.FFmpegError:
+        return
