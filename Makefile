@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench fuzz soak matrix
+.PHONY: demo test lint bench fuzz soak matrix hosts
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ soak: .venv/.test
 
 matrix:
 	.ci/matrix oldest newest bare
+
+hosts:
+	.ci/hosts $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv --upgrade-deps .venv

@@ -28,7 +28,7 @@ SIGNATURES = {
     "check_dataset": "path, *, root=None, options=None, depth='load', image_patch_size=14, "
     "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False",
     "open_video": f"source, {LOADING}",
-    "install": "",
+    "install": "*, hosts=('qwen_vl_utils',)",
 }
 FIELDS = {
     "Repair": "kind source detail lost",
@@ -75,8 +75,8 @@ FLAGS = {
     "doctor": "--help",
     "bench": f"--threads --rounds --dataloader --output {PART_FLAGS}",
     "check": "--root --report --write-clean --quick --full --shard --workers --ray --patch-size",
-    "report": "PATH",
-    "run": "--help",
+    "report": "PATH --all",
+    "run": "--ledger --hosts",
 }
 
 

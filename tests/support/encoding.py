@@ -153,7 +153,7 @@ def remux(src, dst, *, shift=0.0, first_packet=0, fmt=None, mux=None, cover=Fals
 def add_cover(out):
     art = out.add_stream("mjpeg", rate=FPS)
     art.width, art.height, art.pix_fmt = 160, 120, "yuvj420p"
-    art.disposition = av.stream.Disposition.attached_pic
+    art.disposition = av.stream.Disposition.attached_pic.value
     return art
 
 
