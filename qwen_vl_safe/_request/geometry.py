@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from qwen_vl_safe._request.processor_rules import ProcessorRules
 from qwen_vl_safe._request.requests import Sampling, Sizing
 from qwen_vl_safe.errors import EmptyVideoError, InvalidElementError, LimitError, RequestError
 
@@ -45,6 +46,12 @@ class Rules:
     model_seq_len: int
     smart_resize: Callable[..., tuple[int, int]] | None = None
     smart_nframes: Callable[..., int] | None = None
+    processor: ProcessorRules | None = None
+
+    @property
+    def deciding_processor(self) -> ProcessorRules | None:
+        """The processor, if its sizes and sampling replace upstream's."""
+        return self.processor if self.processor and self.processor.decides else None
 
 
 def _or(value: float | None, default: float) -> float:
@@ -134,6 +141,21 @@ def image_size(rules: Rules, sizing: Sizing, source: Size, factor: int) -> Size:
     return _target(rules, sizing, source, factor, least, most)
 
 
+def capped_image_size(rules: Rules, sizing: Sizing, source: Size, factor: int, cap: float) -> Size:
+    """``image_size``, held to ``cap`` pixels unless the part asks for more."""
+    size = image_size(rules, sizing, source, factor)
+    if math.prod(size) <= cap or sizing.named_size or sizing.max_pixels is not None:
+        return size
+    least = sizing.min_pixels or 0
+    size = image_size(rules, replace(sizing, max_pixels=max(cap, least)), source, factor)
+    # Rounding up to whole patches can still pass the cap, so the longer side gives way.
+    short = max(factor, min(*size, floor_by_factor(cap / factor, factor)))
+    long = max(factor, min(max(size), floor_by_factor(cap / short, factor)))
+    if short * long < least:
+        return size
+    return Size(short, long) if size.height <= size.width else Size(long, short)
+
+
 def video_size(rules: Rules, sizing: Sizing, source: Size, factor: int, frames: int) -> Size:
     least = _or(sizing.min_pixels, rules.video_min_token_num * factor * factor)
     share = _frame_share(rules, sizing, factor, frames)
@@ -143,6 +165,8 @@ def video_size(rules: Rules, sizing: Sizing, source: Size, factor: int, frames: 
 
 def overruns_total(rules: Rules, sizing: Sizing, size: Size, factor: int, frames: int) -> bool:
     """Whether the minimum for each frame has pushed the video past its total of pixels."""
+    if rules.deciding_processor and sizing.total_pixels is None:
+        return False
     return sizing.named_size is None and math.prod(size) > _frame_share(
         rules, sizing, factor, frames
     )
@@ -194,5 +218,6 @@ def empty_range(sampling: Sampling, duration: float) -> EmptyVideoError:
 
 def token_count(rules: Rules, shape: Shape, factor: int) -> int:
     """The vision tokens that an item of this shape takes."""
-    steps = 1 if shape.frames is None else math.ceil(shape.frames / rules.frame_factor)
+    per_step = rules.processor.temporal_patch_size if rules.processor else rules.frame_factor
+    steps = 1 if shape.frames is None else math.ceil(shape.frames / per_step)
     return steps * (shape.size.height // factor) * (shape.size.width // factor)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 
 import numpy as np
 
@@ -17,20 +16,38 @@ _logger = logging.getLogger("qwen_vl_safe")
 
 
 def image_target(sizing: Sizing, source: Size, job: Job) -> Size:
-    size = geometry.image_size(job.rules, sizing, source, job.factor)
+    processor = job.rules.processor
+    if processor is None or sizing.named_size:
+        size = geometry.image_size(job.rules, sizing, source, job.factor)
+    elif processor.decides:
+        size = Size(*processor.image_size(sizing, source, job.factor))
+    else:
+        cap = processor.image_pixels.most
+        size = geometry.capped_image_size(job.rules, sizing, source, job.factor, cap)
     check_output(1, size, 1, job.options)
     return size
 
 
-def video_target(sizing: Sizing, source: Size, frames: int, job: Job) -> Size:
-    size = geometry.video_size(job.rules, sizing, source, job.factor, frames)
+def video_target(
+    sizing: Sizing, source: Size, frames: int, job: Job, unpadded: int | None = None
+) -> Size:
+    """``unpadded`` is a list's length before its last frame was repeated to make ``frames``."""
+    if (processor := job.rules.deciding_processor) and not sizing.named_size:
+        counted = max(unpadded or frames, processor.temporal_patch_size)
+        size = Size(*processor.video_size(sizing, source, job.factor, counted))
+    else:
+        size = geometry.video_size(job.rules, sizing, source, job.factor, frames)
     check_output(frames, size, np.dtype(job.options.dtype).itemsize, job.options)
     return size
 
 
 def list_frame_target(sizing: Sizing, source: Size, job: Job) -> Size:
-    """A list's frames are sized as images first, and then again as a video."""
-    return image_target(sizing, source, replace(job, factor=list_frame_factor(job)))
+    """Upstream sizes a list's frames as images first, and then again as a video."""
+    size = source
+    if not job.rules.deciding_processor:
+        size = geometry.image_size(job.rules, sizing, source, list_frame_factor(job))
+    check_output(1, size, 1, job.options)
+    return size
 
 
 def list_frame_factor(job: Job) -> int:

@@ -46,14 +46,9 @@ def sample_evenly(
     first, last, promised_beyond = _frame_range(timeline, sampling)
     total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
     notes = damage_in_range(timeline, first, last, promised_beyond, options)
-    if rules.smart_nframes is None:
-        count = geometry.frame_count(rules, sampling, total, fps)
-    else:
-        count = int(rules.smart_nframes(request.element, total_frames=total, video_fps=fps))
-    check_output(count, _SMALLEST_FRAME, 1, options)  # before a list of that length is made
     with serial_torch():
-        spaced = torch.linspace(first, last, count, dtype=torch.float32, device="cpu")
-        wanted = spaced.round().long().numpy().clip(first, last)
+        wanted = _spread(request, first, last, fps, rules, options).clip(first, last)
+    count = len(wanted)
     if count > total:
         detail = f"{count} frames are needed and there are {total}, so frames repeat"
         notes.append(Note("frames_repeated", detail))
@@ -64,6 +59,23 @@ def sample_evenly(
     return Selection(
         used.tolist(), total, count / total * fps, tuple(notes), replaced_slots(wanted, used)
     )
+
+
+def _spread(
+    request: VideoFileRequest, first: int, last: int, fps: float, rules: Rules, options: Options
+) -> Indices:
+    """Indices spread over the range, as the processor or upstream would pick them."""
+    sampling, total = request.sampling, last - first + 1
+    if processor := rules.deciding_processor:
+        check_output(int(sampling.nframes or 0), _SMALLEST_FRAME, 1, options)
+        return first + np.array(processor.frame_indices(sampling, total, fps), np.int64)
+    if rules.smart_nframes is None:
+        count = geometry.frame_count(rules, sampling, total, fps)
+    else:
+        count = int(rules.smart_nframes(request.element, total_frames=total, video_fps=fps))
+    check_output(count, _SMALLEST_FRAME, 1, options)  # before a list of that length is made
+    spaced = torch.linspace(first, last, count, dtype=torch.float32, device="cpu")
+    return spaced.round().long().numpy()
 
 
 def _frame_range(timeline: Timeline, sampling: Sampling) -> tuple[int, int, int]:

@@ -1,29 +1,31 @@
-"""Model inputs in one call, right for Qwen2-VL, Qwen2.5-VL and Qwen3-VL on transformers 4 and 5."""
+"""Model inputs in one call, right for the Qwen-VL families on transformers 4 and 5."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
-from qwen_vl_safe import vision_process
-from qwen_vl_safe._engine.items import items_in
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair
-from qwen_vl_safe.training.vision_inputs import clips_of, images_of, in_step
+from qwen_vl_safe.training.chat import blaming_the_record, refuse_audio, split_template
+from qwen_vl_safe.training.labels import assistant_labels
+from qwen_vl_safe.training.part_defaults import GROUPS, split_defaults
+from qwen_vl_safe.training.pixel_values import with_one_pass
+from qwen_vl_safe.training.processors import SizingMode
+from qwen_vl_safe.training.sizing import sized_loader, warn_if_outside_limits
+from qwen_vl_safe.training.vision_inputs import Media, clips_of, images_of, in_step
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
 
-_GROUPS = ("images_kwargs", "videos_kwargs")
-_SETTLED_HERE = (
-    *("text", "images", "videos", "video_metadata", "do_resize", "do_sample_frames"),
-    *("fps", "num_frames", "size", "min_pixels", "max_pixels"),
-)
+_SETTLED_HERE = ("text", "images", "videos", "video_metadata", "do_resize", "do_sample_frames")
+_SOUND_OF_VIDEOS = ("use_audio_in_video", "load_audio_from_video")
+_GRID_SECONDS = ("second_per_grid_ts", "video_second_per_grid")  # Qwen2.5-VL's key, and Omni's
 
 
 def prepare_inputs(
@@ -33,67 +35,93 @@ def prepare_inputs(
     options: Options | None = None,
     on_repair: OnRepair | None = None,
     add_generation_prompt: bool = False,
+    sizing: SizingMode = "upstream",
+    labels: Literal["assistant"] | None = None,
     **processor_kwargs: Any,
 ) -> BatchFeature:
     """Load the media, apply the chat template and run the processor.
 
-    Further keywords go to the processor. ``padding`` is True and ``return_tensors`` is "pt"
-    unless they say otherwise.
+    Args:
+        processor: A Qwen-VL processor, as ``AutoProcessor.from_pretrained`` gives.
+        conversations: A list of messages, or a list of such lists. It is not changed.
+        options: How to load. None takes them from the environment.
+        on_repair: Called with each repair.
+        add_generation_prompt: End with the start of an assistant's turn.
+        sizing: "upstream" sizes and samples as ``qwen_vl_utils`` does, but holds images to the
+            processor's upper limit. "processor" does both as the processor would.
+        labels: "assistant" adds ``labels`` for the assistant's turns and their end tokens.
+        **processor_kwargs: Keys of a part, such as ``max_pixels`` and ``fps``, are defaults for
+            the parts. ``tools``, ``chat_template`` and whatever else the template reads go to it.
+            The rest go to the processor, where ``padding`` is True and ``return_tensors`` is "pt"
+            unless they say otherwise.
+
+    Raises:
+        InvalidElementError: The template or the processor rejects the record, or it has audio.
+        MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
+        BackendUnavailableError: A library that a source needs is not installed.
+        RequestError: An argument is wrong.
     """
-    patch_size, merge_size = _patch_geometry(processor)
-    kwargs = _checked(processor_kwargs)
-    loader = vision_process._loader(patch_size, options, on_repair, patch_size * merge_size)
+    if labels is not None and not (isinstance(labels, str) and labels == "assistant"):
+        raise RequestError(f'labels must be "assistant" or None, not {labels!r:.60}')
+    defaults, keywords = split_defaults(processor_kwargs)
+    sized = sized_loader(processor, sizing, defaults, options, on_repair)
+    template, keywords = split_template(
+        processor, _checked(processor, keywords), add_generation_prompt
+    )
     # The processor gives the same bits for 8-bit frames, which take a quarter of the memory.
-    loader = replace(loader, options=replace(loader.options, dtype="uint8"))
-    loaded = loader.load(items_in(conversations))
-    images, clips = images_of(loaded), clips_of(loaded)
+    loader = replace(sized.loader, options=replace(sized.loader.options, dtype="uint8"))
+
+    loaded = loader.load(sized.items(conversations))
+    warn_if_outside_limits(processor, loader.rules.processor, loaded)
     batch = in_step(conversations, loaded, lambda item: {"type": item.kind, item.kind: ""})
-    text = [
-        processor.apply_chat_template(
-            conversation, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
-        for conversation in batch
-    ]
-    if images:
-        kwargs["images"] = images
-        kwargs["images_kwargs"]["do_resize"] = False
-    if clips:
-        kwargs["videos"] = [clip.frames for clip in clips]
-        kwargs["videos_kwargs"].update(
-            do_resize=False, do_sample_frames=False, video_metadata=list(map(_metadata, clips))
-        )
-    inputs = processor(text=text, **kwargs)
-    if "second_per_grid_ts" in inputs:
-        _set_grid_seconds(inputs, clips, processor.video_processor.temporal_patch_size)
+    if keywords.get("audio") is None:
+        refuse_audio(batch)
+    texts = [template.render_whole(each, number) for number, each in enumerate(batch)]
+    run = with_one_pass(processor) if loader.options.kernels else processor
+    inputs = blaming_the_record(
+        "the processor rejects the record",
+        lambda: run(text=list(texts), **_with_media(keywords, loaded)),
+        lambda: processor(text=["Hello"], **_with_media({**keywords, "audio": None}, [])),
+    )
+    _set_grid_seconds(inputs, clips_of(loaded), processor)
+    if labels is not None:
+        inputs["labels"] = assistant_labels(template, batch, texts, inputs)
     return inputs
 
 
-def _patch_geometry(processor: Any) -> tuple[int, int]:
-    image_processor = getattr(processor, "image_processor", None)
-    sizes = [getattr(image_processor, name, None) for name in ("patch_size", "merge_size")]
-    if not all(isinstance(size, int) for size in sizes):
-        raise RequestError(
-            "prepare_inputs needs a Qwen-VL processor, as AutoProcessor.from_pretrained gives "
-            f"(pip install transformers torchvision), not {type(processor).__name__}"
-        )
-    patch_size: Any = sizes[0]
-    merge_size: Any = sizes[1]
-    return patch_size, merge_size
-
-
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
-    kwargs = {**given, **{group: dict(given.get(group) or {}) for group in _GROUPS}}
-    for keywords in (kwargs, *(kwargs[group] for group in _GROUPS)):
+def _checked(processor: Any, given: dict[str, Any]) -> dict[str, Any]:
+    kwargs = {**given, **{group: dict(given[group]) for group in GROUPS.values()}}
+    for keywords in (kwargs, *(kwargs[group] for group in GROUPS.values())):
         for name in _SETTLED_HERE:
             value = keywords.pop(name, None)
             if value is not None and value is not False:
                 raise RequestError(
                     f"prepare_inputs samples and resizes the media itself, so {name} cannot go to "
-                    "the processor; set fps, nframes, min_pixels or max_pixels on the content part"
+                    "the processor; set fps, nframes, min_pixels or max_pixels on the content part "
+                    "or on the call"
                 )
+        for name in _SOUND_OF_VIDEOS:
+            if keywords.get(name):
+                raise RequestError(f"prepare_inputs loads no audio, so {name} cannot be set")
+    if kwargs.get("audio") is not None and not hasattr(processor, "feature_extractor"):
+        raise RequestError(f"{type(processor).__name__} takes no audio")
     nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
     defaults = {"padding": True, "return_tensors": "pt"}
     return {name: value for name, value in defaults.items() if name not in nested} | kwargs
+
+
+def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]:
+    # transformers 4 empties the nested dicts that it is given.
+    kwargs = {k: dict(v) if k.endswith("_kwargs") else v for k, v in keywords.items()}
+    if images := images_of(loaded):
+        kwargs["images"] = images
+        kwargs["images_kwargs"]["do_resize"] = False
+    if clips := clips_of(loaded):
+        kwargs["videos"] = [clip.frames for clip in clips]
+        kwargs["videos_kwargs"].update(
+            do_resize=False, do_sample_frames=False, video_metadata=list(map(_metadata, clips))
+        )
+    return kwargs
 
 
 def _metadata(clip: Clip) -> dict[str, Any]:
@@ -105,12 +133,13 @@ def _metadata(clip: Clip) -> dict[str, Any]:
     return {**clip.metadata, "frames_indices": list(indices)}
 
 
-def _set_grid_seconds(inputs: BatchFeature, clips: list[Clip], frames_per_step: int) -> None:
+def _set_grid_seconds(inputs: BatchFeature, clips: list[Clip], processor: Any) -> None:
     """No one way of passing rates is right on both transformers lines, so set the result."""
-    seconds: Any = [frames_per_step / clip.sample_fps for clip in clips]
-    current = inputs["second_per_grid_ts"]
-    if isinstance(current, torch.Tensor):
-        seconds = current.new_tensor(seconds)
-    elif isinstance(current, np.ndarray):
-        seconds = np.array(seconds, current.dtype)
-    inputs["second_per_grid_ts"] = seconds
+    for key in inputs.keys() & _GRID_SECONDS:
+        frames_per_step = processor.video_processor.temporal_patch_size
+        seconds: Any = [frames_per_step / clip.sample_fps for clip in clips]
+        if isinstance(inputs[key], torch.Tensor):
+            seconds = inputs[key].new_tensor(seconds)
+        elif isinstance(inputs[key], np.ndarray):
+            seconds = np.array(seconds, inputs[key].dtype)
+        inputs[key] = seconds

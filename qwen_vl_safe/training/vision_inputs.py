@@ -15,15 +15,27 @@ from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.parts import Place, as_batch, is_sequence, parts_of
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.metadata import VideoMetadata
+from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import Repair
+from qwen_vl_safe.training.part_defaults import GROUPS, split_defaults
+from qwen_vl_safe.training.processors import SizingMode
+from qwen_vl_safe.training.sizing import sized_loader
 
 Media = Loaded[Image.Image | Clip]
 
 
 @dataclass(frozen=True)
 class VisionInputs:
-    """``conversations`` is a copy that has one vision part for each image and video, in order."""
+    """What ``load_vision`` gives.
+
+    Attributes:
+        conversations: A copy that has one vision part for each image and video, in order.
+        images: RGB images at the size that the model needs.
+        videos: One TCHW tensor for each video.
+        video_metadata: Where each video's frames came from.
+        repairs: What was done to the items so that they could be used.
+    """
 
     conversations: list[Any]
     images: list[Image.Image]
@@ -35,7 +47,18 @@ class VisionInputs:
 def load_vision(
     conversations: Any, *, image_patch_size: int, options: Options | None = None
 ) -> VisionInputs:
-    """Load the media of one conversation or a list of them. The argument is not changed."""
+    """Load the media of one conversation or a list of them.
+
+    Args:
+        conversations: A list of messages, or a list of such lists. It is not changed.
+        image_patch_size: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        options: How to load. None takes them from the environment.
+
+    Raises:
+        MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
+        BackendUnavailableError: A library that a source needs is not installed.
+        RequestError: An argument is wrong.
+    """
     loaded = vision_process._loader(image_patch_size, options).load(items_in(conversations))
     batch = in_step(conversations, loaded, _template_ready)
     return VisionInputs(
@@ -48,17 +71,42 @@ def load_vision(
 
 
 def count_vision_tokens(
-    conversations: Any, *, image_patch_size: int, options: Options | None = None
+    conversations: Any,
+    *,
+    image_patch_size: int | None = None,
+    processor: Any = None,
+    sizing: SizingMode = "upstream",
+    options: Options | None = None,
+    **part_defaults: Any,
 ) -> list[int]:
     """The number of pad tokens that each image and video will take, in order.
 
     It reads headers and packet lists, and decodes only a video whose container cannot be trusted.
     An item that would be dropped counts 0.
+
+    Args:
+        conversations: A list of messages, or a list of such lists.
+        image_patch_size: Without a processor: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        processor: With it, the counts are those of ``prepare_inputs``, whose limits depend on it.
+        sizing: As for ``prepare_inputs``. "processor" needs a processor.
+        options: How to load. None takes them from the environment.
+        **part_defaults: As for ``prepare_inputs``: ``max_pixels``, ``fps`` and the like.
+
+    Raises:
+        MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
+        BackendUnavailableError: A library that a source needs is not installed.
+        RequestError: An argument is wrong.
     """
-    loader = vision_process._loader(image_patch_size, options)
+    if processor is None and image_patch_size is None:
+        raise RequestError("count_vision_tokens needs a processor or an image_patch_size")
+    defaults, others = split_defaults(part_defaults)
+    if unknown := sorted(others.keys() - GROUPS.values()):
+        raise RequestError(f"count_vision_tokens does not take {', '.join(unknown)}")
+    sized = sized_loader(processor, sizing, defaults, options, image_patch_size=image_patch_size)
+    loader = sized.loader
     return [
         0 if each.value is None else geometry.token_count(loader.rules, each.value, loader.factor)
-        for each in loader.measure(items_in(conversations))
+        for each in loader.measure(sized.items(conversations))
     ]
 
 

@@ -134,7 +134,7 @@ def test_placeholders_train(family):
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"do_resize": True}, {"fps": 1}, {"videos_kwargs": {"max_pixels": 5}}]
+    "keywords", [{"do_resize": True}, {"videos_kwargs": {"do_sample_frames": True}}]
 )
 def test_keywords_that_would_be_ignored_are_refused(keywords):
     with pytest.raises(safe.RequestError, match="on the content part"):
