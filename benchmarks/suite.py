@@ -11,14 +11,25 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks import targets, workloads
+from benchmarks import tables, workloads
+from benchmarks.workloads import H264, LISTS, LONG, RANGES, SHORT
 from qwen_vl_safe._bench import chart, dataloader
-from qwen_vl_safe._bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, names_for
+from qwen_vl_safe._bench.contenders import (
+    FAST,
+    FAST_UINT8,
+    FLOOR,
+    ONE_THREAD,
+    OURS,
+    PLAIN,
+    TOLERANT,
+    names_for,
+)
 from qwen_vl_safe._bench.measure import measure
-from qwen_vl_safe._bench.results import Run, table
+from qwen_vl_safe._bench.results import Run
+from qwen_vl_safe._bench.workload import Workload
 from qwen_vl_safe.cli.progress import Progress
 
-LONG_ROUNDS = 3  # one round of the 10-minute clip takes minutes
+LONG_ROUNDS = 3  # one round of the 10-minute clip takes half a minute
 # The first use of the package and of its main backend, after torch is loaded.
 IMPORT_PROBE = """
 import time, torch
@@ -34,16 +45,27 @@ def import_seconds(rounds: int) -> float:
     return statistics.median(float(subprocess.check_output(command)) for _ in range(rounds))
 
 
-def contenders_for(name: str, workload, threads: int) -> list[str]:
-    every = names_for(workload)
-    if name in workloads.RANGES:
-        return [OURS, FAST, FLOOR]
+def contenders_for(workload: Workload, threads: int, everything: bool) -> list[str]:
+    """Unless ``everything``, only those that a target or a table in the docs needs."""
+    name, every = workload.name, names_for(workload)
     if threads > 1:
-        paired = [each for each in every if each in (OURS, FLOOR)]
-        upstream = [each for each in every if each in ("upstream", "upstream torchcodec")]
-        return paired + [each + ONE_THREAD for each in paired] + upstream
-    # Our decord backend decodes all 15,000 frames in order, which would take minutes to time.
-    return [each for each in every if (name, each) != (workloads.LONG, "ours on decord")]
+        return [OURS, OURS + ONE_THREAD]
+    if name in RANGES:
+        return [OURS]
+    if everything:  # our decord backend would decode all 15,000 frames of the long clip in order
+        return [each for each in every if (name, each) != (LONG, "ours on decord")]
+    if name == LONG:
+        return [OURS, TOLERANT, FLOOR, "upstream torchcodec"]
+    unneeded = {FAST_UINT8, TOLERANT}
+    if name in SHORT:  # on a video file, fast mode is the default mode's code
+        unneeded |= {FAST} if name == H264[0] else {FAST, PLAIN}
+    return [each for each in every if each not in unneeded and not each.startswith("ours on")]
+
+
+def jobs_for(names: list[str], arguments: argparse.Namespace) -> list[tuple[str, int]]:
+    threaded = (*SHORT, *LISTS) if arguments.all else (H264[0], *LISTS)
+    paired = [] if arguments.contenders else [name for name in names if name in threaded]
+    return [(name, 1) for name in names] + [(name, 2) for name in paired]
 
 
 def main() -> None:
@@ -56,6 +78,9 @@ def main() -> None:
         "--contenders", default="", help="just those whose name matches this, on one thread"
     )
     parser.add_argument("--only", default="", help="just the workloads whose name matches this")
+    parser.add_argument(
+        "--all", action="store_true", help="also the other backends and modes, and a DataLoader"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     os.environ.setdefault("SVT_LOG", "0")
@@ -65,36 +90,31 @@ def main() -> None:
     chosen = {name: workload for name, workload in every.items() if re.search(arguments.only, name)}
     if not chosen:
         parser.error(f"no workload's name matches {arguments.only!r}; they are {list(every)}")
-    jobs = [(name, 1) for name in chosen] + [
-        (name, 2) for name in chosen if name in workloads.THREADED and not arguments.contenders
-    ]
+    jobs = jobs_for(list(chosen), arguments)
     run, progress = Run(), Progress(len(jobs), "workloads")
     for done, (name, threads) in enumerate(jobs):
-        names = contenders_for(name, chosen[name], threads)
+        names = contenders_for(chosen[name], threads, arguments.all or bool(arguments.contenders))
         if not (names := [each for each in names if re.search(arguments.contenders, each)]):
             parser.error(f"no contender on {name!r} matches {arguments.contenders!r}")
-        rounds = min(arguments.rounds, LONG_ROUNDS) if name == workloads.LONG else arguments.rounds
+        rounds = min(arguments.rounds, LONG_ROUNDS) if name == LONG else arguments.rounds
         on_step = partial(progress.show, done)
         run.results.append(measure(chosen[name], threads, rounds, names, on_step))
         run.save(arguments.output / "results.json")  # an interrupted run keeps what it measured
-        if (name, threads) == (workloads.H264[1], 1) and not arguments.contenders:
+        if (name, threads) == (H264[1], 1) and arguments.all and not arguments.contenders:
             run.dataloader = dataloader.throughputs(
                 chosen[name], run.results[-1], run.machine["cores"]
             )
     progress.show(len(jobs))
     run.extras = {
         "footage": arguments.footage.name if arguments.footage else "generated",
-        "import_s": import_seconds(arguments.rounds),
+        "import_s": import_seconds(min(arguments.rounds, 3)),
     }
 
-    verdicts = "\n".join(table(("Work", "Target", "Measured", "Met"), list(targets.rows(run))))
     run.save(arguments.output / "results.json")
-    (arguments.output / "results.md").write_text(report := f"{verdicts}\n\n{run.markdown()}")
-    charted = [
-        each for each in run.results if each.threads == 1 and each.workload not in workloads.RANGES
-    ]
-    if charted and not arguments.contenders:
-        chart.draw(charted, arguments.output / "results.png")
+    summary = "\n\n".join(tables.sections(run).values())
+    (arguments.output / "results.md").write_text(report := f"{run.markdown()}\n{summary}\n")
+    if tables.shown(run) and not arguments.contenders:
+        chart.draw(tables.shown(run), arguments.output / "results.png")
     print(f"{report}\nThe results are in {arguments.output}")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import inspect
 import io
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from qwen_vl_safe._bench import synthetic
 from qwen_vl_safe._bench.workload import Workload
@@ -19,7 +20,8 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 
 FPS = 25
-P360, P720, P1080, PHOTO = Size(360, 640), Size(720, 1280), Size(1080, 1920), Size(3000, 4000)
+P360, P720, P1080 = Size(360, 640), Size(720, 1280), Size(1080, 1920)
+WEB_PHOTO, CAMERA_PHOTO = Size(427, 640), Size(3000, 4000)
 SMALL = {"nframes": 32, "max_pixels": 307_200}
 MOST_FOOTAGE_FRAMES = 250
 
@@ -35,9 +37,16 @@ CLIPS = {
 H264 = ("720p H.264", "720p H.264, 32 small frames", "360p H.264", "1080p H.264, no B-frames")
 OTHER_CODECS = ("720p HEVC", "720p AV1", "720p VP9")
 LISTS = ("32 JPEGs", "32 JPEGs, small frames")
-LONG, STILL = "10 minutes, 32 frames", "12-megapixel photo"
+SHORT = (*H264, *OTHER_CODECS)
+PHOTOS = ("0.3-megapixel photo", "2-megapixel photo", "12-megapixel photo")
+LONG, SCREENSHOT = "10 minutes, 32 frames", "1080p PNG screenshot"
 RANGES = ("5 s of 1 minute", "5 s of 10 minutes")
-THREADED = (H264[0], H264[2], H264[3], *OTHER_CODECS, LISTS[0])
+
+
+def make_processor():
+    from examples import tiny_qwen
+
+    return tiny_qwen.make_processor("Qwen3VL")
 
 
 class Media:
@@ -59,11 +68,14 @@ class Media:
             LONG: {"video": self._looped(30), "nframes": 32},
             LISTS[0]: {"video": frames},
             LISTS[1]: {"video": frames, "max_pixels": SMALL["max_pixels"]},
-            STILL: {"image": self._photo(), "max_pixels": 1_000_000},
+            PHOTOS[0]: {"image": self._photo("photo_small.jpg", WEB_PHOTO)},
+            PHOTOS[1]: {"image": self._photo("photo_1080p.jpg", P1080)},
+            PHOTOS[2]: {"image": self._photo("photo.jpg", CAMERA_PHOTO), "max_pixels": 1_000_000},
+            SCREENSHOT: {"image": self._cached("screenshot.png", self._screenshot)},
             RANGES[0]: {"video": self._looped(3), **five_seconds},
             RANGES[1]: {"video": self._looped(30), **five_seconds},
         }
-        return {name: Workload(name, part) for name, part in parts.items()}
+        return {name: Workload(name, part, 16, make_processor) for name, part in parts.items()}
 
     @cached_property
     def _source(self) -> list[Image.Image]:
@@ -106,17 +118,27 @@ class Media:
 
         return self._cached(f"h264_720p_x{times}.mp4", write)
 
-    def _photo(self) -> str:
+    def _photo(self, name: str, size: Size) -> str:
         """A mosaic of frames, because one enlarged frame would lack a photograph's fine detail."""
 
         def write(path: Path) -> None:
-            photo, frames = Image.new("RGB", PHOTO[::-1]), islice(self._frames(P720), 0, None, 7)
-            for top in range(0, PHOTO.height, P720.height):
-                for left in range(0, PHOTO.width, P720.width):
+            photo, frames = Image.new("RGB", size[::-1]), islice(self._frames(P720), 0, None, 7)
+            for top in range(0, size.height, P720.height):
+                for left in range(0, size.width, P720.width):
                     photo.paste(Image.fromarray(next(frames)), (left, top))
             photo.save(path, quality=92)
 
-        return self._cached("photo.jpg", write)
+        return self._cached(name, write)
+
+    def _screenshot(self, path: Path) -> None:
+        """A code editor beside a video player."""
+        screen = Image.new("RGB", P1080[::-1], "white")
+        draw, font = ImageDraw.Draw(screen), ImageFont.load_default(15)
+        draw.rectangle((0, 0, P1080.width, 40), "#dde3ea")
+        for number, line in enumerate(inspect.getsource(base64).splitlines()[:50]):
+            draw.text((20, 56 + 20 * number), f"{number + 1:3}  {line}", "#203040", font)
+        screen.paste(Image.fromarray(next(self._frames(P360))), (1200, 80))
+        screen.save(path)
 
     @staticmethod
     def _base64(pixels: Pixels) -> str:

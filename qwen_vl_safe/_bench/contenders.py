@@ -6,66 +6,72 @@ import contextlib
 import importlib
 import io
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from qwen_vl_safe import vision_process
-from qwen_vl_safe._bench import stages
+from qwen_vl_safe._bench import model_inputs, stages
 from qwen_vl_safe._bench.peers import PEERS, Peer
-from qwen_vl_safe._bench.workload import Workload
+from qwen_vl_safe._bench.workload import INPUTS, Plan, Workload
+from qwen_vl_safe._images.decode import image_header_size
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._resize.plain import interpolate
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import BACKEND_NAMES, Options
 
 OURS, FAST, FAST_UINT8, TOLERANT = "ours", "ours fast", "ours fast uint8", "ours fast tolerant"
-FLOOR = "floor"
+PLAIN, TRANSFORMERS, FLOOR = "ours without kernels", "transformers", "floor"
 ONE_THREAD = " (one thread)"  # after any name, for a baseline inside a run with more threads
 
 Output = tuple[Any, list[int] | None]  # a tensor, an image or nothing; and any moved indices
 Call = Callable[[Deadline], Output]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What the default mode loads. The peers and the floor are handed it for free."""
-
-    indices: list[int]
-    size: Size
-    sample_fps: float
-
-
 def names_for(workload: Workload) -> list[str]:
-    if not workload.is_file:
-        return [OURS, FAST, *[FAST_UINT8] * (workload.kind == "video"), "upstream"]
-    return [
-        *(OURS, FAST, FAST_UINT8, TOLERANT),
-        *(f"ours on {name}" for name in BACKEND_NAMES[1:]),
-        *("upstream torchcodec", "upstream decord"),
-        *(f"peer {name}" for name in PEERS),
-        FLOOR,
-    ]
+    readers = ["upstream torchcodec", "upstream decord"] if workload.is_file else ["upstream"]
+    names = [OURS, FAST, *[FAST_UINT8] * (workload.kind == "video"), PLAIN]
+    if workload.is_file:
+        names += [TOLERANT, *(f"ours on {name}" for name in BACKEND_NAMES[1:])]
+        names += [*(f"peer {name}" for name in PEERS), FLOOR]
+    to_inputs = [OURS, *readers, TRANSFORMERS] if workload.make_processor else []
+    return [*names, *readers, *(INPUTS + name for name in to_inputs)]
 
 
 def plan_of(workload: Workload, threads: int) -> Plan:
-    options = _options(threads, resize="fast", dtype="uint8")
+    options = _options(threads, dtype="uint8")
+    source = workload.part[workload.kind]
+    job = vision_process._loader(workload.patch_size, options).job(1)
     if workload.kind == "image":
         image = vision_process.fetch_image(workload.part, workload.patch_size, options=options)
-        return Plan([0], Size(image.height, image.width), 1.0)
+        return Plan([0], image_header_size(source, job), Size(image.height, image.width), 1.0)
     (frames, metadata), sample_fps = vision_process.fetch_video(
         workload.part, workload.patch_size, True, True, options=options
     )
-    return Plan(metadata["frames_indices"], Size(*frames.shape[2:]), sample_fps)
+    source_size = (
+        stages.frame_size(source) if workload.is_file else image_header_size(source[0], job)
+    )
+    return Plan(metadata["frames_indices"], source_size, Size(*frames.shape[2:]), sample_fps)
+
+
+@cache
+def processor_from(make: Callable[[], Any] | None) -> Any:
+    if make is None:
+        raise RequestError("the workload has no processor")
+    return make()
 
 
 def variants(name: str, workload: Workload, plan: Plan, threads: int) -> dict[str, Call]:
     """The ways of writing a contender; the fastest one that is right stands for it."""
     if name.endswith(ONE_THREAD):
         return variants(name.removesuffix(ONE_THREAD), workload, plan, 1)
+    if name.startswith(INPUTS):
+        return {
+            "": lambda _: (_to_inputs(name.removeprefix(INPUTS), workload, plan, threads), None)
+        }
     family, _, library = name.partition(" ")
     if family == "peer":
         return {
@@ -81,15 +87,27 @@ def variants(name: str, workload: Workload, plan: Plan, threads: int) -> dict[st
         settings["resize"] = "fast"
     if name == FAST_UINT8:
         settings["dtype"] = "uint8"
+    if name == PLAIN:
+        settings["kernels"] = False
     if name == TOLERANT:
         settings["frame_tolerance_s"] = 0.5 / plan.sample_fps
     return {"": lambda _: load_ours(workload, threads, **settings)}
 
 
+def _to_inputs(name: str, workload: Workload, plan: Plan, threads: int) -> torch.Tensor:
+    processor = processor_from(workload.make_processor)
+    if name == OURS:
+        return model_inputs.by_us(processor, workload, _options(threads))
+    if name == TRANSFORMERS:
+        return model_inputs.by_transformers(processor, workload, plan)
+    with _upstream(name.partition(" ")[2] or None, threads) as upstream:
+        return model_inputs.by_upstream(processor, workload, upstream)
+
+
 def _options(threads: int, **settings: Any) -> Options:
     """Spelled out, so that the environment cannot change what a name stands for."""
     defaults: dict[str, Any] = {"resize": "exact", "dtype": "float32", "frame_tolerance_s": 0.0}
-    defaults.update(backends="pyav", isolate=False, on_unreadable="raise")
+    defaults.update(backends="pyav", isolate=False, on_unreadable="raise", kernels=True)
     return Options(threads=threads, **(defaults | settings))
 
 
@@ -107,6 +125,12 @@ def load_ours(workload: Workload, threads: int, **settings: Any) -> Output:
 
 
 def load_upstream(workload: Workload, reader: str | None, threads: int) -> Output:
+    with _upstream(reader, threads) as upstream:
+        return _load(upstream, workload)
+
+
+@contextlib.contextmanager
+def _upstream(reader: str | None, threads: int) -> Iterator[Any]:
     """Only for a process that exists to measure, since it sets upstream's globals."""
     upstream: Any = importlib.import_module("qwen_vl_utils.vision_process")
     if upstream is vision_process:
@@ -117,7 +141,7 @@ def load_upstream(workload: Workload, reader: str | None, threads: int) -> Outpu
     upstream.MAX_NUM_WORKERS_FETCH_VIDEO, upstream.FORCE_QWENVL_VIDEO_READER = threads, reader
     upstream.get_video_reader_backend.cache_clear()
     with contextlib.redirect_stderr(io.StringIO()):
-        return _load(upstream, workload)
+        yield upstream
 
 
 def _by_hand(

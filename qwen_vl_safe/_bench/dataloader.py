@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from qwen_vl_safe._bench import contenders
-from qwen_vl_safe._bench.workload import Result, Workload
+from qwen_vl_safe._bench.workload import Plan, Result, Workload
 from qwen_vl_safe._runtime.deadline import Deadline
 
 _SAMPLES_PER_WORKER = 4
@@ -30,7 +30,7 @@ class Throughput:
 class _Repeated(Dataset[Any]):
     workload: Workload
     contender: str
-    plan: contenders.Plan
+    plan: Plan
     threads: int
 
     def __getitem__(self, _: int) -> Any:

@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qwen_vl_safe._bench import contenders
-from qwen_vl_safe._bench.workload import Entry, Result, Workload
+from qwen_vl_safe._bench.workload import INPUTS, Entry, Result, Workload
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Child, ChildDiedError
 from qwen_vl_safe.errors import DecodeError, MediaTimeoutError
 from qwen_vl_safe.options import Options
 
 _LEAST_PATIENCE_S = 120.0
+_HEAP_PER_PEAK = 2.0  # room for the processor's copies, and for fragments
+# Only the fastest of each of these is compared with, so one that is far behind is not timed again.
+_RIVALS = ("upstream", "peer", INPUTS + "upstream")
+_FAR_BEHIND = 1.4
 
 
 class _ContenderError(Exception):
@@ -22,14 +26,15 @@ class _ContenderError(Exception):
 
 class _Runner:
     def __init__(self, workload: Workload, threads: int) -> None:
-        self._start = ("start", workload, threads)
+        self._setup: list[tuple[Any, ...]] = [("start", workload, threads)]
         self._patience_s = max(Options().timeout_s, _LEAST_PATIENCE_S)
         self._child: Child | None = None
 
     def ask(self, *request: Any) -> Any:
         if self._child is None:
             self._child = Child("qwen_vl_safe._bench.worker")
-            self.ask(*self._start)
+            for step in self._setup:
+                self.ask(*step)
         deadline = Deadline(self._patience_s)
         try:
             self._child.send(request, deadline, "measuring")
@@ -39,6 +44,12 @@ class _Runner:
             raise _ContenderError(f"it hung or crashed: {error}") from error
         if isinstance(reply, Exception):
             raise _ContenderError(str(reply))
+        return reply
+
+    def set_up(self, *request: Any) -> Any:
+        """As ``ask``, and again in any process that replaces this one."""
+        reply = self.ask(*request)
+        self._setup.append(request)
         return reply
 
     def close(self) -> None:
@@ -60,13 +71,16 @@ def measure(
         for name in only or contenders.names_for(workload):
             on_step(f"{workload.name}: checking {name}")
             entries.append(_qualified(runner, name))
-        # What ran just before decides how dear fresh memory is, so no one has a fixed neighbour.
+        largest_peak = max(entry.peak_bytes or 0 for entry in entries)
+        warm = runner.set_up("keep_warm", int(_HEAP_PER_PEAK * largest_peak))
+        # What ran just before decides what is in the cache, so no one has a fixed neighbour.
         chance = random.Random(workload.name)
         for number in range(rounds):
             on_step(f"{workload.name}: round {number + 1} of {rounds}")
-            for entry in chance.sample(entries, len(entries)):
+            running = [entry for entry in entries if not _far_behind(entry, entries)]
+            for entry in chance.sample(running, len(running)):
                 _time(runner, entry)
-        return Result(workload.name, threads, shape, entries, runner.ask("stages"))
+        return Result(workload.name, threads, shape, entries, runner.ask("stages"), warm)
     except _ContenderError as error:  # we ourselves cannot load it
         raise DecodeError(f"{workload.name}: {error}") from error
     finally:
@@ -76,11 +90,21 @@ def measure(
 def _qualified(runner: _Runner, name: str) -> Entry:
     try:
         entry: Entry = runner.ask("qualify", name)
-        if entry.problem is None:
-            entry.peak_bytes = runner.ask("peak_memory", name, entry.variant)
+        if entry.problem is None and name.startswith(("ours", "upstream")):
+            entry.peak_bytes, entry.cold_cpu_s = runner.ask("cold_call", name, entry.variant)
     except _ContenderError as error:
         return Entry(name, str(error))
     return entry
+
+
+def _far_behind(entry: Entry, entries: list[Entry]) -> bool:
+    """Whether even its best round is far slower than a rival's usual one."""
+    return bool(entry.cpu_s) and any(
+        min(entry.cpu_s) > _FAR_BEHIND * other.cpu
+        for family in _RIVALS
+        for other in entries
+        if other.cpu_s and entry.contender.startswith(family) and other.contender.startswith(family)
+    )
 
 
 def _time(runner: _Runner, entry: Entry) -> None:

@@ -13,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._video.backends.pyav.versions import ONE_THREAD
 
 Peer = Callable[[str, list[int], int, Deadline], Iterator[Pixels]]
 
@@ -66,7 +67,7 @@ def _pyav(seek: bool) -> Peer:
                     container.seek(round(target), stream=stream)
                     decoded = container.decode(stream)
                 frame = next(each for each in decoded if (each.pts or 0) > target - step / 2)
-                rgb = converter.reformat(frame, format="rgb24", threads=1)
+                rgb = converter.reformat(frame, format="rgb24", **ONE_THREAD)
                 yield np.asarray(rgb.to_ndarray(), np.uint8)
 
     return frames

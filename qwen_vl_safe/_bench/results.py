@@ -14,10 +14,13 @@ from typing import Any
 from qwen_vl_safe import __version__
 from qwen_vl_safe._bench.dataloader import Throughput
 from qwen_vl_safe._bench.workload import Entry, Result
+from qwen_vl_safe._resize.resizer import describe_resizing
 from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.options import Options
 
-_FORMAT, _VERSION = "qwen-vl-safe-bench", 1
+# Version 2 adds Result.warm and Entry.cold_cpu_s, whose defaults are true of version 1.
+_FORMAT, _VERSION = "qwen-vl-safe-bench", 2
 _LIBRARIES = (
     "torch",
     "av",
@@ -27,6 +30,7 @@ _LIBRARIES = (
     "decord",
     "opencv-python-headless",
     "qwen-vl-utils",
+    "transformers",
 )
 
 
@@ -41,6 +45,7 @@ def describe_machine() -> dict[str, Any]:
     return {
         "cpu": model[1] if model else platform.machine(),
         "cores": usable_cores(),
+        "resizing": describe_resizing(Options(kernels=True)),
         "versions": {"python": platform.python_version(), "qwen-vl-safe": __version__, **versions},
     }
 
@@ -58,8 +63,8 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> Run:
         stored = json.loads(path.read_text())
-        if (stored.get("format"), stored.get("version")) != (_FORMAT, _VERSION):
-            raise RequestError(f"{path} is not a benchmark result in version {_VERSION}")
+        if stored.get("format") != _FORMAT or stored.get("version") not in range(1, _VERSION + 1):
+            raise RequestError(f"{path} is not a benchmark result of version {_VERSION} or earlier")
         results = [
             Result(**{**each, "entries": [Entry(**entry) for entry in each["entries"]]})
             for each in stored["results"]
@@ -67,9 +72,14 @@ class Run:
         rates = [Throughput(**each) for each in stored["dataloader"]]
         return cls(stored["machine"], results, rates, stored["extras"])
 
+    def setting(self) -> str:
+        machine = self.machine
+        versions = ", ".join(f"{name} {each}" for name, each in machine["versions"].items())
+        resizing = f" Resizing: {machine['resizing']}." if "resizing" in machine else ""
+        return f"{machine['cpu']}, {machine['cores']} cores; {versions}.{resizing}"
+
     def markdown(self) -> str:
-        versions = ", ".join(f"{name} {each}" for name, each in self.machine["versions"].items())
-        lines = [f"{self.machine['cpu']}, {self.machine['cores']} cores; {versions}."]
+        lines = [self.setting()]
         for result in self.results:
             lines += _result_lines(result)
         if self.dataloader:
@@ -91,13 +101,15 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]
 
 def _result_lines(result: Result) -> Iterator[str]:
     frames, _, height, width = result.shape
-    yield f"\n### {result.workload}: {frames} x {width}x{height}, {result.threads} thread(s)\n"
+    conditions = f"{result.threads} thread(s), {'warm' if result.warm else 'cold'} memory"
+    yield f"\n### {result.workload}: {frames} x {width}x{height}, {conditions}\n"
     heading = (
         "Contender",
         "CPU s (range)",
         "Wall s (range)",
         "Frames/s",
         "Speed-up",
+        "Cold CPU s",
         "Peak MB",
         "Error mean/max",
     )
@@ -114,10 +126,11 @@ def _row(result: Result, entry: Entry) -> tuple[str, ...]:
     speed_up = result.speed_up(entry.contender)
     return (
         entry.contender + (f" ({entry.variant})" if entry.variant else ""),
-        f"{entry.cpu:.3f} ({min(entry.cpu_s):.3f}-{max(entry.cpu_s):.3f})",
-        f"{entry.wall:.3f} ({min(entry.wall_s):.3f}-{max(entry.wall_s):.3f})",
+        f"{entry.cpu:#.3g} ({min(entry.cpu_s):#.3g}-{max(entry.cpu_s):#.3g})",
+        f"{entry.wall:#.3g} ({min(entry.wall_s):#.3g}-{max(entry.wall_s):#.3g})",
         f"{result.shape[0] / entry.wall:.1f}",
         "" if speed_up is None else f"{speed_up:.2f}x",
+        "" if entry.cold_cpu_s is None else f"{entry.cold_cpu_s:#.3g}",
         "" if entry.peak_bytes is None else f"{entry.peak_bytes / 1e6:.0f}",
         "" if entry.mean_error is None else f"{entry.mean_error:.2f} / {entry.max_error:.0f}",
     )

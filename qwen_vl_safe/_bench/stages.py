@@ -34,6 +34,11 @@ def _reader(path: str, threads: int) -> Iterator[PyAVReader]:
         yield stack.enter_context(closing(PyAVReader(blob, settings)))
 
 
+def frame_size(path: str) -> Size:
+    with _reader(path, 1) as reader:
+        return reader.size
+
+
 def floor(path: str, indices: list[int], threads: int) -> Callable[[Deadline], tuple[None, None]]:
     def decode(_: Deadline) -> tuple[None, None]:
         with _reader(path, threads) as reader:

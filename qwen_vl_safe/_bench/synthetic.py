@@ -13,6 +13,7 @@ from PIL import Image
 
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._video.backends.pyav.versions import ONE_THREAD
 
 
 def texture(size: Size, seed: int = 0) -> Image.Image:
@@ -60,5 +61,5 @@ def encode(
         encoder.height, encoder.width, encoder.pix_fmt = first.shape[0], first.shape[1], "yuv420p"
         for pixels in chain([first], remaining):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            container.mux(stream.encode(converter.reformat(frame, format="yuv420p", threads=1)))
+            container.mux(stream.encode(converter.reformat(frame, format="yuv420p", **ONE_THREAD)))
         container.mux(stream.encode(None))

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import logging
+import math
 import os
 import time
 from pathlib import Path
 
 import torch
 
-from qwen_vl_safe._bench import contenders, reference, stages
-from qwen_vl_safe._bench.workload import Entry, Workload
+from qwen_vl_safe._bench import contenders, memory, model_inputs, reference, stages
+from qwen_vl_safe._bench.workload import INPUTS, Entry, Workload
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Parent, child_pids
 from qwen_vl_safe.errors import MediaTimeoutError, cause_of, summary_of
 
 _WRONG_FRAME_ERROR = 1.0  # a frame's mean difference, of 255; 8-bit resizing stays under half that
+_LEAST_SAMPLE_S = 0.15  # a shorter call is repeated
 _FOREVER = Deadline(float("inf"))
 _PROC = Path("/proc")
 
 
 def serve(parent: Parent) -> None:
     logging.disable(logging.WARNING)
+    memory.use_one_heap()
     bench: _Bench
     for (command, *arguments), _ in parent.requests():
         try:
@@ -76,26 +78,28 @@ class _Bench:
                 entry, best_s = judged, took_s if judged.problem is None else best_s
         return entry
 
-    def peak_memory(self, name: str, variant: str) -> int | None:
-        """How far resident memory rises during a call. Linux only."""
+    def cold_call(self, name: str, variant: str) -> tuple[int | None, float]:
+        """How far resident memory rises, and the CPU seconds with their page faults."""
         call = self._calls(name)[variant]
-        if not os.access(_PROC / "self/clear_refs", os.W_OK):
-            return None
-        gc.collect()
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-        (_PROC / "self/clear_refs").write_text("5")
-        before = _status_bytes("VmRSS")
-        call(_FOREVER)
-        return _status_bytes("VmHWM") - before
+        with memory.watching_peak() as peak:
+            start = _cpu_seconds()
+            call(_FOREVER)
+            cpu_s = _cpu_seconds() - start
+        return peak.rise_bytes, cpu_s
+
+    def keep_warm(self, expected_bytes: int) -> bool:
+        memory.keep_warm(expected_bytes)
+        return memory.can_keep_warm()
 
     def time(self, name: str, variant: str) -> tuple[float, float]:
-        call = self._calls(name)[variant]
+        """CPU and wall seconds for one call."""
+        call, calls = self._calls(name)[variant], 0
         gc.collect()
         cpu, wall = _cpu_seconds(), time.perf_counter()
-        output = call(_FOREVER)
-        spent = _cpu_seconds() - cpu, time.perf_counter() - wall
-        del output
-        return spent
+        while not calls or time.perf_counter() - wall < _LEAST_SAMPLE_S:
+            call(_FOREVER)
+            calls += 1
+        return (_cpu_seconds() - cpu) / calls, (time.perf_counter() - wall) / calls
 
     def stages(self) -> dict[str, dict[str, float]]:
         return {
@@ -107,36 +111,42 @@ class _Bench:
         if output[0] is None:
             return entry
         frames = reference.as_frames(output[0])
-        moved = output[1] if entry.contender == contenders.TOLERANT else None
-        expected = self._reference(moved or self.plan.indices)
         entry.output_bytes = frames.nelement() * frames.element_size()
-        if frames.shape != (len(expected), *expected[0].shape):
+        moved = output[1] if entry.contender == contenders.TOLERANT else None
+        expected, levels = self._reference(moved or self.plan.indices), 1.0
+        shape = (len(expected), *expected[0].shape)
+        if entry.contender.startswith(INPUTS):
+            processor = contenders.processor_from(self.workload.make_processor)
+            values = model_inputs.expected(processor, self.workload, expected)
+            shape, levels = values.shape, model_inputs.levels_per_unit(processor, self.workload)
+            steps = math.ceil(len(expected) / processor.image_processor.temporal_patch_size)
+            expected = list(values.chunk(steps))
+        if frames.shape != shape:
             entry.problem = f"wrong shape {list(frames.shape)}"
             return entry
-        entry.mean_error, worst_frame, entry.max_error = reference.differences(frames, expected)
+        found = reference.differences(frames.reshape(len(expected), *expected[0].shape), expected)
+        entry.mean_error, worst_frame, entry.max_error = (levels * each for each in found)
         if worst_frame > _WRONG_FRAME_ERROR:
             entry.problem = f"wrong frames (one is off by {worst_frame:.1f} on average)"
         return entry
 
     def _reference(self, indices: list[int]) -> list[torch.Tensor]:
-        if not self.workload.is_file:
-            try:
-                output, _ = contenders.load_upstream(self.workload, None, self.threads)
-            except ImportError:
-                output, _ = contenders.load_ours(self.workload, self.threads)
-            return list(reference.as_frames(output))
         if not self._expected:
+            self._expected = self._right_frames()
+        if self.workload.is_file:
+            return [self._expected[index] for index in indices]
+        return list(self._expected.values())
+
+    def _right_frames(self) -> dict[int, torch.Tensor]:
+        if self.workload.is_file:
             moved = self._calls(contenders.TOLERANT)[""](_FOREVER)[1] or []
             wanted = {*self.plan.indices, *moved}
-            self._expected = reference.front_to_back(
-                self.workload.part["video"], wanted, self.plan.size
-            )
-        return [self._expected[index] for index in indices]
-
-
-def _status_bytes(key: str) -> int:
-    lines = (_PROC / "self/status").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith(key)).split()[1])
+            return reference.front_to_back(self.workload.part["video"], wanted, self.plan.size)
+        try:
+            output, _ = contenders.load_upstream(self.workload, None, self.threads)
+        except ImportError:
+            output, _ = contenders.load_ours(self.workload, self.threads, kernels=False)
+        return dict(enumerate(reference.as_frames(output).byte()))
 
 
 def _cpu_seconds() -> float:

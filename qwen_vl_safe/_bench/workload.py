@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.parts import Kind
+
+INPUTS = "inputs: "  # before a contender's name, if it goes all the way to the model's inputs
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Workload:
     name: str
     part: dict[str, Any]
     patch_size: int = 16
+    make_processor: Callable[[], Any] | None = None  # for timing model inputs; must pickle
 
     @property
     def kind(self) -> Kind:
@@ -22,6 +27,16 @@ class Workload:
     @property
     def is_file(self) -> bool:
         return isinstance(self.part.get("video"), str)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the default mode loads. The peers and the floor are handed it for free."""
+
+    indices: list[int]
+    source_size: Size
+    size: Size
+    sample_fps: float
 
 
 @dataclass
@@ -37,6 +52,7 @@ class Entry:
     output_bytes: int = 0
     mean_error: float | None = None  # from the reference, in levels of 255
     max_error: float | None = None
+    cold_cpu_s: float | None = None  # of one call that had to fault its memory in
 
     @property
     def cpu(self) -> float:
@@ -54,6 +70,7 @@ class Result:
     shape: list[int]
     entries: list[Entry]
     stages_s: dict[str, dict[str, float]]  # for our exact and fast modes
+    warm: bool = False  # the times include no page faults
 
     def timed(self, prefix: str = "") -> list[Entry]:
         return [each for each in self.entries if each.cpu_s and each.contender.startswith(prefix)]
@@ -64,7 +81,12 @@ class Result:
     def fastest(self, prefix: str) -> Entry | None:
         return min(self.timed(prefix), key=lambda each: each.cpu, default=None)
 
-    def speed_up(self, contender: str, over: str = "upstream") -> float | None:
-        """In CPU time, over the fastest contender whose name starts with ``over``."""
-        entry, baseline = self.entry(contender), self.fastest(over)
-        return baseline.cpu / max(entry.cpu, 1e-9) if entry and baseline else None
+    def baseline(self, contender: str) -> Entry | None:
+        """Upstream with its faster reader, doing as much as this contender does."""
+        return self.fastest(INPUTS * contender.startswith(INPUTS) + "upstream")
+
+    def speed_up(self, contender: str, over: str | None = None) -> float | None:
+        """In CPU time, over the baseline or the fastest whose name starts with ``over``."""
+        entry = self.entry(contender)
+        base = self.baseline(contender) if over is None else self.fastest(over)
+        return base.cpu / max(entry.cpu, 1e-9) if entry and base else None
