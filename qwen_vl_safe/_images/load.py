@@ -17,10 +17,14 @@ from qwen_vl_safe.repairs import Repair
 
 
 def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repair]]:
+    resizer = image_resizer(job.options)
     picture = decode_image(
-        request.source, job, lambda size: image_target(request.sizing, size, job)
+        request.source,
+        job,
+        lambda size: image_target(request.sizing, size, job),
     )
-    image = image_resizer(job.options).resize(picture.image, picture.target)
+    image = resizer.resize(picture.image, picture.target)
+    image.info = picture.image.info.copy()
     drop_orientation(image)
     return image, truncation(picture, request.source)
 

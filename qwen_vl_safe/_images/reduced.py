@@ -2,36 +2,74 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 from PIL import Image
 
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._sources.blob import Blob
 
-# For each reduction: the pixels a side that must remain for each one of the output, and the mean
-# error that a unit of fine detail causes. Fitted on photographs, rendered film, text and noise.
-_REDUCTIONS = {8: (2.5, 0.09), 4: (2.5, 0.08), 2: (1.7, 0.066)}
+
+class _Reduction(NamedTuple):
+    """Fitted on photographs, rendered film, text and noise."""
+
+    scale: int
+    least_margin: float  # the pixels a side that must remain for each one of the output
+    error_per_detail: float  # the mean error that a unit of fine detail causes
+    detail_per_density: float  # a high guess at that detail, from the file's size
+
+    def error(self, detail: float, margin: float) -> float:
+        return self.error_per_detail * (detail + _ROUNDING_AS_DETAIL) / margin
+
+
+_REDUCTIONS = (
+    _Reduction(8, 2.5, 0.09, 3.3),
+    _Reduction(4, 2.5, 0.08, 3),
+    _Reduction(2, 1.7, 0.066, 2.3),
+)
 _ROUNDING_AS_DETAIL = 4.0
 _MOST_ERROR = 0.5
 _MOST_COLOUR_DETAIL = 2.5  # sharp coloured edges suffer more, as chroma is no longer smoothed
+_MOST_DENSITY = 10  # photographs have about 6; past this, unpacking the bits is most of the work
 _SAMPLED_ROWS = 48
 
 
 def decode_reduced(blob: Blob, stored: Size, target: Size) -> Image.Image | None:
-    """None if the picture has to be decoded in full to stay within fast mode's error."""
-    for scale, (least_margin, error_per_detail) in _REDUCTIONS.items():
-        margin = min(stored.height / target.height, stored.width / target.width) / scale
-        # A partial last pixel would shift the picture when it is resized.
-        if margin < least_margin or stored.height % scale or stored.width % scale:
-            continue
-        image = Image.open(blob.cursor())  # type: ignore[arg-type]
-        image.draft(None, (stored.width // scale, stored.height // scale))
-        image.load()
-        detail, colour_detail = _fine_detail(image)
-        error = error_per_detail * (detail + _ROUNDING_AS_DETAIL) / margin
-        if error < _MOST_ERROR and colour_detail / margin < _MOST_COLOUR_DETAIL:
-            return image
+    """None if the picture has to be decoded in full to stay within fast mode's error.
+
+    A reduced decode that proves too coarse wastes more time than a good one saves. So one is begun
+    only if the file's size says that it will pass.
+    """
+    shrink = min(stored.height / target.height, stored.width / target.width)
+    # A partial last pixel would shift the picture when it is resized.
+    possible = [
+        each
+        for each in _REDUCTIONS
+        if shrink / each.scale >= each.least_margin and math.gcd(*stored) % each.scale == 0
+    ]
+    if not possible:
+        return None
+    image = Image.open(blob.cursor())  # type: ignore[arg-type]
+    density = _density(image, blob.size)
+    if density > _MOST_DENSITY:
+        return None
+    for reduction in possible:
+        margin = shrink / reduction.scale
+        if reduction.error(reduction.detail_per_density * density, margin) < _MOST_ERROR:
+            image.draft(None, (stored.width // reduction.scale, stored.height // reduction.scale))
+            image.load()
+            detail, colour_detail = _fine_detail(image)
+            passes = reduction.error(detail, margin) < _MOST_ERROR
+            return image if passes and colour_detail / margin < _MOST_COLOUR_DETAIL else None
     return None
+
+
+def _density(image: Image.Image, file_bytes: int) -> float:
+    """Bits a pixel, scaled so that a picture gives about the same at any JPEG quality."""
+    steps = getattr(image, "quantization", {}).get(0) or [255]
+    return 8 * file_bytes / (image.width * image.height) * math.sqrt(sum(steps) / len(steps))
 
 
 def _fine_detail(image: Image.Image) -> tuple[float, float]:

@@ -14,12 +14,12 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._resize import _kernels
 from qwen_vl_safe._resize.pillow_memory import bands, pixels_of, shared_pixels
-from qwen_vl_safe._resize.plain import PillowImages
+from qwen_vl_safe._resize.plain import PillowImages, Still
 
 # Pillow rounds after each pass, so their order shows. Given the sizes: is the pass down first?
 PassOrder = Callable[[Size, Size], bool]
 
-_LEAST_BAND_ROWS = 32  # neighbouring bands read some of the same rows
+_LEAST_BAND_ROWS = 64  # neighbouring bands read some of the same rows
 _CUBIC_REACH = 2  # input pixels to each side of an output, before shrinking stretches it
 
 
@@ -77,54 +77,60 @@ def matching_kernel(instruction_set: str) -> ImageKernel | None:
 class ImageKernel:
     instruction_set: str
     down_first: PassOrder
+    prefers_arrays = True
 
-    def resize(self, image: Image.Image, size: Size) -> Image.Image:
-        if _size_of(image) == size or _too_long(image, size):
-            return PillowImages().resize(image, size)
+    def resize(self, still: Still, size: Size) -> Image.Image:
+        only_copies = isinstance(still, Image.Image) and _size_of(still) == size
+        if only_copies or _too_long(still, size):
+            return PillowImages().resize(still, size)
         resized = Image.new("RGB", (size.width, size.height), None)
-        resized.info = image.info.copy()
         if (pixels := shared_pixels(resized)) is not None:
-            self._fill(pixels, 0, image, size)
+            self._fill(pixels, 0, still, size)
             return resized
         for top, height in bands(size.height, size.width, _LEAST_BAND_ROWS):
             pixels = np.empty((height, size.width, 4), np.uint8)
-            self._fill(pixels, top, image, size)
+            self._fill(pixels, top, still, size)
             band = Image.frombytes("RGB", (size.width, height), pixels.data, "raw", "RGBX")
             resized.paste(band, (0, top))
         return resized
 
-    def resize_to_pixels(self, image: Image.Image, size: Size) -> Pixels:
-        if _size_of(image) == size:
-            return pixels_of(image)
-        if _too_long(image, size):
-            return PillowImages().resize_to_pixels(image, size)
+    def resize_to_pixels(self, still: Still, size: Size) -> Pixels:
+        if _size_of(still) == size:
+            return pixels_of(still) if isinstance(still, Image.Image) else still
+        if _too_long(still, size):
+            return PillowImages().resize_to_pixels(still, size)
         pixels = np.empty((*size, 4), np.uint8)
-        self._fill(pixels, 0, image, size)
+        self._fill(pixels, 0, still, size)
         return pixels
 
-    def _fill(self, out: Pixels, top: int, image: Image.Image, size: Size) -> None:
+    def _fill(self, out: Pixels, top: int, still: Still, size: Size) -> None:
         """Write the rows of the resized image from ``top`` on."""
-        down_first = self.down_first(_size_of(image), size)
+        height, width = source_size = _size_of(still)
+        down_first = self.down_first(source_size, size)
 
         def run(source: Pixels, source_top: int, start: int, count: int) -> None:
-            band = (source_top, image.height, top + start, size.height)
+            band = (source_top, height, top + start, size.height)
             target = out[start : start + count]
             _kernels.resize_as_pillow(self.instruction_set, source, target, band, down_first)
 
-        if (whole := shared_pixels(image)) is not None:
+        if not isinstance(still, Image.Image):
+            run(still, 0, 0, len(out))
+        elif (whole := shared_pixels(still)) is not None:
             run(whole, 0, 0, len(out))
-            return
-        scale = image.height / size.height
-        margin = _CUBIC_REACH * max(scale, 1) + 1
-        for start, count in bands(len(out), image.width * scale, _LEAST_BAND_ROWS):
-            first = max(0, math.floor((top + start) * scale - margin))
-            end = min(image.height, math.ceil((top + start + count) * scale + margin))
-            run(pixels_of(image.crop((0, first, image.width, end))), first, start, count)
+        else:
+            scale = height / size.height
+            margin = _CUBIC_REACH * max(scale, 1) + 1
+            for start, count in bands(len(out), width * scale, _LEAST_BAND_ROWS):
+                first = max(0, math.floor((top + start) * scale - margin))
+                end = min(height, math.ceil((top + start + count) * scale + margin))
+                run(pixels_of(still.crop((0, first, width, end))), first, start, count)
 
 
-def _size_of(image: Image.Image) -> Size:
-    return Size(image.height, image.width)
+def _size_of(still: Still) -> Size:
+    if isinstance(still, Image.Image):
+        return Size(still.height, still.width)
+    return Size(*still.shape[:2])
 
 
-def _too_long(image: Image.Image, size: Size) -> bool:
-    return max(*image.size, *size) > _kernels.LONGEST_SIDE
+def _too_long(still: Still, size: Size) -> bool:
+    return max(*_size_of(still), *size) > _kernels.LONGEST_SIDE

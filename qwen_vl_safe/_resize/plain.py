@@ -13,6 +13,8 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.threads import serial_torch
 
+Still = Image.Image | Pixels  # an RGB image, or its pixels with a fourth channel or without
+
 
 def interpolate(images: torch.Tensor, size: Size) -> torch.Tensor:
     resized: torch.Tensor = torch.nn.functional.interpolate(
@@ -29,11 +31,14 @@ def unrounded(pixels: Pixels, size: Size) -> NDArray[np.float32]:
 
 
 class PillowImages:
-    def resize(self, image: Image.Image, size: Size) -> Image.Image:
+    prefers_arrays = False
+
+    def resize(self, still: Still, size: Size) -> Image.Image:
+        image = still if isinstance(still, Image.Image) else Image.fromarray(still[..., :3])
         return image.resize((size.width, size.height), Image.Resampling.BICUBIC)
 
-    def resize_to_pixels(self, image: Image.Image, size: Size) -> Pixels:
-        return np.asarray(self.resize(image, size))
+    def resize_to_pixels(self, still: Still, size: Size) -> Pixels:
+        return np.asarray(self.resize(still, size))
 
 
 class TorchFrames:
@@ -50,11 +55,13 @@ class TorchFrames:
 class EightBit:
     """torch's 8-bit resize, for images and frames alike: a few times as fast, but not exact."""
 
-    def resize(self, image: Image.Image, size: Size) -> Image.Image:
-        return Image.fromarray(self.resize_to_pixels(image, size))
+    prefers_arrays = False
 
-    def resize_to_pixels(self, image: Image.Image, size: Size) -> Pixels:
-        return self._resized(np.asarray(image), size)
+    def resize(self, still: Still, size: Size) -> Image.Image:
+        return Image.fromarray(self.resize_to_pixels(still, size)[..., :3])
+
+    def resize_to_pixels(self, still: Still, size: Size) -> Pixels:
+        return self._resized(np.asarray(still), size)
 
     def resize_into(self, pixels: Pixels, out: NDArray[Any]) -> None:
         np.copyto(out, self._resized(pixels, Size(*out.shape[1:])).transpose(2, 0, 1)[:3])

@@ -10,17 +10,21 @@ from PIL import Image
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._resize.extension import why_unavailable
-from qwen_vl_safe._resize.plain import EightBit, PillowImages, TorchFrames
+from qwen_vl_safe._resize.plain import EightBit, PillowImages, Still, TorchFrames
 from qwen_vl_safe.options import Options
 
 
 class ImageResizer(Protocol):
     """Resizes RGB images as Pillow does. Safe on any number of threads."""
 
-    def resize(self, image: Image.Image, size: Size) -> Image.Image:
+    @property
+    def prefers_arrays(self) -> bool:
+        """Whether pixels in an array cost it less than the same in a Pillow image."""
+
+    def resize(self, still: Still, size: Size) -> Image.Image:
         """Always a new image."""
 
-    def resize_to_pixels(self, image: Image.Image, size: Size) -> Pixels:
+    def resize_to_pixels(self, still: Still, size: Size) -> Pixels:
         """For reading only. There may be a fourth channel, which means nothing."""
 
 

@@ -54,6 +54,7 @@ def load_frame_list(
     count = _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
     cuts: dict[int, Cut] = {}
+    resizer = image_resizer(job.options)
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
         if fetch is None:
@@ -69,7 +70,7 @@ def load_frame_list(
 
     start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
     size = video_target(sizing, leader.target, count, job)
-    canvas, resizer = Canvas(count, size, job.options.dtype, job), image_resizer(job.options)
+    canvas = Canvas(count, size, job.options.dtype, job)
 
     def paint(position: int) -> None:
         picture = leader

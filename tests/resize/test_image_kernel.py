@@ -35,8 +35,9 @@ def by_pillow(pixels, size):
 def assert_like_pillow(pixels, size, instruction_set=FASTEST):
     kernel, image = matching_kernel(instruction_set), Image.fromarray(pixels)
     right = by_pillow(pixels, size)
-    assert np.array_equal(kernel.resize(image, size), right)
-    assert np.array_equal(kernel.resize_to_pixels(image, size)[..., :3], right)
+    for still in (image, pixels):
+        assert np.array_equal(kernel.resize(still, size), right)
+        assert np.array_equal(kernel.resize_to_pixels(still, size)[..., :3], right)
 
 
 @each_instruction_set
@@ -94,9 +95,7 @@ def test_large_and_long_images(source, size):
 @pytest.mark.parametrize("size", [Size(20, 30), Size(28, 28)])
 def test_the_result_is_an_ordinary_image_of_its_own(size):
     image = Image.new("RGB", (30, 20), "red")
-    image.info["dpi"] = (72, 72)
     resized = matching_kernel(FASTEST).resize(image, size)
-    assert resized.info == image.info and resized.info is not image.info
     assert resized.convert("RGBA").getpixel((3, 3)) == (255, 0, 0, 255)
     resized.load()[0, 0] = (1, 2, 3)
     resized.putalpha(9)

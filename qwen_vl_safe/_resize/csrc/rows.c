@@ -18,6 +18,10 @@ const uint8_t *read_row(const Loops *loops, const Picture *source, ptrdiff_t y, 
         loops->rgb_to_rgbx(row, spare, 0, width);
         return spare;
     }
+    if (source->channels == 4 && next == 1) { /* RGBX that is turned or mirrored */
+        for (ptrdiff_t x = 0; x < width; x++) memcpy(spare + 4 * x, row + x * step, 4);
+        return spare;
+    }
     for (ptrdiff_t x = 0; x < width; x++) {
         const uint8_t *red = row + x * step;
         const uint8_t pixel[4] = {red[0], red[next], red[2 * next], 0};

@@ -1,0 +1,48 @@
+"""Decodes a sound colour JPEG straight into an array that the resize kernel can read.
+
+Pillow's own images are cleared first, come in blocks that must be copied out again, and are turned
+upright by another copy. For a camera's photo that is nearly as much work as the decoding.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import logging
+
+import numpy as np
+from PIL import Image, JpegImagePlugin
+
+from qwen_vl_safe._request.orientation import Pixels
+
+_logger = logging.getLogger("qwen_vl_safe")
+
+
+def decode_to_array(image: Image.Image, data: bytes) -> Pixels | None:
+    """RGBX pixels, as stored, of the ``image`` that was opened on ``data`` and not yet loaded.
+
+    None for any other image, and after any trouble: loading it as usual then says what is wrong.
+    """
+    is_pending_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile) and image.tile
+    if not (is_pending_jpeg and image.mode == "RGB" and _decodes_in_place()):
+        return None
+    return _decoded(image.size, data, np.empty((image.height, image.width, 4), np.uint8))
+
+
+def _decoded(size: tuple[int, int], data: bytes, pixels: Pixels) -> Pixels | None:
+    try:
+        view = Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1)
+        view.frombytes(data, "jpeg", "RGB", "")
+    except (ValueError, OSError) as error:
+        _logger.debug("a JPEG is left to Pillow's usual way of loading: %s", error)
+        return None
+    return pixels
+
+
+@functools.cache
+def _decodes_in_place() -> bool:
+    """Pillow does not promise to write into the buffer under an image, rather than a copy."""
+    noise = np.random.default_rng(0).integers(0, 256, (11, 13, 3), np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
+    pixels = _decoded((13, 11), file.getvalue(), np.zeros((11, 13, 4), np.uint8))
+    return pixels is not None and np.array_equal(pixels[..., :3], np.asarray(Image.open(file)))
