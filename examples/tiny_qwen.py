@@ -21,20 +21,25 @@ CHAT_TEMPLATE = (
 PATCH_SIZES = {"Qwen2VL": 14, "Qwen2_5_VL": 14, "Qwen3VL": 16}
 
 
-def make_processor(family="Qwen3VL"):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+def make_tokenizer(merges=(), **settings):
+    """One token for each byte, and one for each pair in ``merges``."""
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, list(merges)))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer = transformers.Qwen2TokenizerFast(
-        tokenizer_object=core, pad_token=SPECIAL_TOKENS[0], eos_token="<|im_end|>"
+    return transformers.Qwen2TokenizerFast(
+        tokenizer_object=core, pad_token=SPECIAL_TOKENS[0], eos_token="<|im_end|>", **settings
     )
+
+
+def make_processor(family="Qwen3VL"):
     patch_size = PATCH_SIZES[family]
     videos = "Qwen3VLVideoProcessor" if family == "Qwen3VL" else "Qwen2VLVideoProcessor"
     return getattr(transformers, f"{family}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch_size),
-        tokenizer=tokenizer,
+        tokenizer=make_tokenizer(),
         video_processor=getattr(transformers, videos)(patch_size=patch_size),
         chat_template=CHAT_TEMPLATE,
     )

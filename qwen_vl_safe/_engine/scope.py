@@ -6,10 +6,14 @@ to reach a public function that a framework has wrapped.
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
 
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -24,13 +28,32 @@ class OpenItem:
     repairs: list[Repair] = field(default_factory=list)
 
 
+class Heard(NamedTuple):
+    repair: Repair
+    is_own: bool = True  # False if it may belong to another record that was loading meanwhile
+    written_to: tuple[Path | None, ...] = ()  # the ledgers of helpers nested inside this one
+
+
+@dataclass(eq=False)
+class OpenRecord:
+    """A record that a skip helper is loading."""
+
+    outer: OpenRecord | None
+    heard: list[Heard] = field(default_factory=list)
+    heard_all: bool = True  # False if one of its repairs may have gone to another record
+
+
 @dataclass(frozen=True)
 class _Scope:
-    listeners: tuple[OnRepair, ...] = ()
+    record: OpenRecord | None = None
     item: OpenItem | None = None
 
 
 _SCOPE: ContextVar[_Scope] = ContextVar("qwen_vl_safe_scope")
+# Of all threads. Each use is one atomic step, so there is no lock for a fork to meet.
+_open_records: set[OpenRecord] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_records.clear)
 
 
 def open_item() -> OpenItem | None:
@@ -38,11 +61,33 @@ def open_item() -> OpenItem | None:
 
 
 def listeners() -> tuple[OnRepair, ...]:
-    return _current().listeners
+    return (_hear,) if _open_records else ()
 
 
-def listening(listener: OnRepair) -> AbstractContextManager[None]:
-    return _entered(replace(_current(), listeners=(*listeners(), listener)))
+def _hear(repair: Repair) -> None:
+    """A user's thread does not inherit the scope, so it is taken to work for an open record."""
+    records = _open_records.copy()
+    if (own := _current().record) is not None and own in records:
+        own.heard.append(Heard(repair))
+    elif records and threading.current_thread() is not threading.main_thread():
+        outers = {record.outer for record in records}
+        innermost = [record for record in records if record not in outers]
+        alone = len(innermost) == 1
+        for record in innermost:
+            record.heard_all &= alone
+        # Spread out, so that as many records count as failed as really did.
+        min(innermost, key=lambda record: len(record.heard)).heard.append(Heard(repair, alone))
+
+
+@contextmanager
+def loading_record() -> Iterator[OpenRecord]:
+    record = OpenRecord(outer=_current().record)
+    _open_records.add(record)
+    try:
+        with _entered(replace(_current(), record=record)):
+            yield record
+    finally:
+        _open_records.discard(record)
 
 
 def loading(item: OpenItem) -> AbstractContextManager[None]:
