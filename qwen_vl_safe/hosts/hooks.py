@@ -25,15 +25,24 @@ class Call:
     def __init__(
         self, module: ModuleType, function: Callable[..., Any], bound: inspect.BoundArguments
     ) -> None:
-        self.module, self._function, self._bound = module, function, bound
+        self.module, self.function, self._bound = module, function, bound
 
     def __call__(self, **changes: Any) -> Any:
         changed = inspect.BoundArguments(self._bound.signature, self._bound.arguments | changes)
-        return self._function(*changed.args, **changed.kwargs)
+        return self.function(*changed.args, **changed.kwargs)
 
     def __getitem__(self, name: str) -> Any:
         """An argument. None if this version of the host has no such parameter."""
         return self._bound.arguments.get(name)
+
+    def by_name(self) -> dict[str, Any]:
+        """All the arguments, with those that ``**kwargs`` gathered among them."""
+        named: dict[str, Any] = {}
+        parameters = self._bound.signature.parameters
+        for name, value in self._bound.arguments.items():
+            gathered = parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            named.update(value if gathered else {name: value})
+        return named
 
     def sets_only(self, *known: str) -> bool:
         """False if it sets something that an adapter which replaces the function would ignore."""
@@ -41,7 +50,7 @@ class Call:
             value = self[name]
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if name not in known and (value if variadic else value is not parameter.default):
-                _warn_once(self.module.__name__, f"{self._function.__name__} was given {name}")
+                _warn_once(self.module.__name__, f"{self.function.__name__} was given {name}")
                 return False
         return True
 

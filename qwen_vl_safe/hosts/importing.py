@@ -30,8 +30,8 @@ def locate(name: str) -> ModuleSpec | None:
         module = sys.modules.get(name)
         return importlib.util.find_spec(name) if module is None else module.__spec__
     package = locate(parent)
-    folders = list(package.submodule_search_locations or ()) if package else []
-    return PathFinder.find_spec(last, folders)
+    folders = (package.submodule_search_locations if package else None) or ()
+    return PathFinder.find_spec(last, [str(folder) for folder in folders])  # some are Paths
 
 
 class _Watcher:

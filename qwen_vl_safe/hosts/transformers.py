@@ -131,6 +131,24 @@ def _read(
     return load_video(source, read, decoder)
 
 
+def _preprocess(call: Call) -> Any:
+    if not hasattr(call["self"], "rescale_and_normalize"):  # a processor that needs no torch
+        return call()
+    from qwen_vl_safe.hosts.media import patches
+
+    settings = call.by_name()
+    part, media = settings.pop("self"), settings.pop("images", settings.pop("videos", None))
+    if not patches.suits(part, media, settings):
+        return call()
+    return patches.in_one_pass(call.function, part, media, settings)
+
+
+_QWEN_PROCESSORS = {
+    "qwen2_vl.image_processing_qwen2_vl": "Qwen2VLImageProcessor",
+    "qwen2_vl.image_processing_qwen2_vl_fast": "Qwen2VLImageProcessorFast",
+    "qwen2_vl.video_processing_qwen2_vl": "Qwen2VLVideoProcessor",
+    "qwen3_vl.video_processing_qwen3_vl": "Qwen3VLVideoProcessor",
+}
 HOOKS = (
     Hook("transformers.image_utils", "load_image", ("image",), _load_image),
     Hook(
@@ -160,5 +178,10 @@ HOOKS = (
         ("self", "value"),
         _decode_image_column,
         optional=True,
+    ),
+    # These only save time, so nothing is lost where the private method is gone.
+    *(
+        Hook(f"transformers.models.{module}", f"{name}._preprocess", (), _preprocess, optional=True)
+        for module, name in _QWEN_PROCESSORS.items()
     ),
 )

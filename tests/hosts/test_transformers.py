@@ -10,11 +10,13 @@ import torch
 from PIL import Image, ImageFile
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._resize.extension import why_unavailable
 from qwen_vl_safe.hosts import hooks
+from qwen_vl_safe.hosts.importing import locate
 from qwen_vl_safe.hosts.transformers import HOOKS
 from tests.hosts import media
 from tests.support.barcode import codes_of
-from tests.support.libraries import torchcodec_works
+from tests.support.libraries import backend_works, torchcodec_works
 from tests.support.server import reply
 
 transformers = pytest.importorskip("transformers")
@@ -42,7 +44,7 @@ def adapt(monkeypatch, tmp_path):
     def apply():
         monkeypatch.setenv("QWEN_VL_SAFE_LEDGER", str(tmp_path / "ledger"))
         for hook in HOOKS:
-            if importlib.util.find_spec(hook.package):
+            if locate(hook.module):
                 module = importlib.import_module(hook.module)
                 class_name, _, name = hook.function.rpartition(".")
                 owner = getattr(module, class_name) if class_name else module
@@ -84,10 +86,10 @@ def test_every_hook_fits_the_installed_version():
     assert [hook.misfit_in_source() for hook in HOOKS] == [None] * len(HOOKS)
 
 
-@pytest.mark.parametrize(
-    "names", [media.GOOD_IMAGES, pytest.param(media.GOOD_VIDEOS, marks=needs_torchcodec)]
-)
+@pytest.mark.parametrize("names", [media.GOOD_IMAGES, media.GOOD_VIDEOS])
 def test_good_files_give_the_hosts_bits(processor, files, adapt, names):
+    if names == media.GOOD_VIDEOS and not (torchcodec_works() or backend_works("torchvision")):
+        pytest.skip("the host has no decoder")
     paths = [files / name for name in names]
     theirs = inputs_for(processor, *paths)
     ledger = adapt()
@@ -106,6 +108,32 @@ def test_load_video_keeps_each_backends_form(files, adapt, backend, name):
     assert metadata.video_backend == "qwen_vl_safe"
     for key in ("total_num_frames", "fps", "duration", "height", "width", "frames_indices"):
         assert np.array_equal(metadata[key], their_metadata[key]), key
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="the kernels are not built")
+@pytest.mark.parametrize("do_resize", [True, False])
+@pytest.mark.parametrize("name", ["Qwen2VLImage", "Qwen2VLVideo", "Qwen3VLVideo"])
+def test_pixel_values_take_the_one_pass(adapt, monkeypatch, name, do_resize):
+    from qwen_vl_safe._resize import patch_kernel
+
+    on_torch = "Fast" if "Image" in name and transformers.__version__ < "5" else ""
+    part = getattr(transformers, f"{name}Processor{on_torch}")(patch_size=16)
+    keywords = {"do_resize": do_resize, "return_tensors": "pt"}
+    sizes = [(101, 150), (70, 64), (101, 150)] if do_resize else [(96, 128), (64, 64)]
+    items = [media.picture(code, size) for code, size in enumerate(sizes)]
+    if "Video" in name:
+        items = [np.stack([item, np.flipud(item)] * 2) for item in items]
+        keywords["do_sample_frames"] = False
+    theirs = part(items, **keywords)
+    adapt()
+    written, patches = [], patch_kernel.patches
+    monkeypatch.setattr(patch_kernel, "patches", lambda *a: written.append(a[0]) or patches(*a))
+    assert_same(part(items, **keywords), theirs)
+    assert len(written[-1]) == len(items)
+    written.clear()
+    monkeypatch.setenv("QWEN_VL_SAFE_KERNELS", "0")
+    assert_same(part(items, **keywords), theirs)
+    assert not written
 
 
 def test_cut_files_are_repaired_and_named(processor, files, adapt):
