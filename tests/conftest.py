@@ -10,6 +10,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
+from qwen_vl_safe._runtime import kept
 from tests.support import awkward
 from tests.support.barcode import draw
 from tests.support.libraries import torchcodec_works
@@ -104,3 +105,4 @@ def _clean_environment(monkeypatch):
         if name.startswith("QWEN_VL_SAFE_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
+    kept.clear()

@@ -146,7 +146,7 @@ def test_the_file_on_which_decord_hangs(public_media):
 
 @needs_fallback
 def test_a_backend_that_breaks_in_an_unforeseen_way_falls_back(videos, monkeypatch):
-    monkeypatch.delattr(pyav_reader, "lay_out")
+    monkeypatch.delattr(pyav_reader, "Streams")
     loaded = video(videos.bytes("plain.mp4"))
     assert codes_of(loaded.frames) == loaded.indices
     assert "pyav: NameError" in loaded.repairs[0].detail

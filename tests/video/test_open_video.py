@@ -7,7 +7,7 @@ import torch
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime import processes
-from qwen_vl_safe._video.backends.pyav import reader
+from qwen_vl_safe._video.backends.pyav import reader, reuse
 from tests.support.barcode import codes_of
 from tests.support.libraries import backend_works
 
@@ -30,7 +30,7 @@ def test_facts_and_frames(videos, name):
 
 def test_it_indexes_once(videos, monkeypatch):
     with safe.open_video(videos.bytes("plain.mkv")) as video:
-        monkeypatch.delattr(reader, "list_packets")
+        monkeypatch.delattr(reuse, "list_packets")
         assert [codes_of(video.read([n]).data) for n in (90, 5)] == [[90], [5]]
 
 

@@ -24,13 +24,14 @@ from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings, Survey
 from qwen_vl_safe._video.backends.pyav import versions
 from qwen_vl_safe._video.backends.pyav.converter import Converter
 from qwen_vl_safe._video.backends.pyav.counting import FrameCounter
-from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout, lay_out
-from qwen_vl_safe._video.backends.pyav.scan import list_packets
+from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout
+from qwen_vl_safe._video.backends.pyav.reuse import Streams
 from qwen_vl_safe._video.backends.pyav.sparse import OnFrame, Outcome, decode_run
-from qwen_vl_safe._video.backends.pyav.stream import OpenStream, translating
+from qwen_vl_safe._video.backends.pyav.stream import translating
 from qwen_vl_safe._video.timeline import Timeline
 
 _LARGEST_HEADER_PACKET = 64
+_PACKETS_WORTH_THREADS, _PIXELS_WORTH_A_LISTED_PACKET = 8, 5000
 
 
 def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
@@ -49,17 +50,21 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             layout.start_of(packets), np.maximum.accumulate(packets * table.keyframe)
         )
         # An MP4 without a list of keyframes calls every frame one.
-        true_keyframes = not table.keyframe.all() or reader.codec in ("mjpeg", "prores", "png")
+        true_keyframes = not table.keyframe.all() or reader.index.codec in (
+            "mjpeg",
+            "prores",
+            "png",
+        )
         return Survey(
-            reader.format,
+            reader.index.format,
             reader.timeline,
-            reader.stored_size,
+            reader.index.stored_size,
             reader.converter.orientation or UPRIGHT,
             first.get(0),
-            reader.stream_index,
-            reader.is_first_video_stream,
+            reader.index.stream_index,
+            reader.index.is_first_video_stream,
             ordered_by_timestamps=layout.seekable,
-            seeks_reliably=reader.format in ("mov", "matroska")
+            seeks_reliably=reader.index.format in ("mov", "matroska")
             and layout.seekable
             and closed_gops
             and true_keyframes
@@ -78,17 +83,9 @@ class PyAVReader:
         self._known_chroma_location: str | None = None
         self.converter = Converter(self._chroma_location, settings.pyavs_own_colours)
         with translating():
-            stream = OpenStream(blob, settings)
-            try:
-                self.layout: Layout = lay_out(list_packets(stream))
-            except BaseException:
-                stream.close()
-                raise
-        self.format, self.codec = stream.format, stream.codec
-        self.stored_size = stream.size
-        self.stream_index = stream.video.index
-        self.is_first_video_stream = stream.video is stream.container.streams.video[0]
-        self._idle_streams = [stream]
+            self._streams = Streams(blob, settings)
+        self.index = self._streams.index
+        self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
 
     @property
@@ -98,7 +95,7 @@ class PyAVReader:
     @property
     def size(self) -> Size:
         orientation = self.converter.orientation
-        return orientation.size(self.stored_size) if orientation else self.stored_size
+        return orientation.size(self.index.stored_size) if orientation else self.index.stored_size
 
     @property
     def orientation(self) -> Orientation | None:
@@ -122,18 +119,11 @@ class PyAVReader:
                 return
 
     def close(self) -> None:
-        while self._idle_streams:
-            self._idle_streams.pop().close()
-
-    def _stream(self) -> closing[OpenStream]:
-        try:
-            return closing(self._idle_streams.pop())
-        except IndexError:
-            return closing(OpenStream(self._blob, self._settings))
+        self._streams.close()
 
     def _chroma_location(self) -> str:
         if self._known_chroma_location is None:
-            with self._stream() as stream:
+            with self._streams.borrow() as stream:
                 self._known_chroma_location = versions.chroma_location(stream.video)
         return self._known_chroma_location
 
@@ -141,25 +131,36 @@ class PyAVReader:
         """Returns the runs that did not go as predicted."""
         threads = self._settings.threads
         decoders = min(threads, len(runs))
-        crew, waiting, doubtful = Crew(threads), deque(runs), []
+        frames = sum(len(run.wanted) for run in runs)
+        crew, waiting, doubtful = Crew(max(1, min(threads, frames))), deque(runs), []
 
         def offload(index: int, frame: av.VideoFrame) -> None:
             self.converter.observe(frame)
             crew.offload(partial(on_frame, index, frame))
 
         def decode() -> None:
-            with self._stream() as stream:
-                stream.use_threads(threads // decoders)
+            with self._streams.borrow() as stream:
+                if self._is_worth_threads(runs):
+                    stream.use_threads(threads // decoders)
                 try:
                     while (run := _take(waiting)) is not None:
                         outcome = decode_run(stream, self.layout, run, offload, skip=True)
                         if not outcome.is_clean(run.start):
                             doubtful.append(run)
+                            stream.is_reusable = False
                 finally:
                     waiting.clear()  # after an error, the other decoders stop too
 
         crew.run([decode] * decoders)
         return sorted(doubtful)
+
+    def _is_worth_threads(self, runs: list[DecodeRun]) -> bool:
+        """A decoder with threads cannot be kept, and opening a long file again takes a while."""
+        packets = sum(run.stop - run.start + 1 for run in runs)
+        pixels = packets * self.index.stored_size.height * self.index.stored_size.width
+        return packets >= _PACKETS_WORTH_THREADS and (
+            pixels > _PIXELS_WORTH_A_LISTED_PACKET * len(self.layout.table)
+        )
 
     def _read_carefully(self, run: DecodeRun, on_frame: OnFrame) -> bool:
         """False if the container proved misleading, so that the whole read must start again.
@@ -176,7 +177,8 @@ class PyAVReader:
         lead_in = int(
             layout.keyframes[max(0, int(np.searchsorted(layout.keyframes, run.start)) - 1)]
         )
-        with self._stream() as stream:
+        with self._streams.borrow() as stream:
+            stream.is_reusable = False
             outcome = decode_run(stream, layout, run._replace(start=lead_in), on_frame, skip=False)
         if outcome.could_start_at(run.start):
             outcome.corrupt = {n for n in outcome.corrupt if layout.decodes_from(run.start, n)}
@@ -194,7 +196,7 @@ class PyAVReader:
 
     def _dropped_frames(self, outcome: Outcome) -> bool:
         """Whether packets that gave no frame were damaged, rather than never meant to give one."""
-        if self.codec not in ("h264", "hevc") or outcome.interlaced or outcome.out_of_order:
+        if self.index.codec not in ("h264", "hevc") or outcome.interlaced or outcome.out_of_order:
             return False
         frameless = np.array(sorted(outcome.frameless), np.int64)
         layout = self.layout
@@ -214,8 +216,9 @@ class PyAVReader:
 
     def _count(self, indices: Sequence[int], on_frame: OnFrame) -> None:
         counter = FrameCounter(self.layout, set(indices), on_frame)
-        with self._stream() as stream:
+        with self._streams.borrow() as stream:
             counter.decode(stream, None if self._counted is None else max(indices, default=0))
+            stream.is_reusable = False
         if self._counted is None:
             self._counted = counter.timeline(self.layout.timeline)
 

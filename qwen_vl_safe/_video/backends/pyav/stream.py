@@ -12,9 +12,10 @@ import av.stream
 
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.limits import check_source_size
+from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.interrupts import keeping_interrupts, raise_lost_interrupt
 from qwen_vl_safe._sources import identify
-from qwen_vl_safe._sources.blob import Blob, Cursor
+from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
 from qwen_vl_safe._video.backends.protocol import CannotReadError, ReadSettings
 from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS, TAKES_OPTIONS_FOR_ANY_FORMAT
 from qwen_vl_safe.errors import EmptyVideoError
@@ -38,11 +39,15 @@ class _Input(Cursor):
     """An exception cannot cross FFmpeg's C code. So a read that fails looks like the end of the
     file there, and its error is raised once FFmpeg has returned."""
 
-    failure: Exception | None = None
+    def __init__(self, blob: Blob, deadline: Deadline) -> None:
+        super().__init__(blob)
+        self.deadline = deadline
+        self.failure: Exception | None = None
 
     def read(self, size: int | None = -1) -> bytes:
         if self.failure is None:
             try:
+                self.deadline.check("reading the video")
                 return super().read(size)
             except Exception as error:
                 self.failure = error
@@ -61,12 +66,21 @@ class OpenStream:
         self.blob, self.settings = blob, settings
         self._open()
 
+    def detach(self) -> None:
+        """Let go of the file, so that this can be kept without a descriptor."""
+        self.blob = self._input.blob = MemoryBlob(b"")
+
+    def attach(self, blob: Blob, settings: ReadSettings) -> None:
+        """Go on reading from a blob with the same bytes."""
+        self.blob = self._input.blob = blob
+        self.settings, self._input.deadline = settings, settings.deadline
+
     def _open(self) -> None:
         most_pixels = int(min(self.settings.options.max_source_pixels, 2**31 - 1))
         probe_options = {}
         if TAKES_OPTIONS_FOR_ANY_FORMAT or identify.is_indexed_container(self.blob.read(0, 16)):
             probe_options["max_pixels"] = str(max(most_pixels, _PROBE_PIXELS))
-        self._input = _Input(self.blob)
+        self._input = _Input(self.blob, self.settings.deadline)
         try:
             self.container = av.open(
                 self._input,
@@ -74,7 +88,6 @@ class OpenStream:
                 # With no protocol allowed, nothing in the file can make FFmpeg open another.
                 container_options={"protocol_whitelist": "none"},
                 options=probe_options,
-                timeout=self.settings.deadline.remaining(),
                 **LENIENT_TAGS,
             )
         except av.FFmpegError:
@@ -101,6 +114,7 @@ class OpenStream:
         # FFmpeg counts the padding of its buffers too.
         self.decoder.options = {"max_pixels": str(min(2 * most_pixels + 65536, 2**31 - 1))}
         self.at_start = True
+        self.is_reusable = True  # until its decoder has threads, or has met damage
 
     def _choose_stream(self) -> av.VideoStream:
         streams = self.container.streams
@@ -134,6 +148,10 @@ class OpenStream:
 
     def use_threads(self, count: int) -> None:
         if count > 1:
+            if self.decoder.is_open:  # it takes its threads when it opens
+                self.close()
+                self._open()
+            self.is_reusable = False
             self.decoder.thread_count = count
             self.decoder.thread_type = "FRAME"
 

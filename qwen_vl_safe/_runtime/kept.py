@@ -1,0 +1,68 @@
+"""What a process keeps from one call to the next: indexes of files, and idle decoders.
+
+Nothing here owns a descriptor or a thread, so a forked child can go on using it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+_Value = TypeVar("_Value")
+
+
+class Shelf(Generic[_Value]):
+    """Bounded in entries and in bytes. The entry that was used longest ago goes first."""
+
+    def __init__(self, most_entries: int, most_bytes: int) -> None:
+        self._most_entries, self._most_bytes = most_entries, most_bytes
+        self._entries: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
+        self._lock = threading.Lock()
+        _SHELVES.append(self)
+
+    def get(self, key: Hashable) -> _Value | None:
+        """For a value that threads can share."""
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def take(self, key: Hashable) -> _Value | None:
+        """For a value that one thread uses at a time, and then puts back."""
+        with self._lock:
+            return self._entries.pop(key)[0] if key in self._entries else None
+
+    def put(self, key: Hashable, value: _Value, size_bytes: int) -> None:
+        if size_bytes > self._most_bytes:
+            return
+        with self._lock:
+            self._entries[key] = (value, size_bytes)
+            self._entries.move_to_end(key)
+            held = sum(size for _, size in self._entries.values())
+            while held > self._most_bytes or len(self._entries) > self._most_entries:
+                held -= self._entries.popitem(last=False)[1][1]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
+
+_SHELVES: list[Shelf[Any]] = []
+
+
+def clear() -> None:
+    for shelf in _SHELVES:
+        shelf.clear()
+
+
+def _renew_locks() -> None:
+    for shelf in _SHELVES:
+        shelf._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,103 @@
+"""Spares a file that is read again its indexing, and usually its opening too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._runtime.kept import Shelf
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._video.backends.protocol import ReadSettings
+from qwen_vl_safe._video.backends.pyav.layout import Layout, lay_out
+from qwen_vl_safe._video.backends.pyav.scan import list_packets
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+
+_INDEX_BYTES_PER_PACKET = 80
+_STREAM_BYTES, _STREAM_BYTES_PER_PACKET = 2 << 20, 60  # FFmpeg has an index of its own
+_MOST_FRAMES_HELD, _BYTES_PER_HELD_PIXEL = 12, 2
+
+
+@dataclass(frozen=True)
+class Index:
+    """What opening a file shows. What decoding shows is never kept, so no call affects another."""
+
+    layout: Layout
+    format: str
+    codec: str
+    stored_size: Size
+    stream_index: int
+    is_first_video_stream: bool
+    stream_bytes: int  # about what an idle ``OpenStream`` of it holds
+
+
+_INDEXES: Shelf[Index] = Shelf(most_entries=256, most_bytes=96 << 20)
+# Most files are read once, so only the latest of those is left open.
+_READ_ONCE: Shelf[OpenStream] = Shelf(most_entries=1, most_bytes=64 << 20)
+_READ_AGAIN: Shelf[OpenStream] = Shelf(most_entries=32, most_bytes=128 << 20)
+
+
+class Streams:
+    """One reader's supply of open streams, and the file's index."""
+
+    def __init__(self, blob: Blob, settings: ReadSettings) -> None:
+        self._blob, self._settings = blob, settings
+        self._idle: list[OpenStream] = []
+        identity = blob.identity()
+        # A decoder is opened with the limit on pixels in it.
+        self._key = identity and (identity, settings.options.max_source_pixels)
+        known = _INDEXES.get(self._key) if self._key else None
+        self._shelf = _READ_AGAIN if known else _READ_ONCE
+        self.index = known or self._make_index()
+        if known and (kept := _READ_AGAIN.take(self._key) or _READ_ONCE.take(self._key)):
+            kept.attach(blob, settings)
+            self._idle.append(kept)
+
+    @contextmanager
+    def borrow(self) -> Iterator[OpenStream]:
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = OpenStream(self._blob, self._settings)
+        try:
+            yield stream
+        except BaseException:
+            stream.close()
+            raise
+        if stream.is_reusable:
+            self._idle.append(stream)
+        else:
+            stream.close()
+
+    def close(self) -> None:
+        if self._key and self._idle:
+            stream = self._idle.pop()
+            stream.detach()
+            self._shelf.put(self._key, stream, self.index.stream_bytes)
+        while self._idle:
+            self._idle.pop().close()
+
+    def _make_index(self) -> Index:
+        with self.borrow() as stream:
+            layout = lay_out(list_packets(stream))
+            index = Index(
+                layout,
+                stream.format,
+                stream.codec,
+                stream.size,
+                stream.video.index,
+                is_first_video_stream=stream.video is stream.container.streams.video[0],
+                stream_bytes=_stream_bytes(layout, stream.size),
+            )
+        if self._key:
+            _INDEXES.put(self._key, index, len(layout.table) * _INDEX_BYTES_PER_PACKET)
+        return index
+
+
+def _stream_bytes(layout: Layout, size: Size) -> int:
+    frames_held = min(int(np.max(layout.timeline.depth)) + 1, _MOST_FRAMES_HELD)
+    in_frames = frames_held * size.height * size.width * _BYTES_PER_HELD_PIXEL
+    return _STREAM_BYTES + len(layout.table) * _STREAM_BYTES_PER_PACKET + in_frames
