@@ -62,9 +62,10 @@ def _finding(record: Record, task: Task, problem: Problem) -> Finding:
 
 
 def _verdicts(tasks: list[Task], loader: Loader, depth: Depth) -> Iterator[Verdict]:
-    done, allowed_s = 0, loader.options.timeout_s + _GRACE_S
+    """A worker may be killed for another's sake, so a task is blamed only on its second try."""
+    done, suspect, allowed_s = 0, None, loader.options.timeout_s + _GRACE_S
     while done < len(tasks):
-        child, healthy = _ready_child(), False
+        child, problem, healthy = _ready_child(), None, False
         try:
             child.send((loader, depth, tasks[done:]), Deadline(allowed_s), "sending work")
             while done < len(tasks):
@@ -75,22 +76,23 @@ def _verdicts(tasks: list[Task], loader: Loader, depth: Depth) -> Iterator[Verdi
                 yield reply
             healthy = True
         except MediaTimeoutError:
-            done += 1
-            detail = (
-                f"timeout_s ({loader.options.timeout_s:g} s) ran out, and the worker was killed"
-            )
-            yield Verdict([Problem("error", "MediaTimeoutError", detail)])
+            detail = f"timeout_s ({loader.options.timeout_s:g} s) ran out twice"
+            problem = Problem("error", "MediaTimeoutError", f"{detail}, and the worker was killed")
         except ChildDiedError as death:
-            done += 1
-            yield Verdict([Problem("error", "DecodeError", f"it crashed the worker ({death})")])
+            problem = Problem("error", "DecodeError", f"it crashed the worker twice ({death})")
         finally:
             if healthy:
                 WORKERS.give_back(_KIND, child)
             else:
                 child.kill()
+        if problem is not None and suspect == done:
+            done += 1
+            yield Verdict([problem])
+        else:
+            suspect = done
 
 
-def _ready_child() -> Child:
+def _ready_child(tries: int = 2) -> Child:
     """Its start is waited for apart, so that it is never held against an item."""
     child, deadline = WORKERS.take(_KIND), Deadline(_START_S)
     try:
@@ -98,5 +100,7 @@ def _ready_child() -> Child:
         child.receive(deadline, "starting")
     except (ChildDiedError, MediaTimeoutError) as error:
         child.kill()
+        if tries > 1 and isinstance(error, ChildDiedError):
+            return _ready_child(tries - 1)
         raise BackendUnavailableError(f"a checking worker does not start: {error}") from error
     return child

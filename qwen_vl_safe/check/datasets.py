@@ -5,15 +5,18 @@ from __future__ import annotations
 import gzip
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Protocol
 
 from qwen_vl_safe._request.parts import Kind
+from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe.check import layouts, lerobot, parquet_files
-from qwen_vl_safe.check.findings import Finding, MediaTask, Record
-from qwen_vl_safe.check.text_files import Row, TextFile
+from qwen_vl_safe.check.findings import MALFORMED_FILE, UNREAD_REST, Finding, MediaTask, Record
+from qwen_vl_safe.check.rows import Flaw, Row
+from qwen_vl_safe.check.text_files import TextFile
 from qwen_vl_safe.errors import RequestError
 
 _SUFFIXES: dict[Kind, str] = {
@@ -22,9 +25,12 @@ _SUFFIXES: dict[Kind, str] = {
 }
 _KIND_BY_SUFFIX = {suffix: kind for kind, names in _SUFFIXES.items() for suffix in names.split()}
 _TABLE_SUFFIXES = (".json", ".jsonl", ".parquet", ".gz")
+_MOST_FLAWS = 100
 
 
 class Dataset(Protocol):
+    flaws: list[Finding]  # those of the file itself; complete once ``records`` is exhausted
+
     def count(self) -> int: ...
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
@@ -47,7 +53,7 @@ def open_dataset(path: Path, root: Path | None) -> Dataset:
             is_parquet = file.read(4) == parquet_files.MAGIC
         table = parquet_files.ParquetFile(path) if is_parquet else TextFile(path)
         first = next(table.rows(), Row()).value
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise RequestError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     if isinstance(first, dict) and lerobot.SELECTION_KEY in first:
         return lerobot.LeRobotFolder(Path(first[lerobot.SELECTION_KEY]), first.get("episodes"))
@@ -60,13 +66,19 @@ class _Table:
     def __init__(
         self, path: Path, table: parquet_files.ParquetFile | TextFile, roots: tuple[str, ...]
     ) -> None:
-        self._table, self._roots = table, roots
+        self._path, self._table, self._roots = path, table, roots
+        self.flaws: list[Finding] = []
         self._require_media(path)
 
     def _require_media(self, path: Path) -> None:
         """A file in which nothing is recognised must not pass as one without problems."""
         found = None
-        for row in self._table.rows():
+        for row in self._table.entries():
+            if isinstance(row, Flaw):
+                found = (
+                    f"{found}; {row.detail}" if found and row.rest_unread else found or row.detail
+                )
+                continue
             if row.error is not None:
                 found = found or f"line {row.line} is {row.error}"
                 continue
@@ -84,7 +96,12 @@ class _Table:
         return self._table.count()
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
-        for number, row in enumerate(self._table.rows()):
+        number, self.flaws = -1, []
+        for row in self._table.entries():
+            if isinstance(row, Flaw):
+                self._note(row, max(number, 0))
+                continue
+            number += 1
             if not wanted(number):
                 continue
             if row.error is not None:
@@ -92,6 +109,12 @@ class _Table:
             else:
                 tasks, faults = layouts.interpret(row.value, self._roots)
                 yield Record(number, row.line, tuple(tasks), tuple(faults))
+
+    def _note(self, flaw: Flaw, after: int) -> None:
+        if flaw.rest_unread or len(self.flaws) < _MOST_FLAWS:
+            kind = UNREAD_REST if flaw.rest_unread else MALFORMED_FILE
+            source = describe(self._path)
+            self.flaws.append(Finding(after, "error", kind, source, flaw.detail, flaw.line))
 
     def write_clean(
         self, out: IO[bytes], errors: list[Finding], in_shard: Callable[[int], bool], compress: bool
@@ -104,6 +127,7 @@ class _MediaFolder:
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
+        self.flaws: list[Finding] = []
         if not path.exists():
             raise RequestError(f"cannot read {path}: no such file")
         if next(self._files(), None) is None:

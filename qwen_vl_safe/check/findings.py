@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 from qwen_vl_safe._request.parts import Kind
 
 Depth = Literal["quick", "load", "full"]
+# Kinds of finding that are about a whole file, and cost no record that was read.
+MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ Fault = tuple[str, str]
 
 
 def interpret(record: Any, roots: tuple[str, ...]) -> tuple[list[MediaTask], list[Fault]]:
-    if isinstance(record, list):
+    if isinstance(record, list) and all(map(_is_turn, record)):
         record = {"messages": record}
     if not isinstance(record, Mapping) or not {*_TURN_KEYS, *_MEDIA_KEYS} & set(record):
         return [], [("unknown_layout", f"found {shape_of(record)}; expected {EXPECTED}")]
@@ -54,6 +54,10 @@ def shape_of(record: Any) -> str:
     return (
         f"the keys {list(record)}" if isinstance(record, Mapping) else f"a {type(record).__name__}"
     )
+
+
+def _is_turn(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and bool({"role", "content", "from", "value"} & set(entry))
 
 
 def _turns(record: Mapping[str, Any]) -> list[Any] | None:

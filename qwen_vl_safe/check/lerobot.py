@@ -9,7 +9,8 @@ from typing import IO, Any
 
 from qwen_vl_safe.check.findings import Episode, EpisodesTask, Finding, Record
 from qwen_vl_safe.check.parquet_files import ParquetFile
-from qwen_vl_safe.check.text_files import Row, TextFile
+from qwen_vl_safe.check.rows import Row
+from qwen_vl_safe.check.text_files import TextFile
 from qwen_vl_safe.errors import RequestError
 
 INFO = Path("meta", "info.json")
@@ -21,6 +22,7 @@ class LeRobotFolder:
         self._folder, self._only = folder, None if only is None else set(only)
         self._files: dict[str, list[Episode]] = {}
         self._malformed: list[Row] = []
+        self.flaws: list[Finding] = []
         try:
             self._read(json.loads((folder / INFO).read_bytes()))
         except RequestError:

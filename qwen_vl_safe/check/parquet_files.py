@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from qwen_vl_safe.check.text_files import Row
+from qwen_vl_safe.check.rows import Row
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 
 MAGIC = b"PAR1"
@@ -50,6 +50,9 @@ class ParquetFile:
 
     def rows(self, columns: Callable[[str], bool] | None = None) -> Iterator[Row]:
         return (Row(value) for batch in self._batches(columns) for value in batch.to_pylist())
+
+    def entries(self) -> Iterator[Row]:
+        return self.rows()
 
     def count(self) -> int:
         with self._open() as file:

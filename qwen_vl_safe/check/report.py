@@ -86,8 +86,10 @@ class Report:
         if time.monotonic() - self._marked_at >= _MARK_EVERY_S:
             self._mark()
 
-    def finish(self) -> None:
+    def finish(self, flaws: list[Finding]) -> None:
         self._mark()
+        for finding in flaws:  # after the last mark, so that a resumed run cannot repeat them
+            self._write({"event": "finding", **asdict(finding)})
         self._write({"event": "end"})
         self._file.flush()
         os.fsync(self._file.fileno())

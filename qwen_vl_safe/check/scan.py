@@ -19,8 +19,9 @@ from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.check import runners
 from qwen_vl_safe.check.batches import check_batch
 from qwen_vl_safe.check.datasets import open_dataset
-from qwen_vl_safe.check.findings import Depth, Finding, Record, Totals
+from qwen_vl_safe.check.findings import UNREAD_REST, Depth, Finding, Record, Totals
 from qwen_vl_safe.check.lerobot import LeRobotFolder
+from qwen_vl_safe.check.machine import stopping_on_faults
 from qwen_vl_safe.check.report import Report
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
@@ -82,6 +83,7 @@ class Scan:
         self._dataset = open_dataset(self._path, self._root)
         self._check_outputs()
         self.totals = Totals()
+        self.flaws: list[Finding] = []
 
     def _check_outputs(self) -> None:
         named = [path for path in (self._path, self._report, self._clean) if path is not None]
@@ -117,12 +119,16 @@ class Scan:
         on_progress: Callable[[Totals], object] | None = None,
     ) -> Iterator[Finding]:
         errors: list[Finding] = []
-        for finding in self._run(workers, ray, on_progress):
-            if self._clean is not None and finding.severity == "error":
-                errors.append(replace(finding, source=None, detail=""))
-            yield finding
-        if self._clean is not None:
-            self._write_clean(self._clean, errors)
+        with stopping_on_faults("reading the dataset or writing the report"):
+            for finding in self._run(workers, ray, on_progress):
+                if self._clean is not None and finding.severity == "error":
+                    errors.append(replace(finding, source=None, detail=""))
+                yield finding
+        self.flaws = self._dataset.flaws
+        yield from self.flaws
+        if self._clean is not None and all(flaw.kind != UNREAD_REST for flaw in self.flaws):
+            with stopping_on_faults(f"writing {self._clean}"):
+                self._write_clean(self._clean, errors)
 
     def _run(
         self, workers: int | None, ray: bool | str, on_progress: Callable[[Totals], object] | None
@@ -147,7 +153,7 @@ class Scan:
                     on_progress(self.totals)
                 yield from findings
             if report is not None:
-                report.finish()
+                report.finish(self._dataset.flaws)
 
     def _in_shard(self, number: int) -> bool:
         return number % self._shard[1] == self._shard[0]

@@ -26,7 +26,14 @@ from qwen_vl_safe.check.findings import (
     Task,
     Verdict,
 )
-from qwen_vl_safe.errors import MediaError, MediaNotFoundError, VisionError, cause_of
+from qwen_vl_safe.check.machine import stopped
+from qwen_vl_safe.errors import (
+    MediaError,
+    MediaNotFoundError,
+    VisionError,
+    cause_of,
+    is_machine_fault,
+)
 from qwen_vl_safe.repairs import Repair
 
 
@@ -43,6 +50,11 @@ def serve(parent: Parent) -> None:
                 parent.send(examine(task, loader, depth))
             except VisionError as error:  # not the record's fault, so it ends the scan
                 parent.send(error)
+                break
+            except Exception as error:
+                if not is_machine_fault(error):
+                    raise
+                parent.send(stopped("loading media", error))
                 break
 
 

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from qwen_vl_safe.check.findings import UNREAD_REST
     from qwen_vl_safe.check.scan import Scan
     from qwen_vl_safe.cli.summary import Causes, totals_lines
 
@@ -60,6 +61,8 @@ def execute(arguments: argparse.Namespace) -> int:
     ):
         causes.add_finding(finding)
     print(*causes.lines(with_examples=True), *totals_lines(scan.totals), sep="\n")
-    if arguments.write_clean:
+    if any(flaw.kind == UNREAD_REST for flaw in scan.flaws):
+        print("The rest of the file went unread, so no clean copy is written. Mend it first.")
+    elif arguments.write_clean:
         print(f"The usable records are in {arguments.write_clean}.")
-    return 1 if scan.totals.unusable else 0
+    return 1 if scan.totals.unusable or scan.flaws else 0
