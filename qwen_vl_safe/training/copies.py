@@ -1,4 +1,4 @@
-"""Copies of samples and records that share no pixels or tensors with the original."""
+"""Copies of samples and records that an edit of the original does not reach."""
 
 from __future__ import annotations
 
@@ -21,6 +21,12 @@ def duplicate(value: _Value) -> _Value:
     return duplicate_and_weigh(value)[0]
 
 
+def snapshot(record: _Value) -> _Value:
+    """A copy that still loads after the original's keys are popped or its bytes are read."""
+    twin: _Value = _Copier(shares_arrays=True).copy(record)
+    return twin
+
+
 def duplicate_and_weigh(value: _Value) -> tuple[_Value, int]:
     """A copy, and about how many bytes it holds.
 
@@ -32,14 +38,16 @@ def duplicate_and_weigh(value: _Value) -> tuple[_Value, int]:
 
 
 class _Copier:
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, shares_arrays: bool = False) -> None:
+        self.size, self._shares_arrays = 0, shares_arrays
         self._copies: dict[int, Any] = {}  # by the original's id, so that a cycle ends
 
     def copy(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
         self.size += _size_of(value)
+        if self._shares_arrays and isinstance(value, _ARRAYS):
+            return value
         if isinstance(value, torch.Tensor):
             return value.clone()
         if isinstance(value, Image.Image):
@@ -49,15 +57,22 @@ class _Copier:
         if isinstance(value, io.BytesIO) and not value.closed:
             return copy.copy(value)
         if isinstance(value, tuple):
-            return getattr(value, "_make", type(value))([self.copy(each) for each in value])
+            return self._copy_tuple(value)
         if isinstance(value, (dict, UserDict, list)):
             return self._copy_container(value)
         return self._copy_object(value) if _holds_data(value) else value
 
+    def _copy_tuple(self, value: tuple[Any, ...]) -> Any:
+        items = [self.copy(each) for each in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
     def _copy_container(self, value: Any) -> Any:
         twin = self._copies[id(value)] = copy.copy(value)
         for key, each in enumerate(value) if isinstance(value, list) else value.items():
-            twin[key] = self.copy(each)
+            if (new := self.copy(each)) is not each:
+                twin[key] = new
         return twin
 
     def _copy_object(self, value: Any) -> Any:
@@ -73,13 +88,17 @@ def _copy_of_image(image: Image.Image) -> Image.Image:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    """Only the public ones: a private tensor may be a handle, as in torchcodec's decoders."""
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    in_slots = {n: getattr(value, n) for n in slots if not n.startswith("__") and hasattr(value, n)}
-    return {**in_slots, **getattr(value, "__dict__", {})}
+    in_slots = {n: getattr(value, n) for n in slots if hasattr(value, n)}
+    attributes = {**in_slots, **getattr(value, "__dict__", {})}
+    return {name: each for name, each in attributes.items() if not name.startswith("_")}
 
 
 def _holds_data(value: Any) -> bool:
     if value is None or isinstance(value, (str, bytes, int, float)) or callable(value):
+        return False
+    if hasattr(type(value), "__del__"):  # a copy would release what the original holds
         return False
     if is_dataclass(value) or isinstance(value, SimpleNamespace):
         return True

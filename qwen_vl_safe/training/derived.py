@@ -39,19 +39,26 @@ def is_map_style(dataset: Any) -> bool:
 
 
 def call_and_wrap(
-    dataset: Any, group: Group | None, method: str, call: Callable[[Any], Any], wrap: Wrap
+    dataset: Any,
+    group: Group | None,
+    method: str,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    wrap: Wrap,
 ) -> Any:
-    """``call`` the method on the dataset, and ``wrap`` each dataset that it returns."""
-    # ``group`` goes by index, so rows carry their old index through the method in a column.
+    """Call the dataset's method, and ``wrap`` each dataset that it returns."""
+    # ``group`` goes by index, so it must be known where each row of the result came from.
     tracked = group is not None and method in _REORDERING and hasattr(dataset, "add_column")
-    result = call(dataset.add_column(_ORIGIN, np.arange(len(dataset))) if tracked else dataset)
+    reads_rows = method in ("sort", "filter") or bool(keywords.get("stratify_by_column"))
+    subject = _numbered(dataset, reads_rows) if tracked else dataset
+    result = getattr(subject, method)(*arguments, **keywords)
 
     def wrapped(derived: Any) -> Any:
         if group is None or derived is dataset:
             return wrap(derived, group)
         if tracked:
             origins = derived.with_format("numpy", columns=[_ORIGIN])[:][_ORIGIN]
-            return wrap(derived.remove_columns(_ORIGIN), _GroupByOrigin(group, origins))
+            return wrap(dataset.select(origins), _GroupByOrigin(group, origins))
         return wrap(derived, _untracked_group(group, dataset, derived, method))
 
     if _is_derived(result, dataset):
@@ -61,6 +68,16 @@ def call_and_wrap(
     if type(result) in (list, tuple) and _all_derived(result, dataset):
         return type(result)(map(wrapped, result))
     return result
+
+
+def _numbered(table: Any, with_rows: bool) -> Any:
+    """A table of row numbers. Adding the rows themselves may rewrite them, so it is avoided."""
+    numbers = np.arange(len(table))
+    if not with_rows:
+        return table.from_dict({_ORIGIN: numbers})
+    layout = {**table.format}
+    layout |= layout.pop("format_kwargs")
+    return table.with_format(None).add_column(_ORIGIN, numbers).with_format(**layout)
 
 
 def _is_derived(result: Any, dataset: Any) -> bool:

@@ -34,7 +34,7 @@ from qwen_vl_safe.errors import (
     without_secrets,
 )
 from qwen_vl_safe.training.budget import Budget
-from qwen_vl_safe.training.copies import duplicate
+from qwen_vl_safe.training.copies import snapshot
 
 _Record = TypeVar("_Record")
 _Sample = TypeVar("_Sample")
@@ -125,7 +125,7 @@ class Guard:
         """The sample, or None if the record is bad. ``dataset_size`` is 0 for a stream."""
         tally = self._tally
         slot = tally.canary_slot()
-        untouched = None if slot is None else duplicate(record)  # ``load`` may change it
+        untouched = None if slot is None else snapshot(record)  # ``load`` may change it
         with tally.ledger.attempt() if tally.ledger else nullcontext():
             outcome, opened = self._run(load, record)
             failure = self._report(outcome, opened, position, record_id)
@@ -227,7 +227,7 @@ class Guard:
 
     def _retry(self, canary: _Canary) -> _Failure | None:
         try:
-            outcome, opened = self._run(canary.load, duplicate(canary.record))
+            outcome, opened = self._run(canary.load, snapshot(canary.record))
         except Exception as error:  # it loaded once, so it may be of a kind that loads only once
             if isinstance(error, VisionError) or is_machine_fault(error):
                 raise

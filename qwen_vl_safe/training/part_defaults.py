@@ -13,12 +13,13 @@ from qwen_vl_safe.errors import InvalidElementError, RequestError
 Defaults = dict[Kind, dict[str, Any]]
 
 GROUPS: dict[Kind, str] = {"image": "images_kwargs", "video": "videos_kwargs"}
+CAP_KEYS = ("cap_pixels_per_frame", "max_video_tokens")  # for a processor that decides sizes
 
 _NAMED_SIZE = ("resized_height", "resized_width")
 _IMAGE_KEYS = ("min_pixels", "max_pixels", *_NAMED_SIZE, "size")
 _VIDEO_KEYS = (
     *(each.name for each in (*fields(Sizing), *fields(Sampling))),
-    *("sample_fps", "raw_fps", "size", "num_frames"),
+    *("sample_fps", "raw_fps", "size", "num_frames", *CAP_KEYS),
 )
 _KEYS: dict[Kind, tuple[str, ...]] = {"image": _IMAGE_KEYS, "video": _VIDEO_KEYS}
 _BOUNDS = (("min_pixels", "max_pixels"), ("min_frames", "max_frames"))
@@ -39,7 +40,7 @@ def split_defaults(keywords: Mapping[str, Any]) -> tuple[Defaults, dict[str, Any
         given = {
             "nframes" if key == "num_frames" else key: value  # transformers' name for it
             for key, value in (*keywords.items(), *grouped.items())
-            if key in _KEYS[kind] and value is not None and value is not False
+            if key in _KEYS[kind] and value is not None and (value is not False or key in CAP_KEYS)
         }
         defaults[kind], rest[group] = given, _without(grouped, _KEYS[kind])
     return defaults, rest

@@ -81,7 +81,7 @@ def prepare_inputs(
     inputs = blaming_the_record(
         "the processor rejects the record",
         lambda: run(text=list(texts), **_with_media(keywords, loaded)),
-        lambda: processor(text=["Hello"], **_with_media({**keywords, "audio": None}, [])),
+        lambda: _run_on_media_alone(run, keywords, loaded),
     )
     _set_grid_seconds(inputs, clips_of(loaded), processor)
     if labels is not None:
@@ -112,7 +112,7 @@ def _checked(processor: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]:
     # transformers 4 empties the nested dicts that it is given.
-    kwargs = {k: dict(v) if k.endswith("_kwargs") else v for k, v in keywords.items()}
+    kwargs = {k: dict(v or {}) if k.endswith("_kwargs") else v for k, v in keywords.items()}
     if images := images_of(loaded):
         kwargs["images"] = images
         kwargs["images_kwargs"]["do_resize"] = False
@@ -122,6 +122,18 @@ def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]
             do_resize=False, do_sample_frames=False, video_metadata=list(map(_metadata, clips))
         )
     return kwargs
+
+
+def _run_on_media_alone(processor: Any, keywords: dict[str, Any], loaded: list[Media]) -> None:
+    """Loaded media is always fit for the processor, so this fails only on wrong keywords."""
+    kwargs = _with_media(keywords, loaded)
+    for group in (kwargs, kwargs.get("text_kwargs", {})):
+        for name in ("audio", "truncation", "max_length"):  # whether they fit is up to the record
+            group.pop(name, None)
+    kinds = [each.item.kind for each in loaded if each.value is not None]
+    processor(
+        text=["Hi" + "".join(getattr(processor, f"{kind}_token") for kind in kinds)], **kwargs
+    )
 
 
 def _metadata(clip: Clip) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from qwen_vl_safe._request.processor_rules import PixelRange, ProcessorRules
 from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.training.part_defaults import CAP_KEYS
 
 SizingMode = Literal["upstream", "processor"]
 
@@ -34,7 +35,10 @@ def patch_geometry(processor: Any) -> tuple[int, int]:
     return patch_size, merge_size
 
 
-def rules_of(processor: Any, sizing: SizingMode) -> ProcessorRules:
+def rules_of(
+    processor: Any, sizing: SizingMode, asked: Mapping[str, Any] | None = None
+) -> ProcessorRules:
+    """``asked`` holds a call's keywords for videos, which may switch the cap on each frame."""
     images, videos = processor.image_processor, getattr(processor, "video_processor", None)
     resize_video = _smart_resize_of(videos)
     limits = pixel_range(getattr(images, "size", None))
@@ -49,10 +53,12 @@ def rules_of(processor: Any, sizing: SizingMode) -> ProcessorRules:
         per_clip=bool(resize_video) and _takes(resize_video, "num_frames"),
         temporal_patch_size=getattr(videos, "temporal_patch_size", 2),
     )
-    return _with_arithmetic(rules, images, videos) if rules.decides else rules
+    return _with_arithmetic(rules, images, videos, asked or {}) if rules.decides else rules
 
 
-def _with_arithmetic(rules: ProcessorRules, images: Any, videos: Any) -> ProcessorRules:
+def _with_arithmetic(
+    rules: ProcessorRules, images: Any, videos: Any, asked: Mapping[str, Any]
+) -> ProcessorRules:
     resize_image, resize_video = _smart_resize_of(images), _smart_resize_of(videos)
     samplers = [kind for kind in _transformers_classes(videos) if "sample_frames" in vars(kind)]
     if not (resize_image and resize_video and samplers):
@@ -60,13 +66,14 @@ def _with_arithmetic(rules: ProcessorRules, images: Any, videos: Any) -> Process
             f"the sizes of {type(images).__name__} and {type(videos).__name__} cannot be "
             'followed; use sizing="upstream"'
         )
-    samples, capped = videos.do_sample_frames, getattr(videos, "cap_pixels_per_frame", False)
+    samples = videos.do_sample_frames
+    capped, tokens = (asked.get(name, getattr(videos, name, None)) for name in CAP_KEYS)
     return replace(
         rules,
         version=sys.modules["transformers"].__version__,
         resize_image=resize_image,
         resize_video=resize_video,
-        max_video_tokens=videos.max_video_tokens if capped else None,
+        max_video_tokens=tokens if capped else None,
         sampler=f"{samplers[0].__module__}:{samplers[0].__name__}",
         fps=videos.fps if samples else None,
         num_frames=videos.num_frames if samples else None,

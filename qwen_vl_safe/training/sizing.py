@@ -59,7 +59,7 @@ def sized_loader(
                 f"image_patch_size is {image_patch_size}, and the processor's is {patch_size}"
             )
         image_patch_size, factor = patch_size, patch_size * merge_size
-        rules = rules_of(processor, sizing)
+        rules = rules_of(processor, sizing, defaults["video"])
     defaults, rules = _with_size_applied(defaults, rules)
     loader = vision_process._loader(image_patch_size, options, on_repair, factor)
     return SizedLoader(

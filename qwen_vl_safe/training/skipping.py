@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-import operator
 import os
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ import torch
 from torch.utils.data import Dataset
 
 from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.training.copies import duplicate
 from qwen_vl_safe.training.derived import Group, call_and_wrap, is_map_style
 from qwen_vl_safe.training.guard import Catch, Guard
 from qwen_vl_safe.training.spares import Spares
@@ -115,7 +115,8 @@ class SafeDataset(Dataset[_Sample_co]):
             if loaded := self._guard.attempt(
                 load, candidate, candidate, dataset_size=size, is_stand_in=candidate != index
             ):
-                return loaded.sample
+                # A dataset that keeps its samples would otherwise give the same tensors twice.
+                return loaded.sample if candidate == index else duplicate(loaded.sample)
         among = "in its group" if self._group else "in the dataset"
         raise self._guard.give_up(f"record {index} failed, and no other {among} loads")
 
@@ -143,8 +144,7 @@ class SafeDataset(Dataset[_Sample_co]):
         return {name: _column([sample.get(name) for sample in samples], layout) for name in names}
 
     def _call_method(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-        call = operator.methodcaller(name, *arguments, **keywords)
-        return call_and_wrap(self.dataset, self._group, name, call, self._around)
+        return call_and_wrap(self.dataset, self._group, name, arguments, keywords, self._around)
 
     def _around(self, dataset: Any, group: Group | None) -> SafeDataset[_Sample_co]:
         if dataset is self.dataset:

@@ -119,6 +119,7 @@ def test_defaults_for_one_kind(short_clips):
         ("2.5", {"do_sample_frames": True, "fps": 3, "max_frames": 6}, {}),
         ("2.5", {"cap_pixels_per_frame": True, "max_video_tokens": 60}, {}),
         ("3", {}, {"fps": 3}),
+        ("3", {"max_video_tokens": 9}, {"cap_pixels_per_frame": True}),
         ("3", {"min_frames": 2, "max_frames": 5}, {}),
         ("3", {"do_sample_frames": False}, {}),
         ("3", {"cap_pixels_per_frame": True, "max_video_tokens": 9}, {}),
@@ -127,7 +128,7 @@ def test_defaults_for_one_kind(short_clips):
     ids=str,
 )
 def test_videos_as_the_processor_has_them(short_clips, version, settings, call):
-    if "cap_pixels_per_frame" in settings and transformers.__version__.startswith("4."):
+    if "cap_pixels_per_frame" in settings | call and transformers.__version__.startswith("4."):
         pytest.skip("this transformers has no such setting")
     processor = make_processor(version, **settings)
     messages = [turn("user", *map(video, short_clips))]

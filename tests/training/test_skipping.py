@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 from collections import Counter
@@ -128,7 +129,10 @@ def test_trainer_on_two_ranks(tmp_path):
     done = python(*launch.split(), ROOT / "examples/train.py", tmp_path, env=os.environ | loopback)
     assert done.returncode == 0, done.stderr[-3000:]
     outcomes = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    assert [outcome["steps"] for outcome in outcomes] == [8, 8] and 0 < outcomes[0]["loss"] < 10
+    assert [outcome["global_step"] for outcome in outcomes] == [60, 60]
+    losses = [entry["loss"] for entry in outcomes[0]["log_history"] if "loss" in entry]
+    # Blind, a model must guess one of four answers, each of five tokens.
+    assert losses[-1] < math.log(4) / 5 / 2 < losses[0]
     ledger = entries(tmp_path / "ledger")
     assert {
         (entry["record"], entry["kind"]) for entry in ledger if entry["kind"] != "frames_replaced"

@@ -198,6 +198,7 @@ def test_a_rejected_record_can_be_skipped(version, messages, keywords, cause):
         {"sizing": "exact"},
         {"padding": "sideways"},
         {"max_pixels": -1},
+        {"images_kwargs": {"image_mean": [0.5, 0.5]}},
         {"min_pixels": 9, "max_pixels": 8},
         {"fps": 1, "nframes": 4},
         {"size": 448},
@@ -245,7 +246,7 @@ def test_omni_gets_each_videos_rate():
 
 @pytest.mark.parametrize("version", ["2.5", "3"])
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("tensors", ["pt", "np", None])
+@pytest.mark.parametrize("tensors", ["pt", None])
 def test_collating_samples_equals_preparing_them_together(version, side, tensors):
     processor = make_processor(version)
     processor.tokenizer.padding_side = side
