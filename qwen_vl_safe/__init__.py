@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from qwen_vl_safe.check.findings import Finding
     from qwen_vl_safe.check.scan import check_dataset
     from qwen_vl_safe.hosts.adoption import install
+    from qwen_vl_safe.training.collator import Collator
     from qwen_vl_safe.training.frames import Frames, Video, fetch_frames, open_video
     from qwen_vl_safe.training.processor_inputs import prepare_inputs
     from qwen_vl_safe.training.skipping import SafeDataset, safe_map
@@ -60,6 +61,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "Collator",
     "DecodeError",
     "DownloadError",
     "EmptyVideoError",
@@ -99,6 +101,7 @@ _HOMES = {
     "install": "hosts.adoption",
     "Finding": "check.findings",
     "check_dataset": "check.scan",
+    "Collator": "training.collator",
     "Frames": "training.frames",
     "Video": "training.frames",
     "open_video": "training.frames",

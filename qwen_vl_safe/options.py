@@ -18,7 +18,13 @@ _CHOICES = {
     "dtype": ("float32", "uint8"),
     "frame_list_sizes": ("pypi", "github"),
 }
-_LIMITS = ("max_download_bytes", "max_source_pixels", "max_list_frames", "max_output_bytes")
+_LIMITS = (
+    "max_download_bytes",
+    "max_source_pixels",
+    "max_list_frames",
+    "max_output_bytes",
+    "cache_max_bytes",
+)
 _FLAG_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -84,6 +90,8 @@ class Options:
         frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
         exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.
         frame_list_sizes: Whose sizes a frame list gets: upstream's on PyPI, or on GitHub.
+        cache_dir: A folder in which loaded videos and frame lists are kept. None keeps nothing.
+        cache_max_bytes: The most that the cache may take.
         max_download_bytes: Limit on a download, or on what is read from a file object.
         max_source_pixels: Limit on an image or frame.
         max_list_frames: Limit on a frame list.
@@ -113,6 +121,10 @@ class Options:
     frame_list_sizes: Literal["pypi", "github"] = field(
         default_factory=_from_env("frame_list_sizes", "pypi", str)
     )
+    cache_dir: str | os.PathLike[str] | None = field(
+        default_factory=_from_env("cache_dir", None, str)
+    )
+    cache_max_bytes: int = field(default_factory=_from_env("cache_max_bytes", 50 * 10**9, _whole))
     max_download_bytes: int = field(
         default_factory=_from_env("max_download_bytes", 4 << 30, _whole)
     )
@@ -151,6 +163,10 @@ class Options:
             self.threads is None or isinstance(self.threads, Integral),
             "a whole number or None",
         )
+        if self.cache_dir is not None:
+            is_path = isinstance(self.cache_dir, (str, os.PathLike)) and self.cache_dir != ""
+            self._require("cache_dir", is_path, "a folder's path or None")
+            object.__setattr__(self, "cache_dir", os.fspath(self.cache_dir))
         for name in ("backends", "allowed_hosts", "allowed_folders"):
             self._freeze(name)
         self._require(

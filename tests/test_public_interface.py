@@ -20,8 +20,10 @@ SIGNATURES = {
     "smart_resize": "height, width, factor=28, min_pixels=None, max_pixels=None",
     "load_vision": "conversations, *, image_patch_size, options=None",
     "prepare_inputs": f"processor, conversations, {LOADING}, add_generation_prompt=False, "
-    "**processor_kwargs",
-    "count_vision_tokens": "conversations, *, image_patch_size, options=None",
+    "sizing='upstream', labels=None, **processor_kwargs",
+    "Collator": "processor",
+    "count_vision_tokens": "conversations, *, image_patch_size=None, processor=None, "
+    "sizing='upstream', options=None, **part_defaults",
     "fetch_frames": f"video, timestamps, tolerance_s=None, {LOADING}",
     "SafeDataset": f"dataset, {SKIPPING}, group=None, seed=0",
     "safe_map": f"transform, records, {SKIPPING}, keep_count=True",
@@ -50,6 +52,8 @@ DEFAULTS = {
     "frame_tolerance_s": 0,
     "exif_orientation": True,
     "frame_list_sizes": "pypi",
+    "cache_dir": None,
+    "cache_max_bytes": 50 * 10**9,
     "max_download_bytes": 4 * 2**30,
     "max_source_pixels": 178_956_970,
     "max_list_frames": 10_000,
@@ -72,6 +76,7 @@ PARENTS = {
 PART_FLAGS = "--patch-size --fps --nframes --max-pixels --video-start --video-end"
 FLAGS = {
     "preview": f"--output {PART_FLAGS}",
+    "cache": "--clear",
     "doctor": "--help",
     "bench": f"--threads --rounds --dataloader --output {PART_FLAGS}",
     "check": "--root --report --write-clean --quick --full --shard --workers --ray --patch-size",

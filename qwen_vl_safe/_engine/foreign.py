@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from qwen_vl_safe._engine.cache.handlers import CachedVideoFile
 from qwen_vl_safe._engine.handlers import Handler, Media, Scrutiny, VideoFileHandler
 from qwen_vl_safe._engine.items import Item
 from qwen_vl_safe._request.geometry import Shape, Size
@@ -87,7 +88,7 @@ class ReplacedFetcher:
 class ReplacedReader(VideoFileHandler):
     reader: CustomReader
 
-    def load(self, job: Job) -> tuple[Media, list[Repair]]:
+    def load(self, job: Job) -> tuple[Clip, list[Repair]]:
         result = _call(self.reader, self.request, job)
         if isinstance(result, Clip):
             return result, []
@@ -104,7 +105,7 @@ def read_for(
     """
     if reaches_unseen(caller, _call.__code__):
         sizing, outer = _RESIZING_FOR.get()
-        return files.load_file(replace(request, sizing=sizing), outer)
+        return CachedVideoFile(replace(request, sizing=sizing)).load(outer)
     clip, repairs = files.load_at_source_size(request, job)
     return (clip.frames, clip.metadata, clip.sample_fps), repairs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -11,7 +12,9 @@ from qwen_vl_safe._engine import placeholders
 from qwen_vl_safe._images.load import load_image, measure_image
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.limits import check_list_length
 from qwen_vl_safe._request.requests import FrameListRequest, ImageRequest, VideoFileRequest
+from qwen_vl_safe._sources.resolve import downloading_ahead
 from qwen_vl_safe._video import files, frame_list
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.repairs import Repair
@@ -53,7 +56,7 @@ class ImageHandler:
 class VideoFileHandler:
     request: VideoFileRequest
 
-    def load(self, job: Job) -> tuple[Media, list[Repair]]:
+    def load(self, job: Job) -> tuple[Clip, list[Repair]]:
         return files.load_file(self.request, job)
 
     def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
@@ -68,8 +71,11 @@ class FrameListHandler:
     request: FrameListRequest
     fetch_frame: frame_list.FrameFetcher | None = None
 
-    def load(self, job: Job) -> tuple[Media, list[Repair]]:
-        return frame_list.load_frame_list(self.request, job, self.fetch_frame)
+    def load(self, job: Job) -> tuple[Clip, list[Repair]]:
+        if self.fetch_frame is not None:
+            return frame_list.load_frame_list(self.request, job, self.fetch_frame)
+        with downloading_frames(self.request, job):
+            return frame_list.load_frame_list(self.request, job)
 
     def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
         if scrutiny == "frames":
@@ -78,6 +84,12 @@ class FrameListHandler:
 
     def placeholder(self, job: Job) -> Media:
         return placeholders.grey_clip(self.request.sizing, job)
+
+
+def downloading_frames(request: FrameListRequest, job: Job) -> AbstractContextManager[None]:
+    check_list_length(len(request.frames), job.options)
+    sources = ((frame, False) for frame in request.frames)
+    return downloading_ahead(sources, job.options, job.rules.max_num_workers_fetch_video)
 
 
 def measure_by_loading(handler: Handler, job: Job) -> tuple[Shape, list[Repair]]:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from qwen_vl_safe._engine import scope
+from qwen_vl_safe._engine.cache.handlers import CachedFrameList, CachedVideoFile
 from qwen_vl_safe._engine.foreign import ReplacedFetcher, ReplacedReader, Replacements
 from qwen_vl_safe._engine.handlers import (
-    FrameListHandler,
     Handler,
     ImageHandler,
     Media,
-    VideoFileHandler,
     shape_of,
 )
 from qwen_vl_safe._engine.items import Item, Loaded
@@ -24,6 +23,7 @@ from qwen_vl_safe._engine.scope import OpenItem
 from qwen_vl_safe._records import run_ledger
 from qwen_vl_safe._request.geometry import Rules, Shape
 from qwen_vl_safe._request.job import Job, Rendering
+from qwen_vl_safe._request.parts import source_in
 from qwen_vl_safe._request.requests import (
     FrameListRequest,
     ImageRequest,
@@ -33,6 +33,7 @@ from qwen_vl_safe._request.requests import (
 )
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
+from qwen_vl_safe._sources.resolve import downloading_ahead
 from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -62,7 +63,8 @@ class Loader:
     rendering: Rendering | None = None  # None: as the outer call has it, or else the usual
 
     def load(self, items: Sequence[Item]) -> list[Loaded[Media]]:
-        return self._each(items, self._load)
+        with self._downloading_ahead(items):
+            return self._each(items, self._load)
 
     def measure(self, items: Sequence[Item]) -> list[Loaded[Shape]]:
         """What ``load`` would give, from headers and packet lists."""
@@ -102,7 +104,7 @@ class Loader:
         """
         first_use, fresh = job is None, self.job(self._threads())
         job = job or fresh
-        job.deadline.extend_to(fresh.deadline)
+        job.deadline.end_with(fresh.deadline)
         try:
             with self._loading(item, job) as repairs:
                 yield job, repairs
@@ -121,10 +123,10 @@ class Loader:
         if isinstance(request, ImageRequest):
             return ImageHandler(request)
         if isinstance(request, FrameListRequest):
-            return FrameListHandler(request, self.replaced.frame_fetcher(request))
+            return CachedFrameList(request, self.replaced.frame_fetcher(request))
         if self.replaced.reader is not None:
             return ReplacedReader(request, self.replaced.reader)
-        return VideoFileHandler(request)
+        return CachedVideoFile(request)
 
     def job(self, threads: int) -> Job:
         deadline, rendering = Deadline(self.options.timeout_s), Rendering()
@@ -141,6 +143,13 @@ class Loader:
         if outer is not None and self.options.threads in (None, outer.job.options.threads):
             return outer.job.threads
         return thread_budget(self.options.threads)
+
+    def _downloading_ahead(self, items: Sequence[Item]) -> AbstractContextManager[None]:
+        if len(items) < 2 or not self.replaced.allow_threads:
+            return nullcontext()  # a replacement fetches its sources in its own way
+        in_loading_order = sorted(items, key=lambda item: item.kind == "video")
+        sources = [(source_in(i.part, i.kind), i.kind == "video") for i in in_loading_order]
+        return downloading_ahead(sources, self.options, self.rules.max_num_workers_fetch_video)
 
     def _each(
         self, items: Sequence[Item], one: Callable[[Item, Job], Loaded[_Value]]

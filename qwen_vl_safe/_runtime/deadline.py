@@ -19,9 +19,12 @@ class Deadline:
         """A copy of whichever ends first."""
         return copy.copy(self if self._end <= outer._end else outer)
 
-    def extend_to(self, later: Deadline) -> None:
+    def end_with(self, other: Deadline) -> None:
         """For an open reader, which keeps its deadline from one use to the next."""
-        self.seconds, self._end = later.seconds, later._end
+        self.seconds, self._end = other.seconds, other._end
+
+    def postpone(self, seconds: float) -> None:
+        self._end += seconds
 
     def remaining(self) -> float:
         """Seconds left, always above 0 so that it can serve as a timeout."""

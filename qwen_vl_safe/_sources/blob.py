@@ -47,6 +47,9 @@ class Blob(ABC):
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the source has changed since it was opened, so that reads may mix versions."""
 
+    def fetch_ahead(self) -> None:  # noqa: B027
+        """Fetch now whatever any use of it will need."""
+
     def cursor(self) -> Cursor:
         return Cursor(self)
 
@@ -66,6 +69,7 @@ class FileBlob(Blob):
         self._status = os.fstat(file.fileno())
         self.size = self._status.st_size
         self._identity: str | None = None
+        self._hash: str | None = None
         self._lock = threading.Lock()
 
     def _read(self, offset: int, count: int) -> bytes:
@@ -92,7 +96,8 @@ class FileBlob(Blob):
         return self._identity
 
     def content_identity(self) -> str:
-        return self.identity() or _hash_of(self)
+        self._hash = self.identity() or self._hash or _hash_of(self)
+        return self._hash
 
     def check_unchanged(self) -> None:
         now = os.fstat(self._file.fileno())
@@ -113,6 +118,7 @@ class FileBlob(Blob):
 class MemoryBlob(Blob):
     def __init__(self, data: bytes) -> None:
         self._data, self.size = data, len(data)
+        self._hash: str | None = None
         self._file: IO[bytes] | None = None
 
     def _read(self, offset: int, count: int) -> bytes:
@@ -127,7 +133,8 @@ class MemoryBlob(Blob):
         return self._file.fileno()
 
     def content_identity(self) -> str:
-        return hashlib.sha256(self._data).hexdigest()
+        self._hash = self._hash or hashlib.sha256(self._data).hexdigest()
+        return self._hash
 
     def close(self) -> None:
         if self._file is not None:

@@ -16,6 +16,7 @@ from qwen_vl_safe.options import Options
 
 _Result = TypeVar("_Result")
 
+PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _ATTEMPTS = 4
 _FIRST_PAUSE_S = 0.25
 CHUNK_BYTES = 1 << 18

@@ -17,7 +17,7 @@ from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.access import check_host
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.connections import Watchdog, shared_adapter
-from qwen_vl_safe._sources.download import CHUNK_BYTES, PassingFaultError, spool
+from qwen_vl_safe._sources.download import CHUNK_BYTES, PASSING_STATUSES, PassingFaultError, spool
 from qwen_vl_safe.errors import (
     BackendUnavailableError,
     DownloadError,
@@ -29,7 +29,6 @@ from qwen_vl_safe.errors import (
 from qwen_vl_safe.options import Options
 
 _STALL_S = 30.0  # a silent connection is dropped and tried again
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
 _ABSENT = (404, 410)
 RANGE_NOT_SATISFIABLE = 416
 
@@ -84,7 +83,7 @@ def _skip_body_of_redirect(response: requests.Response, **_: Any) -> None:
 def _check_status(response: requests.Response) -> None:
     code = response.status_code
     status = f"HTTP {code} {(response.reason or '')[:60]}".strip()
-    if code in _PASSING:
+    if code in PASSING_STATUSES:
         raise PassingFaultError(status, _retry_after(response.headers.get("Retry-After", "")))
     if code in _ABSENT:
         raise MediaNotFoundError(status)

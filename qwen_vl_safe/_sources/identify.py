@@ -65,6 +65,11 @@ def is_indexed_container(head: bytes) -> bool:
     return bool(_MP4.match(head) or _OTHER_INDEXED.match(head))
 
 
+def is_plain_mp4(head: bytes) -> bool:
+    """Not a fragmented one, which says so in an index at its start."""
+    return bool(_MP4.match(head)) and b"mvex" not in head
+
+
 def is_video_container(head: bytes) -> bool:
     return is_indexed_container(head) or bool(_OTHER_VIDEO.match(head))
 

@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources import local
+from qwen_vl_safe._sources import local, overlap
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
-from qwen_vl_safe._sources.download import with_retries
 from qwen_vl_safe._sources.forms import inline_bytes, is_inline, is_remote
+from qwen_vl_safe._sources.overlap import Wanted
 from qwen_vl_safe._sources.streams import copy_stream
-from qwen_vl_safe.errors import InvalidElementError
+from qwen_vl_safe.errors import InvalidElementError, MediaError
 from qwen_vl_safe.options import Options
 
 
-def open_source(source: Any, options: Options, deadline: Deadline) -> Blob:
+@dataclass(frozen=True)
+class Opened:
+    """A source that a caller further up had to open first, and how that went."""
+
+    name: str
+    outcome: Blob | MediaError
+
+
+def open_source(source: Any, options: Options, deadline: Deadline, by_ranges: bool = False) -> Blob:
+    """With ``by_ranges``, a remote source may be fetched only as far as it is read."""
     source = unwrap(source)
+    if isinstance(source, Opened):
+        if isinstance(source.outcome, MediaError):
+            raise source.outcome
+        return source.outcome
     if isinstance(source, (bytes, bytearray, memoryview)):
         return MemoryBlob(bytes(source))
     if hasattr(source, "read"):
@@ -27,15 +43,44 @@ def open_source(source: Any, options: Options, deadline: Deadline) -> Blob:
         return MemoryBlob(inline_bytes(source))
     if not is_remote(source):
         return local.open_file(local.path_of(source), options)
+    wanted = Wanted(source, by_ranges)
+    return overlap.take(wanted, options, deadline) or _open_url(wanted, options, deadline)
+
+
+def is_downloaded(source: Any) -> bool:
+    name = unwrap(source)
+    return isinstance(name, str) and is_remote(name)
+
+
+def downloading_ahead(
+    sources: Iterable[tuple[Any, bool]], options: Options, width: int
+) -> AbstractContextManager[None]:
+    """Start on the remote ones among the block's sources, each given with its ``by_ranges``."""
+    wanted = [
+        Wanted(unwrap(source), by_ranges)
+        for source, by_ranges in sources
+        if is_downloaded(source) and not unwrap(source).startswith(("tar://", "zip://"))
+    ]
+    return overlap.downloading(wanted, _open_ahead, options, width)
+
+
+def _open_ahead(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
+    blob = _open_url(wanted, options, deadline)
+    if options.cache_dir is None:  # or else its identity may be all that is needed
+        try:
+            blob.fetch_ahead()
+        except BaseException:
+            blob.close()
+            raise
+    return blob
+
+
+def _open_url(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
     # Imported here: requests is slow to load, and most runs never need it.
-    from qwen_vl_safe._sources import filesystems, http
+    from qwen_vl_safe._sources import archives, filesystems, web
 
-    if not source.lower().startswith(("http://", "https://")):
-        return filesystems.download(source, options, deadline)
-    client = http.Client(source, options, deadline)
-
-    def attempt() -> Blob:
-        with client.answer() as response:
-            return client.body(response)
-
-    return with_retries(attempt, deadline)
+    if (member := archives.member_in(wanted.url)) is not None:
+        return archives.open_member(member, options, deadline)
+    opener = web if wanted.url.lower().startswith(("http://", "https://")) else filesystems
+    blob: Blob = opener.open_url(wanted.url, options, deadline, wanted.by_ranges)
+    return blob

@@ -21,6 +21,7 @@ from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe._video.reading import CanvasMaker, Planner, read_planned
 from qwen_vl_safe._video.sampling import sample_evenly
 from qwen_vl_safe._video.timeline import Timeline
+from qwen_vl_safe.errors import DecodeError
 from qwen_vl_safe.repairs import Repair
 
 Chooser = Callable[[Timeline], Iterable[int]]
@@ -75,11 +76,11 @@ class VideoFile:
     def __init__(self, source: Any, job: Job) -> None:
         self.name = describe(source)
         self._job, self._upright = job, job.rendering.upright
-        self._blob = open_source(source, job.options, job.deadline)
-        self._chain = Chain(self._blob, job)
+        self.blob = open_source(source, job.options, job.deadline, by_ranges=True)
+        self._chain = Chain(self.blob, job)
         self._fallbacks_reported = 0
         try:
-            identify.refuse_non_media(self._blob)
+            identify.refuse_non_media(self.blob)
         except BaseException:
             self.close()
             raise
@@ -88,10 +89,16 @@ class VideoFile:
         self, plan: Planner, make_canvas: CanvasMaker | None = None
     ) -> tuple[Clip, list[Repair]]:
         """The frames that ``plan`` selects. Without ``make_canvas``, as uint8 at source size."""
-        canvas, selection, timeline = self._chain.run(
-            lambda reader: read_planned(reader, plan, make_canvas or self._unscaled, self._upright)
-        )
-        self._blob.check_unchanged()
+        try:
+            canvas, selection, timeline = self._chain.run(
+                lambda reader: read_planned(
+                    reader, plan, make_canvas or self._unscaled, self._upright
+                )
+            )
+        except DecodeError:
+            self.blob.check_unchanged()  # which would be the real cause
+            raise
+        self.blob.check_unchanged()
         metadata = VideoMetadata(
             fps=timeline.fps,
             frames_indices=selection.indices,
@@ -142,7 +149,7 @@ class VideoFile:
         return [Repair(note.kind, self.name, note.detail, note.lost) for note in notes]
 
     def close(self) -> None:
-        with self._blob:
+        with self.blob:
             self._chain.close()
 
     def __enter__(self) -> VideoFile:

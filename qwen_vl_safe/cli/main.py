@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from qwen_vl_safe import __version__
-from qwen_vl_safe.cli import bench, check, doctor, preview, report, run
+from qwen_vl_safe.cli import bench, cache, check, doctor, preview, report, run
 from qwen_vl_safe.errors import MediaError, VisionError
 
-_COMMANDS = (preview, doctor, bench, check, report, run)
+_COMMANDS = (preview, doctor, bench, check, report, run, cache)
 _INTERRUPTED = 130
 
 

@@ -15,6 +15,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 import torch
 
 from qwen_vl_safe import vision_process
+from qwen_vl_safe._engine.cache.handlers import read_by_index
 from qwen_vl_safe._engine.items import Item
 from qwen_vl_safe._engine.loader import Loader
 from qwen_vl_safe._request.geometry import Size
@@ -100,9 +101,10 @@ class Video:
             MediaError: The frames cannot be read, or too many are damaged.
             RequestError: ``indices`` is empty or holds no whole numbers, or the video is closed.
         """
-        plan = partial(picking.by_index, indices=_indices(indices), options=self._loader.options)
+        wanted = _indices(indices)
+        plan = partial(picking.by_index, indices=wanted, options=self._loader.options)
         with self._in_use() as repairs:
-            clip, made = self._file.load(plan)
+            clip, made = read_by_index(self._file, wanted, self._job, lambda: self._file.load(plan))
             repairs += made
             self._timeline, self._size = self._file.inspect(no_frames)
         return _frames_of(clip)

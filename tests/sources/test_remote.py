@@ -10,16 +10,9 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._sources import download
 from qwen_vl_safe._sources.describe import describe
 from tests.support.calls import image, video
 from tests.support.server import Server, drip, reply, reset, stall
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    monkeypatch.setattr(download, "sleep", (slept := []).append)
-    return slept
 
 
 def test_video_from_a_server_without_ranges(server, videos):
@@ -129,19 +122,6 @@ def test_https_checks_the_certificate(tmp_path, jpeg, monkeypatch, variable):
             image(url)
         monkeypatch.setenv(variable, str(certificate))
         assert image(url)[0].size == (168, 112)
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    store = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    store.start()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*store.get_host_and_port()))
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "test")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    yield s3fs.S3FileSystem()
-    store.stop()
 
 
 def test_s3(s3, videos):

@@ -1,5 +1,6 @@
 """A loopback HTTP server that answers each path from a script."""
 
+import re
 import socket
 import struct
 import threading
@@ -18,6 +19,26 @@ def reply(status=200, body=b"", length=True, **headers):
             handler.send_header(name.replace("_", "-"), value)
         handler.end_headers()
         handler.wfile.write(body)
+
+    return answer
+
+
+def stored(body, etag='"1"', delay_s=0.0):
+    """As an object store answers: with ranges and a validator. It counts what it sends."""
+
+    def answer(handler):
+        server = handler.server
+        server.under_way.append(handler)
+        server.most_at_once = max(server.most_at_once, len(server.under_way))
+        server.stopping.wait(delay_s)
+        server.under_way.remove(handler)
+        status, part, headers = 200, body, {"ETag": etag} if etag else {}
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", handler.headers.get("Range", "")):
+            start = int(asked[1])
+            status, part = 206, body[start : int(asked[2]) + 1]
+            headers["Content_Range"] = f"bytes {start}-{start + len(part) - 1}/{len(body)}"
+        server.bytes_sent += len(part)
+        reply(status if part else 416, part, **headers)(handler)
 
     return answer
 
@@ -66,6 +87,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.scripts, self.requests = {}, defaultdict(list)
+        self.under_way, self.most_at_once, self.bytes_sent = [], 0, 0
         self.clients = set()  # one for each connection
         self.stopping = threading.Event()
 

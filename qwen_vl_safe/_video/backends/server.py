@@ -34,7 +34,7 @@ def serve(parent: Parent) -> None:
                     blob = stack.enter_context(FileBlob(os.fdopen(descriptor, "rb", buffering=0)))
                     reader = stack.enter_context(closing(registry.open_here(name, blob, settings)))
                 else:
-                    settings.deadline.extend_to(arguments[0])
+                    settings.deadline.end_with(arguments[0])
                     if command == "settle":
                         reader.settle()
                     else:

@@ -1,0 +1,1 @@
+"""The clip cache: loaded videos and frame lists, kept on disk for any process to use again."""
