@@ -15,12 +15,13 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from qwen_vl_safe._images import jpeg, png
 from qwen_vl_safe._images.arrays import from_array
 from qwen_vl_safe._images.colour import to_rgb
+from qwen_vl_safe._images.direct import decode_to_array
 from qwen_vl_safe._images.reduced import decode_reduced
 from qwen_vl_safe._images.salvage import Salvage, fill_gaps
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_source_size
-from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, from_exif
+from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._sources import identify
 from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
@@ -58,17 +59,27 @@ class Picture:
     orientation: Orientation = UPRIGHT
     salvage: Salvage | None = None
     damage: str = ""
+    pixels: Pixels | None = None  # upright RGBX; with these, ``image`` holds only the header
+
+    @property
+    def content(self) -> Image.Image | Pixels:
+        return self.image if self.pixels is None else self.pixels
 
 
-def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> Picture:
-    """``target_for`` maps the upright size to the output's, and may refuse it."""
+def decode_image(
+    source: Any, job: Job, target_for: Callable[[Size], Size], as_array: bool = False
+) -> Picture:
+    """``target_for`` maps the upright size to the output's, and may refuse it.
+
+    With ``as_array``, a sound JPEG comes in ``Picture.pixels``.
+    """
     turns = _turns_by_exif(source, job)
     with _opened(source, job) as (image, blob):
         orientation, size = _upright(image, turns)
         target = target_for(size)
-        salvage, damage = None, ""
+        salvage, damage, data = None, "", b""
         if blob is not None and image.format in _SALVAGERS:
-            salvage = _SALVAGERS[image.format](blob.read())
+            salvage = _SALVAGERS[image.format](data := blob.read())
         if salvage is not None:
             damage = (
                 f"the {image.format} is cut off or corrupt; {salvage.lost_rows:.0%} of its rows"
@@ -78,6 +89,10 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
             image = _open(MemoryBlob(salvage.data))
         elif blob is not None and job.options.resize == "fast" and image.format in ("JPEG", "MPO"):
             image = decode_reduced(blob, orientation.size(size), orientation.size(target)) or image
+        pixels = decode_to_array(image, data) if as_array and data and salvage is None else None
+        if pixels is not None:
+            _note_turning(orientation, job)
+            return Picture(image, target, orientation, pixels=orientation.apply(pixels))
         image = _load(image, blob if salvage is None else MemoryBlob(salvage.data))
         if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
             orientation, size = _upright(image, turns)
@@ -87,8 +102,7 @@ def decode_image(source: Any, job: Job, target_for: Callable[[Size], Size]) -> P
             image = fill_gaps(image, salvage)
         if orientation != UPRIGHT:
             image = image.transpose(_TRANSPOSITIONS[orientation])
-            if not is_chosen(job.options, "exif_orientation"):
-                _warn_once_of_turning()
+        _note_turning(orientation, job)
         return Picture(image, target, orientation, salvage, damage)
 
 
@@ -104,6 +118,11 @@ def _turns_by_exif(source: Any, job: Job) -> bool:
     if job.hosted and isinstance(unwrap(source), Image.Image):
         return job.options.exif_orientation and is_chosen(job.options, "exif_orientation")
     return job.options.exif_orientation
+
+
+def _note_turning(orientation: Orientation, job: Job) -> None:
+    if orientation != UPRIGHT and not is_chosen(job.options, "exif_orientation"):
+        _warn_once_of_turning()
 
 
 @functools.cache
@@ -191,6 +210,8 @@ def _open(blob: Blob) -> Image.Image:
     head = blob.read(0, 64)
     if identify.is_heif(head):
         return _open_heif(blob)
+    if head.startswith(b"\xff\xd8\xff"):  # Pillow reads a JPEG's header a few bytes at a time
+        return Image.open(io.BufferedReader(blob.cursor()))
     try:
         image = Image.open(_WatchedCursor(blob))  # type: ignore[arg-type]
     except ValueError:

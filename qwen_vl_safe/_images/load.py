@@ -22,8 +22,9 @@ def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repai
         request.source,
         job,
         lambda size: image_target(request.sizing, size, job),
+        as_array=resizer.prefers_arrays,
     )
-    image = resizer.resize(picture.image, picture.target)
+    image = resizer.resize(picture.content, picture.target)
     image.info = picture.image.info.copy()
     drop_orientation(image)
     return image, truncation(picture, request.source)

@@ -58,7 +58,7 @@ def load_frame_list(
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
         if fetch is None:
-            return decode_image(frames[position], job, target_for)
+            return decode_image(frames[position], job, target_for, as_array=resizer.prefers_arrays)
         image = fetch(frames[position], list_frame_factor(job) // job.rules.spatial_merge_size)
         return decode_image(image, job, lambda size: size)
 
@@ -82,7 +82,7 @@ def load_frame_list(
                 return
             picture = found
         # Upstream resizes twice: as an image, and then as a frame of the video.
-        canvas.paint([position], resizer.resize_to_pixels(picture.image, picture.target))
+        canvas.paint([position], resizer.resize_to_pixels(picture.content, picture.target))
         if picture.salvage is not None:
             cuts[position] = cut_of(picture, size)
 
