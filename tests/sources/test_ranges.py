@@ -39,7 +39,7 @@ def test_a_short_range_takes_a_small_share(server, ten_minutes, etag):
 
 
 def test_the_same_from_s3(s3, ten_minutes, monkeypatch):
-    s3.mkdir("long")
+    s3.makedirs("long", exist_ok=True)
     s3.pipe("long/a.mp4", data := ten_minutes.read_bytes())
     fetched, cat_file = [], s3.cat_file
     monkeypatch.setattr(
