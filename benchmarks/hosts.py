@@ -9,6 +9,7 @@ Each measurement is a fresh fork of a process that has imported the host; the tw
 import argparse
 import multiprocessing
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -18,11 +19,13 @@ from functools import partial
 from pathlib import Path
 
 IMAGES = {"0.3 MP JPEG": "small.jpg", "2 MP JPEG": "photo.jpg", "0.9 MP PNG": "picture.png"}
-CLIP, ROBOT_CLIP = "720p H.264, 6 s", "480p AV1, 20 s"
+CLIP = "720p H.264, 6 s"
+ROBOT_FOLDER, ROBOT_FRAMES, ROBOT_FPS = Path("build/bench-media/repeated"), 60_000, 30
 ROUNDS, LEAST_CPU_S = 3, 0.2
 
 
 def make_media(folder):
+    from benchmarks.repeated_media import robot_video
     from qwen_vl_safe._bench import synthetic
     from qwen_vl_safe._request.geometry import Size
 
@@ -31,9 +34,8 @@ def make_media(folder):
     synthetic.texture(Size(720, 1280)).save(folder / "picture.png")
     frames = synthetic.footage(Size(720, 1280), 150)
     synthetic.encode(folder / "clip.mp4", frames, settings={"preset": "veryfast"})
-    as_lerobot_does = {"g": "2", "crf": "30", "preset": "12"}
-    frames = synthetic.footage(Size(480, 640), 600)
-    synthetic.encode(folder / "robot.mp4", frames, 30, "libsvtav1", as_lerobot_does)
+    ROBOT_FOLDER.mkdir(parents=True, exist_ok=True)
+    (folder / "robot.mp4").symlink_to(robot_video(ROBOT_FOLDER, ROBOT_FRAMES).absolute())
 
 
 def each_image(load):
@@ -100,14 +102,14 @@ def unsloth_loads():
 def lerobot_loads():
     from lerobot.datasets import video_utils
 
-    def frames(backend):
-        for number in range(7, 600, 61):
-            video_utils.decode_video_frames("robot.mp4", [number / 30], 1e-4, backend)
+    chance = random.Random(0)
 
-    return {
-        f"10 reads of {ROBOT_CLIP}, {name}": partial(frames, name)
-        for name in ("torchcodec", "pyav")
-    }
+    def frame(backend):
+        time_s = chance.randrange(ROBOT_FRAMES) / ROBOT_FPS
+        video_utils.decode_video_frames("robot.mp4", [time_s], 1e-4, backend)
+
+    title = f"1 of {ROBOT_FRAMES:,} frames of 480p AV1"
+    return {f"{title}, {name}": partial(frame, name) for name in ("torchcodec", "pyav")}
 
 
 # The environment, and what to measure there.

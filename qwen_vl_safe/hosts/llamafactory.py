@@ -55,9 +55,12 @@ class _PyAV:
         from qwen_vl_safe.hosts.media.container import Container
 
         path = local_path(file)
-        if path is None or kwargs or args not in ((), ("r",)):
-            return self._av.open(file, *args, **kwargs)
-        return Container(path)
+        if path is not None and not kwargs and args in ((), ("r",)):
+            container = Container(path)
+            if not container.streams[0].is_one_of_several:
+                return container
+            container.close()
+        return self._av.open(file, *args, **kwargs)
 
 
 def _replace_av(module: ModuleType) -> None:

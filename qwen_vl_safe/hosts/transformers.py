@@ -6,7 +6,6 @@ import base64
 import functools
 import io
 from collections.abc import Callable
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
@@ -78,7 +77,7 @@ def _fetch_videos(call: Call) -> Any:
         return call()
     falls_back = () < release_of("torchvision") < _TORCHVISION_DROPS_VIDEO_IN
     decoder = "torchvision" if falls_back and not release_of("torchcodec") else "torchcodec"
-    return _read(video_utils, source, sample or video_utils.default_sample_indices_fn, decoder)
+    return _read(call, source, sample or video_utils.default_sample_indices_fn, decoder)
 
 
 def _load_video(call: Call) -> Any:
@@ -91,7 +90,7 @@ def _load_video(call: Call) -> Any:
     if not call.sets_only("video", "backend", "sample_indices_fn", *rate):
         return call()
     default = functools.partial(call.module.default_sample_indices_fn, **rate)
-    return _read(call.module, source, sample or default, decoder)
+    return _read(call, source, sample or default, decoder)
 
 
 def _takes_video(source: object) -> bool:
@@ -102,17 +101,20 @@ def _takes_video(source: object) -> bool:
     return local_path(source) is not None
 
 
-def _read(
-    video_utils: ModuleType, source: str, sample: Callable[..., Any], decoder: str
-) -> tuple[Any, Any]:
+def _read(call: Call, source: str, sample: Callable[..., Any], decoder: str) -> Any:
+    from transformers.video_utils import VideoMetadata
+
     from qwen_vl_safe.hosts.media.videos import header_of, load_video
 
-    def read(video: AnyVideo) -> tuple[Any, Any]:
+    def read(video: AnyVideo) -> Any:
         fps, duration = video.fps, video.duration_s
         if decoder == "pyav":
-            rate = header_of(video, source).average_rate
+            header = header_of(video, source)
+            if header.is_one_of_several:
+                return call()
+            rate = header.average_rate
             fps, duration = float(rate), float(video.num_frames / rate)
-        metadata = video_utils.VideoMetadata(
+        metadata = VideoMetadata(
             total_num_frames=video.num_frames,
             fps=fps,
             duration=duration,

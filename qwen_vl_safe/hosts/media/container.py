@@ -24,7 +24,9 @@ class Stream:
 
     def __init__(self, video: AnyVideo, path: str) -> None:
         self.video = video
-        self.frames, self.duration, self.time_base, self.average_rate = header_of(video, path)
+        header = header_of(video, path)
+        self.frames, self.duration, self.time_base, self.average_rate = header[:4]
+        self.is_one_of_several = header.is_one_of_several
         self.height, self.width = video.height, video.width
         self.selected: Sequence[int] = range(video.num_frames)
 

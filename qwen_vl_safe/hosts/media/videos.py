@@ -52,6 +52,7 @@ class Header(NamedTuple):
     duration: int | Fraction | None  # in units of time_base
     time_base: Fraction
     average_rate: Fraction
+    is_one_of_several: bool = False  # PyAV's users then take the first video stream; we, the best
 
 
 def load_video(source: str, use: Callable[[AnyVideo], _Value], decoder: str) -> _Value:
@@ -85,21 +86,21 @@ def release_of(distribution: str) -> tuple[int, ...]:
 def header_of(video: AnyVideo, path: str) -> Header:
     """What PyAV would tell the host, unless the frames that are really there contradict it."""
     claimed = _claimed_header(path) if isinstance(video, Video) else None
-    if claimed is not None and (
-        claimed.frames == 0 or (claimed.frames == video.num_frames and claimed.duration)
-    ):
-        return claimed
+    if claimed is not None:
+        agrees = claimed.frames == video.num_frames and claimed.duration
+        if agrees or claimed.frames == 0 or claimed.is_one_of_several:
+            return claimed
     return Header(video.num_frames, Fraction(video.duration_s), Fraction(1), Fraction(video.fps))
 
 
 def _claimed_header(path: str) -> Header | None:
     try:
         with open(path, "rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
-            for stream in container.streams.video[:1]:
-                if stream.time_base and stream.average_rate:
-                    return Header(
-                        stream.frames, stream.duration, stream.time_base, stream.average_rate
-                    )
+            rated = [stream for stream in container.streams.video if stream.average_rate]
+            if rated:  # cover art has no rate
+                first = rated[0]
+                base, rate = Fraction(first.time_base or 1), Fraction(first.average_rate or 1)
+                return Header(first.frames, first.duration, base, rate, len(rated) > 1)
     except (av.FFmpegError, OSError) as error:  # then another backend has opened the video
         if is_machine_fault(error):
             raise
