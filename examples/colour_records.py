@@ -32,7 +32,7 @@ def write_media(folder):
         frames = (noise.integers(-20, 21, (20, 96, 96, 3)) + colour).astype(np.uint8)
         Image.fromarray(frames[0]).save(folder / f"{name}.jpg", quality=90)
         with av.open(str(folder / f"{name}.mkv"), "w") as file:
-            stream = file.add_stream("mpeg4", rate=10, options={"g": "1"})
+            stream = file.add_stream("mpeg4", rate=10, options={"qmin": "4", "qmax": "4"})
             stream.width = stream.height = 96
             for pixels in frames:
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
