@@ -1,84 +1,116 @@
-"""Notices a cut JPEG and recovers what is left of it, whatever Pillow's globals say."""
+"""Notices a cut or zeroed JPEG and recovers its good part, whatever Pillow's globals say."""
 
 from __future__ import annotations
 
 import io
 import re
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from qwen_vl_safe._images.jpeg_structure import END, Scan, first_scan_start, walk
 from qwen_vl_safe._images.salvage import DETAIL_WEIGHT, Salvage
 from qwen_vl_safe.errors import DecodeError
 
-_END = b"\xff\xd9"
-_START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
-_PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
-# Inside a scan, FF is followed only by 00 or a restart marker.
-_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _FILLER = bytes(range(37, 251, 3)) * 8
 _BLOCK_ROWS = 16
-
-
-class _Scan(NamedTuple):
-    components: int
-    coefficients: int
-    is_last_bit: bool
-
-
-class _Structure(NamedTuple):
-    scans: list[_Scan]
-    progressive: bool
-    usable_bytes: int
-    ends_inside_scan: bool
+_HEAD_BYTES, _MOST_RESTARTS = 256, 16
+_ZEROS, _ZEROS_IF_FLAT = bytes(32), bytes(512)
+_NOT_ZERO = re.compile(rb"[^\0]")
+_ANY_MARKER = re.compile(rb"\xff[^\0]")
+_LAST_BYTES = 64
+_MOST_SCANS_EXAMINED = 32  # each can cost a few decodes
 
 
 def salvage(data: bytes) -> Salvage | None:
-    """None if the file reaches its end marker."""
-    if data.endswith(_END):
+    """None if the file reaches its end marker, and nothing shows damage before that."""
+    size = len(data)
+    for _ in range(_MOST_RESTARTS):
+        if not (restart := _restart(data)):
+            break
+        data = data[restart:]
+    return _salvage(data) or (Salvage(data, 0.0, 0.0) if len(data) < size else None)
+
+
+def _salvage(data: bytes) -> Salvage | None:
+    if data.endswith(END) and data.find(_ZEROS, first_scan_start(data)) < 0:
         return None
     data = data.rstrip(b"\0")  # what a pre-allocated download leaves
-    structure = _walk(data)
-    if structure is None:
+    structure = walk(data)
+    for scan in structure.scans[:_MOST_SCANS_EXAMINED]:
+        if (zeroed := _zeroed_from(data, scan)) is not None:
+            data = data[:zeroed]
+            structure = walk(data)
+            break
+    if structure.is_complete:
         return None
     if not structure.scans:
         raise DecodeError("the JPEG is cut off inside its header, before any pixels")
-    usable = data[: structure.usable_bytes].rstrip(b"\xff")
-    image = _decode(usable + _END)
-    unfinished = _unfinished_rows(image, usable) if structure.ends_inside_scan else 0.0
+    # A cut between scans leaves half a table behind, which would fail the whole decode.
+    usable = data[: structure.scans[-1].end].rstrip(b"\xff")
+    image = _decode(usable + END)
+    unfinished = _unfinished_rows(image, usable) if structure.scans[-1].end == len(data) else 0.0
     if not structure.progressive:
-        return Salvage(usable + _END, unfinished, unfinished)
+        return Salvage(usable + END, unfinished, unfinished)
     lost_rows = unfinished if len(structure.scans) == 1 else 0.0
     refined = [scan.components * scan.coefficients * scan.is_last_bit for scan in structure.scans]
     detail = 1 - (sum(refined) - refined[-1] * unfinished) / (64 * len(image.getbands()))
     lost = lost_rows + (1 - lost_rows) * DETAIL_WEIGHT * min(max(detail, 0.0), 1.0)
-    return Salvage(usable + _END, lost_rows, lost)
+    return Salvage(usable + END, lost_rows, lost)
 
 
-def _walk(data: bytes) -> _Structure | None:
-    scans: list[_Scan] = []
-    progressive, in_scan, position, scan_end = False, False, 2, 0
-    while found := _MARKER.search(data, position):
-        marker, start = data[found.start() + 1], found.end()
-        if marker == _END_OF_IMAGE:
-            return None
-        if in_scan:
-            in_scan, scan_end = False, found.start()
-        position = start + max(2, int.from_bytes(data[start : start + 2], "big"))
-        if position > len(data):
-            break
-        progressive |= marker in _PROGRESSIVE_FRAMES
-        if marker == _START_OF_SCAN and position - start >= 6:
-            first, last, bits = data[position - 3 : position]
-            scans.append(_Scan(data[start + 2], last - first + 1, bits & 0x0F == 0))
-            in_scan = True
-    # A cut between scans leaves half a table behind, which would fail the whole decode.
-    return _Structure(scans, progressive, len(data) if in_scan else scan_end, in_scan)
+def _restart(data: bytes) -> int:
+    """Where the file starts again, if a download was appended to its own first part; else 0."""
+    again = data.find(data[:_HEAD_BYTES], _HEAD_BYTES, len(data) // 2 + _HEAD_BYTES)
+    if again < 0 or data.endswith(END, 0, again):
+        return 0
+    return again if data.startswith(data[:again], again) else 0
 
 
-def _decode(data: bytes) -> Image.Image:
+def _zeroed_from(data: bytes, scan: Scan) -> int | None:
+    """Where the scan is overwritten with zeros, which decode as well as any other bits.
+
+    Zeros spell the first code of a Huffman table over and over. With most tables, no picture does
+    that. With one that was fitted to a flat picture they mean "the same block again", and then
+    only the count of blocks can tell.
+    """
+    if scan.zeros == "anything":
+        return None
+    run = _ZEROS_IF_FLAT if scan.zeros == "flat" else _ZEROS
+    end = scan.start
+    while (start := data.find(run, end, scan.end)) >= 0:
+        after = _NOT_ZERO.search(data, start)
+        end = after.start() if after else len(data)
+        if not _ANY_MARKER.match(data, end):  # before a marker, they are padding
+            is_wrong = scan.zeros == "nothing" or _miscounts_blocks(data, scan)
+            return start if is_wrong else None
+    return None
+
+
+def _miscounts_blocks(data: bytes, scan: Scan) -> bool:
+    """Whether the scan's bytes and the picture's blocks fail to end together.
+
+    bytes    |--------------|          noise in place of the last bytes changes the picture,
+    blocks   |--------------|          and noise after them does not
+    blocks   |---------|               the last bytes are never reached
+    blocks   |-------------------|     noise after the last bytes is decoded
+    """
+    coded = data[: scan.end]
+    noisy_end = coded[: max(scan.start, len(coded.rstrip(b"\0")) - _LAST_BYTES)].rstrip(b"\xff")
+    if scan.zeros == "flat":  # nothing codes in fewer bits, so there can only be too many blocks
+        return all(_look_alike(coded, noisy_end + _FILLER, scale) for scale in (8, 1))
+    runs_out = scan.end < len(data) and not _look_alike(coded, coded + _FILLER)
+    return runs_out or _look_alike(coded, noisy_end + _FILLER)
+
+
+def _look_alike(one: bytes, other: bytes, scale: int = 1) -> bool:
+    return _decode(one + END, scale).tobytes() == _decode(other + END, scale).tobytes()
+
+
+def _decode(data: bytes, scale: int = 1) -> Image.Image:
     image = Image.open(io.BytesIO(data))
+    if scale > 1:
+        image.draft(None, (max(1, image.width // scale), max(1, image.height // scale)))
     image.load()
     return image
 
@@ -89,7 +121,7 @@ def _unfinished_rows(image: Image.Image, usable: bytes) -> float:
     Decoded again with noise in place of the missing bytes, those rows come out differently.
     """
     rows = np.asarray(image).reshape(image.height, -1)
-    noisy = np.asarray(_decode(usable + _FILLER + _END)).reshape(image.height, -1)
+    noisy = np.asarray(_decode(usable + _FILLER + END)).reshape(image.height, -1)
     reached = (rows == noisy).all(axis=1)
     if reached.all():  # also so when the cut falls just before a restart marker
         filled = np.flatnonzero((rows[:, -len(image.getbands()) :] != 128).any(axis=1))

@@ -24,6 +24,20 @@ def damage_in_range(
     timeline: Timeline, first: int, last: int, beyond: int, options: Options
 ) -> list[Note]:
     """Refuses too much damage, and notes a cut. ``beyond`` frames were promised past the end."""
+    return _repeat_notes(timeline, options) + _cut_notes(timeline, first, last, beyond, options)
+
+
+def _repeat_notes(timeline: Timeline, options: Options) -> list[Note]:
+    if not timeline.repeated_bytes:
+        return []
+    what = f"the file breaks off and repeats {timeline.repeated_bytes:,} of its bytes"
+    refuse_past(options.max_damage, 0.0, what)
+    return [Note("truncated", f"{what}, as a restarted download does; they are read once")]
+
+
+def _cut_notes(
+    timeline: Timeline, first: int, last: int, beyond: int, options: Options
+) -> list[Note]:
     damaged = int(timeline.lost[first : last + 1].sum())
     cut = timeline.truncated and last == len(timeline) - 1
     if not (damaged or cut):
@@ -47,6 +61,15 @@ def replacement_notes(
         f"{replaced} of {len(used)} sampled frames were damaged; the nearest good ones stand in"
     )
     return [Note("frames_replaced", detail, float(timeline.lost[first : last + 1].mean()))]
+
+
+def loss_notes(timeline: Timeline, first: int, last: int) -> list[Note]:
+    """For known damage in a range that no sample fell into."""
+    lost = timeline.lost[first : last + 1]
+    if not lost.any():
+        return []
+    detail = f"{lost.sum()} of {len(lost)} frames are missing or damaged; none of them was sampled"
+    return [Note("frames_replaced", detail, float(lost.mean()))]
 
 
 def nearest_trustworthy(timeline: Timeline, wanted: Indices, first: int, last: int) -> Indices:

@@ -26,6 +26,7 @@ class Timeline:
     missing_tail: int = 0  # frames that a cut file promises beyond the last one here
     truncated: bool = False
     numbering: int = 0  # changes when a backend finds that it had counted wrongly
+    repeated_bytes: int = 0  # of the file, left out because it holds them twice
     # Not a cached_property, whose one lock for all instances can be held across a fork.
     is_variable_rate: bool = field(init=False)
 

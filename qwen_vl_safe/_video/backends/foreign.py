@@ -73,7 +73,8 @@ class ForeignReader:
         self.orientation = self._survey.orientation if self._survey else UPRIGHT
         self._turn = UPRIGHT  # what the library leaves undone
         if survey := self._survey:
-            if survey.timeline.truncated or survey.timeline.lost.any():
+            timeline = survey.timeline
+            if timeline.truncated or timeline.repeated_bytes or timeline.lost.any():
                 raise CannotReadError(
                     "the file is damaged, and only pyav can tell which frames are"
                 )

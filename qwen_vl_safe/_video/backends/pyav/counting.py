@@ -11,11 +11,11 @@ import av
 import numpy as np
 
 from qwen_vl_safe._video.backends.protocol import CannotReadError
+from qwen_vl_safe._video.backends.pyav.inspection import Inspector
 from qwen_vl_safe._video.backends.pyav.layout import MISSING, Layout
 from qwen_vl_safe._video.backends.pyav.sparse import OnFrame
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
 from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER
-from qwen_vl_safe._video.backends.pyav.zeros import ZeroWatch
 from qwen_vl_safe._video.timeline import Timeline
 
 
@@ -37,11 +37,13 @@ class FrameCounter:
         table = self._layout.table
         stream.rewind()
         stream.decoder.open(strict=False)
-        number, zeros = -1, ZeroWatch(stream.codec)
+        number, inspector = -1, Inspector(stream)
         try:
             for number, packet in enumerate(islice(stream.packets(), len(table))):
-                if zeros.first_damaged(packet, number) is not None or table.damaged[number]:
-                    self._last_bad = number
+                for damaged in inspector.damaged(packet, number):
+                    self._distrust_from(damaged)
+                if table.damaged[number]:
+                    self._distrust_from(number)
                 packet.pts = number
                 self._decode_packet(stream, packet, number)
                 if up_to_frame is not None and len(self._packets) > up_to_frame:
@@ -70,10 +72,7 @@ class FrameCounter:
     def _take(self, frame: av.VideoFrame, own_packet: int) -> None:
         packets = self._packets
         if frame.is_corrupt:
-            self._last_bad = max(own_packet, self._last_bad or 0)
-            packets[-MAX_REORDER:] = [
-                MISSING if p > own_packet else p for p in packets[-MAX_REORDER:]
-            ]
+            self._distrust_from(own_packet)
         elif frame.key_frame:
             self._resume_at(own_packet)
         self._recent = [*self._recent[-MAX_REORDER:], own_packet]
@@ -81,6 +80,12 @@ class FrameCounter:
             if len(packets) in self._wanted:
                 self._on_frame(len(packets), frame)
             packets.append(own_packet)
+
+    def _distrust_from(self, damaged: int) -> None:
+        """Frames of later packets may have come out already, since they are shown earlier."""
+        self._last_bad = max(damaged, self._last_bad or 0)
+        latest = self._packets[-MAX_REORDER:]
+        self._packets[-MAX_REORDER:] = [MISSING if p >= damaged else p for p in latest]
 
     def _resume_at(self, keyframe: int) -> None:
         """Take up the count again at a keyframe, from its place in the packet list.

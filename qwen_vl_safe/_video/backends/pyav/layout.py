@@ -129,7 +129,8 @@ def lay_out(table: PacketTable) -> Layout:
     )
 
     missing, damaged = _missing_frames(table, display_order, steps, usual_step, reorders)
-    frame_indices = np.arange(len(shown)) + np.concatenate([[0], np.cumsum(missing)])
+    before = _missing_at_start(table, int(pts[display_order[0]]), usual_step)
+    frame_indices = np.arange(len(shown)) + before + np.concatenate([[0], np.cumsum(missing)])
     packet_of = np.full(frame_indices[-1] + 1, MISSING)
     packet_of[frame_indices] = display_order
     timeline = _timeline(table, pts, packet_of, usual_step)
@@ -143,10 +144,11 @@ def lay_out(table: PacketTable) -> Layout:
 
 def _timeline(table: PacketTable, pts: Indices, packet_of: Indices, usual_step: float) -> Timeline:
     present = np.flatnonzero(packet_of != MISSING)
-    first, last = packet_of[0], packet_of[-1]
-    start = int(pts[first])
+    first, last = packet_of[present[0]], packet_of[-1]
+    start = int(pts[first]) - round(present[0] * usual_step)
     end = int(pts[last]) + (int(table.duration[last]) or usual_step)
     since_start = np.interp(np.arange(len(packet_of)), present, pts[packet_of[present]] - start)
+    since_start[: present[0]] = np.arange(present[0]) * usual_step
     duration_s = table.seconds(end) - table.seconds(start)
     if not duration_s > 0:  # timestamps so large that a float cannot tell them apart
         duration_s = len(packet_of) / table.nominal_fps
@@ -216,15 +218,25 @@ def _missing_frames(
     for gap in gaps:
         low, high = sorted(display_order[gap : gap + 2])
         near = holes[(holes >= low - reach) & (holes <= high + reach)]
+        # No frame is shown before it is decoded, so an earlier gap is not this hole's doing.
+        gap_end = table.pts[display_order[gap + 1]]
+        near = near[table.dts[(near - 1).clip(0)] < gap_end]
         lost = round(steps[gap] / usual_step) - 1
         if lost > _MOST_LOST_PER_FRAME * len(display_order):
             continue
         # The packet before a hole may run into it, and those after it lack their references.
         damaged[(near - 1).clip(0)] = True
         damaged[near] |= ~table.keyframe[near]
-        if len(near) or (cut_among_b_frames and high >= len(table) - reach):
+        if len(near) or (
+            cut_among_b_frames and high >= len(table) - reach and table.dts[-1] < gap_end
+        ):
             missing[gap] = lost
     return missing, damaged
+
+
+def _missing_at_start(table: PacketTable, first_pts: int, usual_step: float) -> int:
+    lost = round(first_pts / usual_step) if table.starts_in_hole else 0
+    return lost if 0 < lost <= _MOST_LOST_PER_FRAME * len(table) else 0
 
 
 def _missing_tail(table: PacketTable, frames: int, duration_s: float, end_s: float) -> int:

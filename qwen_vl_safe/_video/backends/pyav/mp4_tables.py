@@ -42,6 +42,14 @@ def sample_tables(blob: Blob, track: Box) -> dict[bytes, Indices]:
     }
 
 
+def sample_entries(stream: OpenStream) -> int:
+    """How many sets of codec parameters the track has. Joined clips can each bring their own."""
+    track = track_of(stream)
+    path = (b"mdia", b"minf", b"stbl", b"stsd")
+    found = boxes_at(stream.blob, track, *path) if track else []
+    return int(words(stream.blob, found[0])[0]) if found else 1
+
+
 def per_sample(runs: Indices, count: int) -> Indices | None:
     """A run-length table as one value for each sample; None if it does not add up."""
     if not 0 < 2 * runs[0] < len(runs):

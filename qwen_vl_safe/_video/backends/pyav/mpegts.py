@@ -8,48 +8,120 @@ spread over many of them, and the last of those is padded:
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
+from numpy.typing import NDArray
 
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends.pyav.table import PacketTable
-from qwen_vl_safe._video.timeline import Mask
+from qwen_vl_safe._video.backends.pyav.table import UNKNOWN, PacketTable
+from qwen_vl_safe._video.timeline import Indices, Mask
 
-_TS_PACKETS = (
-    (188, 0),
-    (192, 4),
-    (204, 0),
-)  # each variant's size, and where the sync byte lies in it
-_SYNC, _HAS_ADAPTATION_FIELD = 0x47, 0x20
-_MOST_GAPS_EXAMINED = 1000
+# Each variant's size, and where the sync byte lies in it.
+_TS_PACKETS = ((188, 0), (192, 4), (204, 0))
+_SYNC, _HAS_ADAPTATION_FIELD, _HAS_PAYLOAD, _NULL_PID = 0x47, 0x20, 0x10, 0x1FFF
+_GAP_STEPS = 1.5
+_MOST_GAPS_EXAMINED = 16
 _MOST_BYTES_EXAMINED = 1 << 24
+_TS_PACKETS_AROUND_A_GAP = 1024
 
 
-def damaged_packets(blob: Blob, table: PacketTable, flagged: Mask) -> Mask:
-    damaged = np.zeros(len(table), bool)
-    for number in np.flatnonzero(flagged).tolist():
-        # The parser puts the flag one packet early. Joining two streams sets it too.
-        after = number + 2
-        splice = (
-            after < len(table) and table.keyframe[after] and _in_sync(blob, table, number, after)
-        )
-        damaged[number:after] |= not splice
-    # The continuity counter that sets the flag has only 16 values, so it misses some holes.
-    steps = np.diff(table.dts)
-    gaps = np.flatnonzero(steps > 1.5 * np.median(steps)).tolist() if len(steps) else []
-    for number in gaps[:_MOST_GAPS_EXAMINED]:
-        damaged[number] |= not _in_sync(blob, table, number, number + 1)
-    return damaged
-
-
-def _in_sync(blob: Blob, table: PacketTable, first: int, last: int) -> bool:
-    """Whether whole TS packets, each with its sync byte, lie between two video packets."""
-    start, end = int(table.position[first]), int(table.position[last])
-    if start < 0 or end <= start:  # they share a TS packet
-        return True
-    data = blob.read(start, min(end - start, _MOST_BYTES_EXAMINED))
-    return any(
-        (end - start) % size == 0 and set(data[at::size]) == {_SYNC} for size, at in _TS_PACKETS
+def with_damage(blob: Blob, table: PacketTable, flagged: Mask) -> PacketTable:
+    """``flagged`` marks where the demuxer saw the video's continuity counter jump."""
+    # A packet whose start is lost has neither time nor place, and goes with the one before it.
+    dated = (table.position >= 0) & (table.dts != UNKNOWN)
+    if dated.sum() < 2:
+        return replace(table, damaged=flagged, after_hole=flagged)
+    owner = (np.cumsum(dated) - 1).clip(0)
+    own_flags = np.bincount(owner, flagged) > 0
+    columns = (table.position[dated], table.dts[dated], table.keyframe[dated], own_flags)
+    damaged = _Stream(blob, *columns).damaged()[owner]
+    # Some muxers date only some packets. Elsewhere, the undated are remains that give no frame.
+    remains = damaged & ~dated & (dated | damaged).all()
+    return replace(
+        table,
+        damaged=damaged,
+        after_hole=damaged,
+        hidden=table.hidden | remains,
+        keyframe=table.keyframe & ~remains,
     )
+
+
+class _Stream:
+    """The video's packets that have a time and a place, and the TS packets between them."""
+
+    def __init__(
+        self, blob: Blob, position: Indices, dts: Indices, keyframe: Mask, flagged: Mask
+    ) -> None:
+        self._blob, self._position, self._keyframe, self._flagged = (
+            blob,
+            position,
+            keyframe,
+            flagged,
+        )
+        self._steps, self._lengths = np.diff(dts), np.diff(position)
+        self._size, self._sync_at = min(
+            _TS_PACKETS, key=lambda variant: np.count_nonzero(self._lengths % variant[0])
+        )
+        self._usual_step = np.median(self._steps)
+
+    def damaged(self) -> Mask:
+        damaged: Mask = np.append(self._lengths % self._size != 0, False)
+        for number in np.flatnonzero(self._flagged).tolist():
+            # The parser puts the flag one packet early.
+            damaged[number : number + 2] |= not self._is_join(number + 2)
+        # The counter has only 16 values, so it misses some holes. Those of other streams tell.
+        longest = np.argsort(self._steps)[-_MOST_GAPS_EXAMINED:]
+        for number in longest[self._steps[longest] > _GAP_STEPS * self._usual_step].tolist():
+            if not damaged[number] and not self._is_join(number + 1):
+                in_sync = self._in_sync(number, number + 1)
+                damaged[number] = not in_sync or self._any_counter_jumps(number)
+        return damaged
+
+    def _is_join(self, number: int) -> bool:
+        """Whether another recording starts here, which makes every counter jump too.
+
+        It starts with a keyframe, and with a new counter or a clock of its own.
+        """
+        if number >= len(self._position) or not self._keyframe[number]:
+            return False
+        step = self._steps[number - 1]
+        skips_frames = _GAP_STEPS * self._usual_step < step <= self._usual_step * len(self._steps)
+        header = self._headers(int(self._position[number]), self._size)
+        counts_afresh = bool(len(header)) and header[0, 3] & 15 == 0
+        return (counts_afresh or not skips_frames) and self._in_sync(max(0, number - 2), number)
+
+    def _in_sync(self, first: int, last: int) -> bool:
+        """Whether whole TS packets, each with its sync byte, lie between two video packets."""
+        start, length = int(self._position[first]), int(self._lengths[first:last].sum())
+        headers = self._headers(start, min(max(length, 0), _MOST_BYTES_EXAMINED))
+        return length % self._size == 0 and bool((headers[:, 0] == _SYNC).all())
+
+    def _any_counter_jumps(self, number: int) -> bool:
+        """Whether some stream's counter jumps across the bytes of this video packet."""
+        start, end = self._position[number : number + 2].tolist()
+        before = min(_TS_PACKETS_AROUND_A_GAP, start // self._size)
+        own = min(end - start, _MOST_BYTES_EXAMINED) // self._size
+        count = before + own + _TS_PACKETS_AROUND_A_GAP
+        headers = self._headers(start - before * self._size, count * self._size).astype(np.int64)
+        pids, counters = (headers[:, 1] << 8 | headers[:, 2]) & _NULL_PID, headers[:, 3] & 15
+        counted = (
+            (headers[:, 0] == _SYNC) & (headers[:, 3] & _HAS_PAYLOAD > 0) & (pids != _NULL_PID)
+        )
+        for pid in np.unique(pids[counted]):
+            rows = np.flatnonzero(counted & (pids == pid))
+            jumps = np.diff(counters[rows]) % 16 > 1  # a TS packet may be sent twice
+            across = (rows[1:] > before) & (rows[:-1] < before + own)
+            # A stream whose muxer never counts properly tells nothing.
+            if (jumps & across).any() and jumps.sum() == 1:
+                return True
+        return False
+
+    def _headers(self, start: int, length: int) -> NDArray[np.uint8]:
+        """The first four bytes of each TS packet in a stretch."""
+        data = self._blob.read(start, length)
+        rows = np.frombuffer(data, np.uint8, len(data) - len(data) % self._size)
+        return rows.reshape(-1, self._size)[:, self._sync_at : self._sync_at + 4]
 
 
 def ends_aligned(blob: Blob, table: PacketTable) -> bool:

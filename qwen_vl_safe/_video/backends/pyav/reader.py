@@ -1,6 +1,7 @@
 """Reads in the cheapest way that proves right for the file.
 
-1. Quick: seek, skip what nothing refers to, use threads. Any surprise voids the run.
+1. Quick: seek, skip what nothing refers to, use threads. Any surprise voids the run. If the
+   packets' own bytes show damage, all packets are inspected, and what they spoil is left out.
 2. Careful: that run again, whole and on one thread, to tell damage from a misleading container.
 3. Counting: from the first packet, if the container's timestamps turn out to prove nothing.
 """
@@ -24,6 +25,7 @@ from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings, Survey
 from qwen_vl_safe._video.backends.pyav import versions
 from qwen_vl_safe._video.backends.pyav.converter import Converter
 from qwen_vl_safe._video.backends.pyav.counting import FrameCounter
+from qwen_vl_safe._video.backends.pyav.inspection import inspect_all
 from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout
 from qwen_vl_safe._video.backends.pyav.reuse import Streams
 from qwen_vl_safe._video.backends.pyav.sparse import OnFrame, Outcome, decode_run
@@ -87,6 +89,7 @@ class PyAVReader:
         self.index = self._streams.index
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
+        self._inspected = False
 
     @property
     def timeline(self) -> Timeline:
@@ -113,7 +116,13 @@ class PyAVReader:
         if not self.layout.seekable:
             self._count(indices, on_frame)
             return
-        for run in self._read_quickly(self.layout.runs(indices), on_frame):
+        doubts = self._read_quickly(self.layout.runs(indices), on_frame)
+        if not self._inspected and any(outcome.bad_bytes for _, outcome in doubts):
+            self._inspect()
+            undecided = [index for run, _ in doubts for index in run.wanted.values()]
+            spared = [index for index in undecided if not self.timeline.lost[index]]
+            doubts = self._read_quickly(self.layout.runs(spared), on_frame) if spared else []
+        for run, _ in doubts:
             if not self._read_carefully(run, on_frame):
                 self.decode([i for i in indices if not self.timeline.lost[i]], on_frame)
                 return
@@ -127,7 +136,9 @@ class PyAVReader:
                 self._known_chroma_location = versions.chroma_location(stream.video)
         return self._known_chroma_location
 
-    def _read_quickly(self, runs: list[DecodeRun], on_frame: OnFrame) -> list[DecodeRun]:
+    def _read_quickly(
+        self, runs: list[DecodeRun], on_frame: OnFrame
+    ) -> list[tuple[DecodeRun, Outcome]]:
         """Returns the runs that did not go as predicted."""
         threads = self._settings.threads
         decoders = min(threads, len(runs))
@@ -146,13 +157,20 @@ class PyAVReader:
                     while (run := _take(waiting)) is not None:
                         outcome = decode_run(stream, self.layout, run, offload, skip=True)
                         if not outcome.is_clean(run.start):
-                            doubtful.append(run)
+                            doubtful.append((run, outcome))
                             stream.is_reusable = False
                 finally:
                     waiting.clear()  # after an error, the other decoders stop too
 
         crew.run([decode] * decoders)
-        return sorted(doubtful)
+        return sorted(doubtful, key=lambda doubt: doubt[0].start)
+
+    def _inspect(self) -> None:
+        """Damage seldom comes alone, and its real share includes frames that were not asked for."""
+        layout, self._inspected = self.layout, True
+        with self._streams.borrow() as stream:
+            damaged = np.flatnonzero(inspect_all(stream, len(layout.table))).tolist()
+        self.layout = layout.with_damage((n, layout.next_keyframe(n)) for n in damaged)
 
     def _is_worth_threads(self, runs: list[DecodeRun]) -> bool:
         """A decoder with threads cannot be kept, and opening a long file again takes a while."""
@@ -208,9 +226,12 @@ class PyAVReader:
         """Damage is mostly silent, so nothing is trusted until the decoder confirms a keyframe."""
         beyond = self.layout.next_keyframe(run.stop)
         recoveries = outcome.true_keyframes - outcome.corrupt
+        # Damage that only the decoder sees often began in the packet before, which still decoded.
+        unexplained = set() if outcome.bad_bytes else outcome.corrupt
+        earlier = {n - 1 for n in unexplained if n and not self.layout.table.keyframe[n]}
         spans = [
             (n, min((k for k in recoveries if k > n), default=beyond))
-            for n in outcome.corrupt | outcome.frameless
+            for n in outcome.corrupt | outcome.frameless | earlier
         ]
         self.layout = self.layout.with_damage(spans)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,10 +12,14 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime.kept import Shelf
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.backends.protocol import ReadSettings
+from qwen_vl_safe._video.backends.pyav import repeats
 from qwen_vl_safe._video.backends.pyav.layout import Layout, lay_out
 from qwen_vl_safe._video.backends.pyav.scan import list_packets
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.table import PacketTable
+from qwen_vl_safe.errors import DecodeError
 
+_MOST_REPEATS = 16
 _INDEX_BYTES_PER_PACKET = 80
 _STREAM_BYTES, _STREAM_BYTES_PER_PACKET = 2 << 20, 60  # FFmpeg has an index of its own
 _MOST_FRAMES_HELD, _BYTES_PER_HELD_PIXEL = 12, 2
@@ -81,8 +85,11 @@ class Streams:
             self._idle.pop().close()
 
     def _make_index(self) -> Index:
+        whole_size, table = self._blob.size, self._list_without_repeats()
+        layout = lay_out(table)
+        if repeated := whole_size - self._blob.size:
+            layout = replace(layout, timeline=replace(layout.timeline, repeated_bytes=repeated))
         with self.borrow() as stream:
-            layout = lay_out(list_packets(stream))
             index = Index(
                 layout,
                 stream.format,
@@ -95,6 +102,17 @@ class Streams:
         if self._key:
             _INDEXES.put(self._key, index, len(layout.table) * _INDEX_BYTES_PER_PACKET)
         return index
+
+    def _list_without_repeats(self) -> PacketTable:
+        for _ in range(_MOST_REPEATS):
+            with self.borrow() as stream:
+                table = list_packets(stream)
+                if (repeat := repeats.find(stream, table)) is None:
+                    return table
+                stream.is_reusable = False
+            # Nothing is kept of such a file, since its index does not fit its own bytes.
+            self._blob, self._key = repeats.Without(self._blob, repeat), None
+        raise DecodeError("stretches of the file are repeated over and over")
 
 
 def _stream_bytes(layout: Layout, size: Size) -> int:

@@ -10,7 +10,15 @@ import av
 import numpy as np
 
 from qwen_vl_safe._video.backends.protocol import CannotReadError
-from qwen_vl_safe._video.backends.pyav import mp4_index, mpegts, promises, truncation
+from qwen_vl_safe._video.backends.pyav import (
+    fragments,
+    matroska,
+    mp4_index,
+    mp4_tables,
+    mpegts,
+    promises,
+    truncation,
+)
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
 from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, UNKNOWN, PacketTable
 from qwen_vl_safe._video.backends.pyav.versions import HAS_PACKET_SIDE_DATA
@@ -20,8 +28,10 @@ _DECODE_ORDER_ONLY = ("avi", "asf")  # they store no presentation times
 _TIGHTLY_PACKED = ("matroska", "flv", "avi")  # unread bytes between packets are a sign of a hole
 _STARTS_ANYWHERE = ("mpegts", "mpeg", "flv", "h264", "hevc", "mpegvideo", "m4v")
 _PACKING_BYTES = 96
+_NEW_EXTRADATA: Any = "new_extradata"
 _LARGEST_EMPTY_MPEG4_PACKET = 19
 _FALLBACK_FPS = 25.0
+_SHORTEST_GIF_DELAY, _DEFAULT_GIF_DELAY = 2, 10  # in hundredths of a second, its time base
 
 
 @dataclass
@@ -32,6 +42,7 @@ class _Listing:
     end_byte: int = 0  # of the last packet of any stream
     end_s: float = 0.0
     ended_badly: bool = False
+    new_parameters: bool = False  # for the codec, in the middle of an FLV
 
 
 def list_packets(stream: OpenStream) -> PacketTable:
@@ -39,6 +50,8 @@ def list_packets(stream: OpenStream) -> PacketTable:
     nominal_fps = float(rate) if rate and 0 < float(rate) < 1000 else _FALLBACK_FPS
     table = mp4_index.read(stream, nominal_fps) if stream.format == "mov" else None
     table = _with_decodable_start(stream, table or _scan(stream, nominal_fps))
+    if stream.format == "mov" and mp4_tables.sample_entries(stream) > 1:
+        table = replace(table, parameters_change=True)
     if table.hidden.all():
         raise CannotReadError("no frame of its video stream can be shown")
     return table
@@ -67,6 +80,8 @@ def _demux(stream: OpenStream) -> _Listing:
                 listing.end_s = max(listing.end_s, end)
             listing.ended_badly = packet.is_corrupt
             if packet.stream_index == stream.video.index:
+                if stream.format == "flv" and HAS_PACKET_SIDE_DATA and listing.rows:
+                    listing.new_parameters |= packet.has_sidedata(_NEW_EXTRADATA)
                 listing.rows.append(_row(packet, position, skipped, stream.codec))
                 skipped = False
     except av.FFmpegError:  # what was listed so far can still be used
@@ -115,18 +130,38 @@ def _scan(stream: OpenStream, nominal_fps: float) -> PacketTable:
         after_hole=skipped,
         nominal_fps=nominal_fps,
         may_reorder=may_reorder,
-        one_frame_each=not ((decode_order_only and may_reorder) or has_empty),
+        one_frame_each=not (
+            (decode_order_only and may_reorder) or has_empty or listing.new_parameters
+        ),
     )
     if stream.format == "avi":
         table = _timed_by_avi_index(stream, table)
+    elif stream.format == "gif":
+        table = _timed_as_in_browsers(table)
     whole = truncation.whole_packets(stream, table, bool(flagged[-1]))
     damaged = flagged & (np.arange(len(table)) < whole)
     if stream.format == "mpegts":
-        damaged = mpegts.damaged_packets(stream.blob, table, damaged)
-    table = replace(table, damaged=damaged, after_hole=table.after_hole | damaged)
-    return truncation.cut_to(
+        table = mpegts.with_damage(stream.blob, table, damaged)
+    else:
+        table = replace(table, damaged=damaged, after_hole=table.after_hole | damaged)
+    if stream.format == "matroska":
+        table = matroska.with_damage(stream, table, listing.end_byte)
+    table = truncation.cut_to(
         stream, table, whole, listing.end_byte, listing.end_s, listing.ended_badly
     )
+    return fragments.with_damage(stream, table) if stream.format == "mov" else table
+
+
+def _timed_as_in_browsers(table: PacketTable) -> PacketTable:
+    """GIFs are made for browsers, which show a frame for 0.1 s if its delay is under 0.02 s."""
+    too_short = table.duration < _SHORTEST_GIF_DELAY
+    if not too_short.any():
+        return table
+    duration = np.where(too_short, _DEFAULT_GIF_DELAY, table.duration)
+    times = np.cumsum(duration) - duration
+    # The demuxer knows nothing of these times, so decoding can start only at the first frame.
+    keyframe = np.arange(len(table)) == 0
+    return replace(table, pts=times, dts=times, duration=duration, keyframe=keyframe)
 
 
 def _timed_by_avi_index(stream: OpenStream, table: PacketTable) -> PacketTable:
@@ -172,6 +207,8 @@ def _with_decodable_start(stream: OpenStream, table: PacketTable) -> PacketTable
     unusable = np.zeros(len(table), bool)
     unusable[:doubtful] = [n < good_from or n not in emitted for n in range(doubtful)]
     unusable[first_keyframe] = False
-    if failed and good_from and stream.format not in _STARTS_ANYWHERE:
-        return replace(table, damaged=table.damaged | (np.arange(len(table)) < good_from))
+    if table.damaged[:doubtful].any() or (
+        failed and good_from and stream.format not in _STARTS_ANYWHERE
+    ):
+        return replace(table, damaged=table.damaged | unusable)
     return replace(table, hidden=table.hidden | unusable)

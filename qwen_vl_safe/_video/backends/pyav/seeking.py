@@ -10,6 +10,7 @@ The last resort is to reopen the file and count packets from its start.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -27,6 +28,8 @@ _SEEKS_BY_DTS = ("mpegts", "mpeg")
 
 
 def packets_from(stream: OpenStream, layout: Layout, start: int) -> Packets:
+    if layout.table.parameters_change:
+        stream.rewind()
     if not (start == 0 and stream.at_start):
         gop = int(np.searchsorted(layout.keyframes, start))
         targets = (int(layout.keyframes[max(0, gop - back)]) for back in _KEYFRAMES_BACK)
@@ -34,7 +37,10 @@ def packets_from(stream: OpenStream, layout: Layout, start: int) -> Packets:
             if (found := _seek(stream, layout.table, keyframe, start)) is not None:
                 return found
     stream.rewind()
-    return _until_error(islice(stream.packets(), start, None))
+    packets = _until_error(stream.packets())
+    for packet in islice(packets, start):
+        _pass_over(stream, layout.table, packet)
+    return packets
 
 
 def _seek(stream: OpenStream, table: PacketTable, keyframe: int, start: int) -> Packets | None:
@@ -48,9 +54,25 @@ def _seek(stream: OpenStream, table: PacketTable, keyframe: int, start: int) -> 
     for packet in packets:
         if packet.pts == table.pts[start] and packet.size == table.size[start]:
             return chain([packet], packets)
+        _pass_over(stream, table, packet)
         if packet.pts is not None and packet.pts >= too_late:
             break
     return None
+
+
+def _pass_over(stream: OpenStream, table: PacketTable, packet: av.Packet[Any]) -> None:
+    """The demuxer hands new codec parameters over once, with the first packet read that needs them.
+
+        sample entry   A A A A B B B B B B B B
+        keyframes      K . . . K . . . K . . .
+                               ^ landed ^ wanted      B's parameters come with the one passed over
+
+    So the decoder must see that packet, and a demuxer that has read without it starts afresh.
+    """
+    if table.parameters_change and packet.is_keyframe:
+        with suppress(av.FFmpegError):  # if this packet is damaged, no wanted frame depends on it
+            stream.decoder.decode(packet)
+        stream.decoder.flush_buffers()
 
 
 def _until_error(packets: Packets) -> Packets:

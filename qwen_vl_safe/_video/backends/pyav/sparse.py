@@ -17,11 +17,11 @@ from typing import Any
 import av
 
 from qwen_vl_safe._video.backends.pyav.av1 import Pruner
+from qwen_vl_safe._video.backends.pyav.inspection import Inspector
 from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout
 from qwen_vl_safe._video.backends.pyav.seeking import packets_from
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
 from qwen_vl_safe._video.backends.pyav.table import UNKNOWN
-from qwen_vl_safe._video.backends.pyav.zeros import ZeroWatch
 
 OnFrame = Callable[[int, av.VideoFrame], None]  # given the frame's index
 
@@ -33,6 +33,7 @@ class Outcome:
     corrupt: set[int] = field(default_factory=set)  # failed to decode, or came out damaged
     true_keyframes: set[int] = field(default_factory=set)  # as the decoder itself confirms
     frameless: set[int] = field(default_factory=set)  # should have given a frame, and did not
+    bad_bytes: bool = False  # damage showed without decoding, so all of it can be found that way
     out_of_order: bool = False  # packets or frames did not come as the table has them
     interlaced: bool = False  # two packets may then make one frame
 
@@ -53,19 +54,22 @@ def decode_run(
     decoder = _RunDecoder(
         stream, layout, run, on_frame, skip and order_is_known and stream.can_skip_frames()
     )
-    outcome, zeros = decoder.outcome, ZeroWatch(stream.codec)
+    outcome, inspector = decoder.outcome, Inspector(stream)
     for number in range(run.start, run.stop + 1):
         packet = next(packets, None)
         if packet is None or packet.size != layout.table.size[number]:
             outcome.out_of_order = True
             break
-        if (zeroed := zeros.first_damaged(packet, number)) is not None:
-            decoder.blame(zeroed)
+        decoder.blame_bytes(inspector.damaged(packet, number))
         decoder.send(packet, number)
-    # Only the next packet tells whether zeros at the end of the last one were padding.
-    following = next(packets, None) if zeros.last_ended_in_zeros else None
-    if following is not None and zeros.first_damaged(following, run.stop + 1) == run.stop:
-        outcome.corrupt.add(run.stop)
+    # Damage that begins in the last packet may show only in the next.
+    after = run.stop + 1
+    if (
+        inspector.knows_codec
+        and after < len(layout.table)
+        and (packet := next(packets, None)) is not None
+    ):
+        decoder.blame_bytes([n for n in inspector.damaged(packet, after) if n < after])
     decoder.drain()
     return outcome
 
@@ -105,6 +109,11 @@ class _RunDecoder:
         """A leading frame of the run's first keyframe fails rightly, for want of references."""
         if self._layout.decodes_from(self._run.start, number):
             self.outcome.corrupt.add(number)
+
+    def blame_bytes(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self.outcome.bad_bytes = True
+            self.blame(number)
 
     def _should_show(self, number: int) -> bool:
         hidden = self._layout.table.hidden[number]

@@ -9,7 +9,7 @@ from typing import Any
 import av
 import numpy as np
 
-from qwen_vl_safe._video.backends.pyav import mpegts, promises
+from qwen_vl_safe._video.backends.pyav import matroska, mpegts, promises
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
 from qwen_vl_safe._video.backends.pyav.table import MAX_REORDER, PacketTable
 from qwen_vl_safe.errors import DecodeError
@@ -17,8 +17,6 @@ from qwen_vl_safe.errors import DecodeError
 _ZERO_TAIL_BYTES = 512
 _BACKWARD_STEP_BYTES = 1 << 20
 _UNCOMPRESSED = ("rawvideo", "v210", "v410", "r210", "wrapped_avframe")  # black may be all zeros
-# Matroska's Segment element, whose size follows as a number of variable length.
-_SEGMENT = re.compile(rb"\x18\x53\x80\x67")
 _INDEX_BYTES, _INDEX_BYTES_PER_KEYFRAME = 1024, 48
 
 
@@ -69,7 +67,12 @@ def cut_to(
         # A header that overstates the duration is common, so the bytes must show a cut too.
         index_bytes = _INDEX_BYTES + _INDEX_BYTES_PER_KEYFRAME * int(table.keyframe.sum())
         unread = stream.format in ("matroska", "flv") and stream.blob.size - end_byte > index_bytes
-        cut = truncated or ended_badly or _declared_bytes(stream) > stream.blob.size
+        cut = (
+            truncated
+            or ended_badly
+            or bool(table.damaged[-1])
+            or _declared_bytes(stream) > stream.blob.size
+        )
         if cut or unread:
             promised_end_s = _promised_end_s(stream, table)
             reached_s = table.seconds((table.pts + table.duration).max()) if cut else end_s
@@ -101,14 +104,7 @@ def _declared_bytes(stream: OpenStream) -> int:
     if stream.format == "avi":
         declared = int.from_bytes(blob.read(4, 4), "little")
         return 0 if declared == 2**32 - 1 else 8 + declared
-    head = blob.read(0, 256)
-    found = _SEGMENT.search(head) if stream.format == "matroska" else None
-    if found is None or found.end() + 8 > len(head):
-        return 0
-    width = 9 - head[found.end()].bit_length()
-    unknown = (1 << 7 * width) - 1
-    declared = int.from_bytes(head[found.end() : found.end() + width], "big") & unknown
-    return 0 if declared == unknown else found.end() + width + declared
+    return matroska.declared_bytes(blob) if stream.format == "matroska" else 0
 
 
 def _promised_end_s(stream: OpenStream, table: PacketTable) -> float:
