@@ -65,11 +65,11 @@ def load_frame_list(
     # The first good frame sets the size for all.
     def first_target(source: Size) -> Size:
         size = list_frame_target(sizing, source, job)
-        video_target(sizing, size, count, job)
+        video_target(sizing, size, count, job, unpadded=len(frames))
         return size
 
     start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
-    size = video_target(sizing, leader.target, count, job)
+    size = video_target(sizing, leader.target, count, job, unpadded=len(frames))
     canvas = Canvas(count, size, job.options.dtype, job)
 
     def paint(position: int) -> None:
@@ -113,7 +113,7 @@ def measure_frame_list(
         for position in range(start + 1, len(frames)):
             _attempt(frames, position, failures, header)
         refuse_if_too_few(frames, failures, job)
-    size = video_target(sizing, list_frame_target(sizing, source, job), count, job)
+    size = video_target(sizing, list_frame_target(sizing, source, job), count, job, unpadded=len(frames))
     return Shape(size, count, count / request.sample_fps), replacement_repairs(frames, failures)
 
 
