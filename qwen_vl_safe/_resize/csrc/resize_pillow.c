@@ -8,7 +8,10 @@ typedef struct {
     const Picture *source, *target;
     ptrdiff_t source_top;
     Axis across, down;
-    Ring columns, strip, ring;
+    Reader reader;
+    Ring columns;
+    Ring strip; /* rows that have been resized down */
+    Ring ring;  /* rows that have been resized across */
     const uint8_t **window_rows;
 } Work;
 
@@ -33,8 +36,7 @@ static uint8_t *place_for(const Work *work, ptrdiff_t y) {
     return is_rgbx(target) ? target->data + y * target->row_step : ring_row(&work->strip, 0);
 }
 
-/* The ring holds rows that have been resized across. */
-static void across_then_down(const Work *work) {
+static void across_then_down(Work *work) {
     ptrdiff_t next = work->down.windows[0].first - work->source_top;
     for (ptrdiff_t y = 0; y < work->target->height; y++) {
         const Window *window = &work->down.windows[y];
@@ -42,11 +44,8 @@ static void across_then_down(const Work *work) {
         for (; next < first + window->taps; next += STRIP) {
             const uint8_t *rows[STRIP];
             uint8_t *out[STRIP];
-            for (int i = 0; i < STRIP; i++) {
-                ptrdiff_t row = smaller(next + i, work->source->height - 1);
-                rows[i] = read_row(work->loops, work->source, row, ring_row(&work->strip, i));
-                out[i] = ring_row(&work->ring, next + i);
-            }
+            read_strip(&work->reader, next, rows);
+            for (int i = 0; i < STRIP; i++) out[i] = ring_row(&work->ring, next + i);
             pass_across(work, rows, out);
         }
         for (ptrdiff_t tap = 0; tap < window->taps; tap++)
@@ -56,38 +55,31 @@ static void across_then_down(const Work *work) {
     }
 }
 
-/* Points work->window_rows at the source. The ring holds its rows if they are not RGBX. */
-static void read_window(const Work *work, ptrdiff_t y, ptrdiff_t *next_unread) {
+static void read_window(Work *work, ptrdiff_t y) {
     const Window *window = &work->down.windows[y];
-    for (ptrdiff_t tap = 0; tap < window->taps; tap++) {
-        ptrdiff_t row = window->first - work->source_top + tap;
-        uint8_t *spare = ring_row(&work->ring, row);
-        bool converted = row < *next_unread && !is_rgbx(work->source);
-        work->window_rows[tap] =
-            converted ? spare : read_row(work->loops, work->source, row, spare);
-    }
-    *next_unread = window_end(window) - work->source_top;
+    for (ptrdiff_t tap = 0; tap < window->taps; tap++)
+        work->window_rows[tap] = read_row(&work->reader, window->first - work->source_top + tap);
 }
 
-static void down_only(const Work *work) {
-    for (ptrdiff_t y = 0, next_unread = 0; y < work->target->height; y++) {
-        read_window(work, y, &next_unread);
+static void down_only(Work *work) {
+    for (ptrdiff_t y = 0; y < work->target->height; y++) {
+        read_window(work, y);
         const uint8_t *row = pass_down(work, y, work->target->width, place_for(work, y));
         write_row(work->loops, work->target, y, row);
     }
 }
 
-static void down_then_across(const Work *work) {
-    for (ptrdiff_t top = 0, next_unread = 0; top < work->target->height; top += STRIP) {
+static void down_then_across(Work *work) {
+    for (ptrdiff_t top = 0; top < work->target->height; top += STRIP) {
         ptrdiff_t count = smaller(STRIP, work->target->height - top);
         const uint8_t *rows[STRIP];
         uint8_t *out[STRIP];
         for (ptrdiff_t i = 0; i < count; i++) {
-            read_window(work, top + i, &next_unread);
+            read_window(work, top + i);
             rows[i] = pass_down(work, top + i, work->source->width, ring_row(&work->strip, i));
         }
         for (ptrdiff_t i = count; i < STRIP; i++) rows[i] = rows[0];
-        for (ptrdiff_t i = 0; i < STRIP; i++) out[i] = ring_row(&work->strip, STRIP + i);
+        for (ptrdiff_t i = 0; i < STRIP; i++) out[i] = ring_row(&work->ring, i);
         pass_across(work, rows, out);
         for (ptrdiff_t i = 0; i < count; i++) write_row(work->loops, work->target, top + i, out[i]);
     }
@@ -100,20 +92,24 @@ static Status run(Work *work, bool down_first) {
         window_end(last) > work->source_top + work->source->height)
         return BAND_TOO_SHORT;
 
-    ptrdiff_t row_bytes = 4 * round_up(larger(work->source->width, work->target->width), STRIP);
+    bool across_first = work->across.resizes && !(down_first && work->down.resizes);
+    ptrdiff_t most_taps = work->down.most_taps;
+    ptrdiff_t row_bytes = 4 * round_up(work->target->width, STRIP);
+    work->reader = new_reader(work->loops, work->source, across_first ? STRIP : most_taps);
     work->columns = new_columns(&work->across);
-    work->strip = new_ring(2 * STRIP, row_bytes);
-    work->ring = new_ring(work->down.most_taps + STRIP, row_bytes);
-    work->window_rows = malloc((size_t)work->down.most_taps * sizeof(uint8_t *));
-    if (!work->columns.first || !work->strip.first || !work->ring.first || !work->window_rows)
+    work->strip = new_ring(STRIP, 4 * larger(work->source->width, work->target->width));
+    work->ring = new_ring(across_first ? most_taps + STRIP : STRIP, row_bytes);
+    work->window_rows = malloc((size_t)most_taps * sizeof(uint8_t *));
+    if (!work->reader.converted.first || !work->columns.first || !work->strip.first ||
+        !work->ring.first || !work->window_rows)
         return OUT_OF_MEMORY;
 
-    if (!work->across.resizes)
-        down_only(work);
-    else if (down_first && work->down.resizes)
+    if (across_first)
+        across_then_down(work);
+    else if (work->across.resizes)
         down_then_across(work);
     else
-        across_then_down(work);
+        down_only(work);
     return DONE;
 }
 
@@ -131,6 +127,7 @@ Status resize_as_pillow(const Loops *loops, const Picture *source, const Picture
     Status status = run(&work, down_first);
     free(work.across.windows);
     free(work.down.windows);
+    free(work.reader.converted.allocation);
     free(work.columns.allocation);
     free(work.strip.allocation);
     free(work.ring.allocation);

@@ -9,19 +9,17 @@ typedef struct {
     int unfused_block;
     ptrdiff_t plane; /* floats from one channel to the next in a row of the ring */
     Axis across, down;
-    Ring columns, strip, ring;
+    Reader reader;
+    Ring columns, ring;
     const uint8_t **window_rows;
 } Work;
 
 /* These two add rows to the ring from row `top` on, and return how many. */
-static ptrdiff_t add_resized_strip(const Work *work, ptrdiff_t top) {
+static ptrdiff_t add_resized_strip(Work *work, ptrdiff_t top) {
     const uint8_t *rows[STRIP];
     uint8_t *out[STRIP];
-    for (int i = 0; i < STRIP; i++) {
-        ptrdiff_t y = smaller(top + i, work->source->height - 1);
-        rows[i] = read_row(work->loops, work->source, y, ring_row(&work->strip, i));
-        out[i] = ring_row(&work->ring, top + i);
-    }
+    read_strip(&work->reader, top, rows);
+    for (int i = 0; i < STRIP; i++) out[i] = ring_row(&work->ring, top + i);
     for (ptrdiff_t output = 0; output < work->across.outputs;) {
         Stretch stretch = stretch_from(&work->across, output, rows, &work->columns, out);
         work->loops->float_across(&stretch, work->plane, work->unfused_block);
@@ -30,15 +28,15 @@ static ptrdiff_t add_resized_strip(const Work *work, ptrdiff_t top) {
     return STRIP;
 }
 
-static ptrdiff_t add_unchanged_row(const Work *work, ptrdiff_t top) {
-    const uint8_t *rgbx = read_row(work->loops, work->source, top, work->strip.first);
+static ptrdiff_t add_unchanged_row(Work *work, ptrdiff_t top) {
+    const uint8_t *rgbx = read_row(&work->reader, top);
     uint8_t *row = ring_row(&work->ring, top);
     uint8_t *planes[3] = {row, row + 4 * work->plane, row + 8 * work->plane};
     work->loops->rgbx_to_floats(rgbx, planes, 0, work->source->width);
     return 1;
 }
 
-static void resize(const Work *work, Finish finish) {
+static void resize(Work *work, Finish finish) {
     const Picture *target = work->target;
     for (ptrdiff_t y = 0, next = 0; y < target->height; y++) {
         const Window *window = &work->down.windows[y];
@@ -58,11 +56,12 @@ static void resize(const Work *work, Finish finish) {
 static Status run(Work *work, Finish finish) {
     if (!work->across.windows || !work->down.windows) return OUT_OF_MEMORY;
     work->columns = new_columns(&work->across);
-    work->strip = new_ring(STRIP, 4 * work->source->width);
+    work->reader = new_reader(work->loops, work->source, STRIP);
     work->ring = new_ring(work->down.most_taps + (work->across.resizes ? STRIP - 1 : 0),
                           3 * work->plane * (ptrdiff_t)sizeof(float));
     work->window_rows = malloc((size_t)work->down.most_taps * sizeof(uint8_t *));
-    if (!work->columns.first || !work->strip.first || !work->ring.first || !work->window_rows)
+    if (!work->columns.first || !work->reader.converted.first || !work->ring.first ||
+        !work->window_rows)
         return OUT_OF_MEMORY;
     resize(work, finish);
     return DONE;
@@ -85,7 +84,7 @@ Status resize_as_torch(const Loops *loops, const Picture *source, const Picture 
     free(work.across.windows);
     free(work.down.windows);
     free(work.columns.allocation);
-    free(work.strip.allocation);
+    free(work.reader.converted.allocation);
     free(work.ring.allocation);
     free(work.window_rows);
     return status;

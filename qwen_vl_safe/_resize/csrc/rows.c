@@ -4,30 +4,81 @@
 #include <string.h>
 
 #define CACHE_LINE 64
+#define GATHERED_ROWS 16 /* of a turned picture, which share a cache line in each column */
+#define PREFETCHED_COLUMNS 8
 #define STRETCH_OUTPUTS (8 * STRIP) /* few enough for their columns to stay in the first cache */
 
 bool is_rgbx(const Picture *picture) {
     return picture->channels == 4 && picture->pixel_step == 4 && picture->channel_step == 1;
 }
 
-const uint8_t *read_row(const Loops *loops, const Picture *source, ptrdiff_t y, uint8_t *spare) {
-    const uint8_t *row = source->data + y * source->row_step;
-    const ptrdiff_t width = source->width, step = source->pixel_step, next = source->channel_step;
-    if (is_rgbx(source)) return row;
-    if (step == 3 && next == 1) {
-        loops->rgb_to_rgbx(row, spare, 0, width);
-        return spare;
+Reader new_reader(const Loops *loops, const Picture *source, ptrdiff_t rows_held) {
+    ptrdiff_t row_bytes = is_rgbx(source) ? 0 : 4 * source->width;
+    return (Reader){loops, source, new_ring(rows_held + GATHERED_ROWS, row_bytes), 0};
+}
+
+static inline void copy_pixel(uint8_t *rgbx, const uint8_t *red, ptrdiff_t channel_step) {
+    const uint8_t pixel[4] = {red[0], red[channel_step], red[2 * channel_step], 0};
+    memcpy(rgbx, pixel, 4);
+}
+
+/* Goes column by column, since in a turned picture it is the rows that are neighbours in memory. */
+static inline void gather_rows(const Reader *reader, ptrdiff_t top, ptrdiff_t count,
+                               ptrdiff_t channels, ptrdiff_t channel_step) {
+    const Picture source = *reader->source;
+    uint8_t *out[GATHERED_ROWS];
+    for (ptrdiff_t i = 0; i < count; i++) out[i] = ring_row(&reader->converted, top + i);
+    for (ptrdiff_t x = 0; x < source.width; x++) {
+        const uint8_t *column = source.data + top * source.row_step + x * source.pixel_step;
+        uintptr_t ahead = (uintptr_t)column + PREFETCHED_COLUMNS * (uintptr_t)source.pixel_step;
+        __builtin_prefetch((const void *)ahead);
+        __builtin_prefetch((const void *)(ahead + (uintptr_t)((count - 1) * source.row_step)));
+#pragma GCC unroll 4
+        for (ptrdiff_t i = 0; i < count; i++)
+            if (channels == 4)
+                memcpy(out[i] + 4 * x, column + i * source.row_step, 4);
+            else
+                copy_pixel(out[i] + 4 * x, column + i * source.row_step, channel_step);
     }
-    if (source->channels == 4 && next == 1) { /* RGBX that is turned or mirrored */
-        for (ptrdiff_t x = 0; x < width; x++) memcpy(spare + 4 * x, row + x * step, 4);
-        return spare;
+}
+
+static void interleave(const uint8_t *restrict red, ptrdiff_t channel_step, ptrdiff_t width,
+                       uint8_t *restrict rgbx) {
+    for (ptrdiff_t x = 0; x < width; x++) copy_pixel(rgbx + 4 * x, red + x, channel_step);
+}
+
+/* Returns how many rows it converted. Constant arguments give each usual layout its own loop. */
+static ptrdiff_t convert_rows(const Reader *reader, ptrdiff_t top) {
+    const Picture *source = reader->source;
+    const uint8_t *row = source->data + top * source->row_step;
+    uint8_t *out = ring_row(&reader->converted, top);
+    if (source->pixel_step == 3 && source->channel_step == 1) {
+        reader->loops->rgb_to_rgbx(row, out, 0, source->width);
+        return 1;
     }
-    for (ptrdiff_t x = 0; x < width; x++) {
-        const uint8_t *red = row + x * step;
-        const uint8_t pixel[4] = {red[0], red[next], red[2 * next], 0};
-        memcpy(spare + 4 * x, pixel, 4);
+    if (source->pixel_step == 1) {
+        interleave(row, source->channel_step, source->width, out);
+        return 1;
     }
-    return spare;
+    ptrdiff_t count = smaller(GATHERED_ROWS, source->height - top);
+    if (source->channel_step != 1)
+        gather_rows(reader, top, count, 3, source->channel_step);
+    else if (source->channels == 3)
+        gather_rows(reader, top, count, 3, 1);
+    else
+        gather_rows(reader, top, count, 4, 1);
+    return count;
+}
+
+const uint8_t *read_row(Reader *reader, ptrdiff_t y) {
+    if (is_rgbx(reader->source)) return reader->source->data + y * reader->source->row_step;
+    if (y >= reader->next) reader->next = y + convert_rows(reader, y);
+    return ring_row(&reader->converted, y);
+}
+
+void read_strip(Reader *reader, ptrdiff_t top, const uint8_t *rows[STRIP]) {
+    for (int i = 0; i < STRIP; i++)
+        rows[i] = read_row(reader, smaller(top + i, reader->source->height - 1));
 }
 
 void write_row(const Loops *loops, const Picture *target, ptrdiff_t y, const uint8_t *rgbx) {

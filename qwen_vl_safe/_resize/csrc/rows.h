@@ -4,8 +4,6 @@
 
 #include "loops.h"
 
-/* Row y as RGBX: in place if it is stored so, and otherwise converted into `spare`. */
-const uint8_t *read_row(const Loops *loops, const Picture *source, ptrdiff_t y, uint8_t *spare);
 void write_row(const Loops *loops, const Picture *target, ptrdiff_t y, const uint8_t *rgbx);
 bool is_rgbx(const Picture *picture);
 
@@ -21,6 +19,21 @@ Ring new_ring(ptrdiff_t count, ptrdiff_t row_bytes);
 static inline uint8_t *ring_row(const Ring *ring, ptrdiff_t y) {
     return ring->first + y % ring->count * ring->step;
 }
+
+/* Gives a source's rows as RGBX: in place if they are stored so, and otherwise converted. */
+typedef struct {
+    const Loops *loops;
+    const Picture *source;
+    Ring converted;
+    ptrdiff_t next;
+} Reader;
+
+/* Rows are read from the top down. The latest `rows_held` stay valid, and may be read again. */
+Reader new_reader(const Loops *loops, const Picture *source, ptrdiff_t rows_held);
+const uint8_t *read_row(Reader *reader, ptrdiff_t y);
+
+/* Past the source's end, its last row is repeated. */
+void read_strip(Reader *reader, ptrdiff_t top, const uint8_t *rows[STRIP]);
 
 /* Room for the columns of an axis's widest stretch, as the one row of a ring. */
 Ring new_columns(const Axis *across);
