@@ -4,44 +4,73 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import zlib
 
 import pytest
 
 import qwen_vl_safe as safe
 from tests.support.calls import ROOT, python
 
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+NO_COMPILER = {**os.environ, "CC": "no-such-compiler"}
+HAS_COMPILER = bool(shutil.which((sysconfig.get_config_var("CC") or "cc").split()[0]))
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_copy(origin, tmp_path, videos):
-    pytest.importorskip("hatchling")
-    (source := tmp_path / "source").mkdir()
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+
+@pytest.fixture(scope="module")
+def origins(tmp_path_factory):
+    """What to give pip: a git URL, an sdist made from it, and a wheel made from that."""
+    pytest.importorskip("setuptools", minversion="77")
+    (source := (dist := tmp_path_factory.mktemp("dist")) / "source").mkdir()
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    shutil.copytree(ROOT / "qwen_vl_safe", source / "qwen_vl_safe")
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    if origin == "wheel":
-        python("-m", "pip", "wheel", *offline, "-w", tmp_path, source, check=True)
-        (requirement,) = tmp_path.glob("qwen_vl_safe-*.whl")
-    else:
-        for step in (
-            "init",
-            "add .",
-            "-c user.name=test -c user.email=test@localhost commit -m all",
-        ):
-            subprocess.run(["git", *step.split()], cwd=source, check=True, capture_output=True)
-        requirement = f"git+{source.as_uri()}"
-    python(
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--target",
-        site := tmp_path / "site",
-        requirement,
-        check=True,
+    built = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "qwen_vl_safe", source / "qwen_vl_safe", ignore=built)
+    for step in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all"):
+        subprocess.run(["git", *step.split()], cwd=source, check=True, capture_output=True)
+    build = "import sys, setuptools.build_meta as b; b.build_sdist(sys.argv[1])"
+    python("-c", build, dist, cwd=source, check=True)
+    (sdist,) = dist.glob("*.tar.gz")
+    python("-m", "pip", "wheel", *OFFLINE, "--no-cache-dir", "-w", dist, sdist, check=True)
+    (wheel,) = dist.glob("qwen_vl_safe-*-cp310-abi3-*.whl")
+    return {"git": f"git+{source.as_uri()}", "sdist": sdist, "wheel": wheel}
+
+
+def install(requirement, site, environment=None):
+    pip = ("-m", "pip", "install", *OFFLINE, "--no-cache-dir", "--no-compile")
+    python(*pip, "--target", site, requirement, env=environment, check=True)
+
+
+@pytest.mark.skipif(not HAS_COMPILER, reason="no C compiler")
+@pytest.mark.parametrize(
+    ("origin", "environment", "path"),
+    [
+        ("git", None, "compiled kernels"),
+        ("git", NO_COMPILER, "not built"),
+        ("sdist", NO_COMPILER, "not built"),
+        ("wheel", NO_COMPILER, "compiled kernels"),  # which the sdist built, with a compiler
+    ],
+    ids=["git", "git without a compiler", "sdist without a compiler", "wheel"],
+)
+def test_the_same_bits_with_a_compiler_and_without(
+    origins, origin, environment, path, tmp_path, videos
+):
+    install(origins[origin], site := tmp_path / "site", environment)
+    code = (
+        "import sys, zlib, qwen_vl_safe as s, qwen_vl_safe._resize.resizer as r\n"
+        "frames = s.fetch_video({'video': sys.argv[1]})\n"
+        "print(s.__file__, zlib.crc32(frames.numpy()), r.describe_resizing(s.Options()))"
     )
-    shutil.rmtree(source)
-    assert (site / "qwen_vl_safe/py.typed").exists()
+    clip, variables = videos("frames_3.mp4"), {**os.environ, "PYTHONPATH": str(site)}
+    done = python("-c", code, clip, cwd=tmp_path, env=variables)
+    checksum = zlib.crc32(safe.fetch_video({"video": clip}).numpy())
+    assert done.stdout.startswith(f"{site}/qwen_vl_safe/__init__.py {checksum} "), done.stderr
+    assert path in done.stdout
+
+
+def test_installed_commands(origins, tmp_path, videos):
+    install(origins["wheel"], site := tmp_path / "site")
+    assert (site / "qwen_vl_safe/py.typed").exists() and not list(site.rglob("*.c"))
     assert (site / f"qwen_vl_safe-{safe.__version__}.dist-info").is_dir()
 
     def run(*arguments):
