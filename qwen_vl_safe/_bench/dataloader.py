@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from qwen_vl_safe._bench import contenders
 from qwen_vl_safe._bench.workload import Plan, Result, Workload
+from qwen_vl_safe._runtime import kept
 from qwen_vl_safe._runtime.deadline import Deadline
 
 _SAMPLES_PER_WORKER = 4
@@ -35,6 +36,7 @@ class _Repeated(Dataset[Any]):
 
     def __getitem__(self, _: int) -> Any:
         torch.set_num_threads(self.threads)  # in a worker that exists only to be measured
+        kept.clear()  # in a real dataset each sample is another file
         call = contenders.variants(self.contender, self.workload, self.plan, self.threads)[""]
         return call(Deadline(_TIMEOUT_S))[0]
 

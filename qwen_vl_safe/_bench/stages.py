@@ -18,6 +18,8 @@ from qwen_vl_safe._engine.items import Item
 from qwen_vl_safe._images.decode import decode_image
 from qwen_vl_safe._request import parts
 from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._resize.resizer import image_resizer
+from qwen_vl_safe._runtime import kept
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video.backends.protocol import ReadSettings
@@ -52,6 +54,7 @@ def stage_seconds(
     workload: Workload, indices: list[int], size: Size, resize: Any
 ) -> dict[str, float]:
     """CPU seconds on one thread."""
+    kept.clear()
     spent: dict[str, float] = defaultdict(float)
     loader = vision_process._loader(workload.patch_size, replace(Options(), resize=resize))
 
@@ -63,8 +66,9 @@ def stage_seconds(
 
     if not workload.is_file:
         source = workload.part[workload.kind]
+        as_array = image_resizer(loader.options).prefers_arrays
         for each in parts.frames_in(source) or [source]:
-            timed("decode", partial(decode_image, each, loader.job(1), lambda _: size))
+            timed("decode", partial(decode_image, each, loader.job(1), lambda _: size, as_array))
         timed(
             "resize",
             lambda: loader.handler_for(Item(workload.kind, workload.part)).load(loader.job(1)),

@@ -13,6 +13,7 @@ import torch
 
 from qwen_vl_safe._bench import contenders, memory, model_inputs, reference, stages
 from qwen_vl_safe._bench.workload import INPUTS, Entry, Workload
+from qwen_vl_safe._runtime import kept
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Parent, child_pids
 from qwen_vl_safe.errors import MediaTimeoutError, cause_of, summary_of
@@ -81,6 +82,7 @@ class _Bench:
     def cold_call(self, name: str, variant: str) -> tuple[int | None, float]:
         """How far resident memory rises, and the CPU seconds with their page faults."""
         call = self._calls(name)[variant]
+        kept.clear()
         with memory.watching_peak() as peak:
             start = _cpu_seconds()
             call(_FOREVER)
@@ -97,6 +99,7 @@ class _Bench:
         gc.collect()
         cpu, wall = _cpu_seconds(), time.perf_counter()
         while not calls or time.perf_counter() - wall < _LEAST_SAMPLE_S:
+            kept.clear()  # every call meets the file for the first time
             call(_FOREVER)
             calls += 1
         return (_cpu_seconds() - cpu) / calls, (time.perf_counter() - wall) / calls

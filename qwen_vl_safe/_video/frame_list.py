@@ -113,7 +113,9 @@ def measure_frame_list(
         for position in range(start + 1, len(frames)):
             _attempt(frames, position, failures, header)
         refuse_if_too_few(frames, failures, job)
-    size = video_target(sizing, list_frame_target(sizing, source, job), count, job, unpadded=len(frames))
+    size = video_target(
+        sizing, list_frame_target(sizing, source, job), count, job, unpadded=len(frames)
+    )
     return Shape(size, count, count / request.sample_fps), replacement_repairs(frames, failures)
 
 

@@ -1,9 +1,13 @@
+import platform
+import re
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks import tables
+from benchmarks.workloads import make_processor
 from qwen_vl_safe._bench import measure as measuring
 from qwen_vl_safe._bench.measure import measure
 from qwen_vl_safe._bench.results import Run
@@ -95,3 +99,18 @@ def test_no_contender_always_follows_the_same_one(videos, monkeypatch):
 def test_demo():
     done = python(ROOT / "examples/demo.py")
     assert "frame3.jpg: truncated" in done.stdout and "EmptyVideoError" in done.stdout, done.stderr
+
+
+def test_time_to_model_inputs(images, upstream):
+    pytest.importorskip("transformers")
+    workload = Workload("list", {"video": [images("baseline.jpg")] * 3}, 16, make_processor)
+    result = measure(workload, 1, 1, ["inputs: ours", "inputs: upstream", "upstream"])
+    assert result.entry("inputs: ours").max_error == 0
+    assert result.baseline("inputs: ours") is result.entry("inputs: upstream") is not None
+    assert result.warm == (platform.libc_ver()[0] == "glibc")
+
+
+def test_every_table_has_its_place_in_the_docs():
+    run = Run.load(ROOT / "tests/stored/bench-v1.json")
+    pages = "".join(page.read_text() for page in tables.PAGES)
+    assert set(re.findall(r"<!-- (\w+) -->", pages)) == {*tables.sections(run), "end"}
