@@ -22,9 +22,11 @@ bench: .venv/.test
 
 fuzz: .venv/.test
 	$(BIN)/python -m tests.support.fuzz 5000
+	$(BIN)/python -m tests.support.fuzz_pixels 20000 1000000
 
 soak: .venv/.test
 	$(BIN)/python -m tests.support.soak 5000
+	$(BIN)/python -m tests.support.races 2000
 
 matrix:
 	.ci/matrix oldest newest bare

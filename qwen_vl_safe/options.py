@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -12,10 +14,13 @@ from typing import Any, Literal
 from qwen_vl_safe.errors import RequestError
 
 BACKEND_NAMES = ("pyav", "torchcodec", "decord", "torchvision")
+DEFAULT_MAX_PIXELS = 178_956_970  # where Pillow, too, refuses an image
 _CHOICES = {
     "on_unreadable": ("raise", "placeholder", "drop"),
     "resize": ("exact", "fast"),
     "dtype": ("float32", "uint8"),
+    "appearance": ("stored", "displayed"),
+    "sample_by": ("index", "time"),
     "frame_list_sizes": ("pypi", "github"),
 }
 _LIMITS = (
@@ -56,11 +61,20 @@ def _folders(text: str) -> tuple[str, ...]:
     return _names(text.replace(os.pathsep, ","))
 
 
+@functools.cache
+def _warn_of_empty_allow_list(variable: str) -> None:
+    logging.getLogger("qwen_vl_safe").warning(
+        '%s is empty, which counts as unset and allows everything; "," allows nothing', variable
+    )
+
+
 def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[[], Any]:
     variable = f"QWEN_VL_SAFE_{name.upper()}"
 
     def read() -> Any:
         text = os.environ.get(variable, "").strip()
+        if not text and name.startswith("allowed_") and variable in os.environ:
+            _warn_of_empty_allow_list(variable)
         try:
             return parse(text) if text else default
         except (ValueError, KeyError, OverflowError) as error:
@@ -90,6 +104,8 @@ class Options:
         frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
         exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.
         frame_list_sizes: Whose sizes a frame list gets: upstream's on PyPI, or on GitHub.
+        appearance: "displayed" gives colours and shape as a player or browser shows them.
+        sample_by: "time" samples a variable-rate video evenly in time, with true timestamps.
         cache_dir: A folder in which loaded videos and frame lists are kept. None keeps nothing.
         cache_max_bytes: The most that the cache may take.
         max_download_bytes: Limit on a download, or on what is read from a file object.
@@ -121,6 +137,12 @@ class Options:
     frame_list_sizes: Literal["pypi", "github"] = field(
         default_factory=_from_env("frame_list_sizes", "pypi", str)
     )
+    appearance: Literal["stored", "displayed"] = field(
+        default_factory=_from_env("appearance", "stored", str)
+    )
+    sample_by: Literal["index", "time"] = field(
+        default_factory=_from_env("sample_by", "index", str)
+    )
     cache_dir: str | os.PathLike[str] | None = field(
         default_factory=_from_env("cache_dir", None, str)
     )
@@ -129,7 +151,7 @@ class Options:
         default_factory=_from_env("max_download_bytes", 4 << 30, _whole)
     )
     max_source_pixels: int = field(
-        default_factory=_from_env("max_source_pixels", 178_956_970, _whole)
+        default_factory=_from_env("max_source_pixels", DEFAULT_MAX_PIXELS, _whole)
     )
     max_list_frames: int = field(default_factory=_from_env("max_list_frames", 10_000, _whole))
     max_output_bytes: int = field(default_factory=_from_env("max_output_bytes", 8 << 30, _whole))

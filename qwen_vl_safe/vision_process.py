@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 from qwen_vl_safe._engine import foreign, scope
-from qwen_vl_safe._engine.items import Item, items_in
+from qwen_vl_safe._engine.items import Item, items_in, warn_of_false_times
 from qwen_vl_safe._engine.loader import Loader
 from qwen_vl_safe._images.colour import to_rgb as to_rgb
 from qwen_vl_safe._request import geometry
@@ -28,7 +28,7 @@ from qwen_vl_safe._request.geometry import ceil_by_factor as ceil_by_factor
 from qwen_vl_safe._request.geometry import floor_by_factor as floor_by_factor
 from qwen_vl_safe._request.geometry import round_by_factor as round_by_factor
 from qwen_vl_safe._request.parts import Kind, kind_of, vision_parts
-from qwen_vl_safe._request.requests import VideoFileRequest, parse, parse_sampling
+from qwen_vl_safe._request.requests import VideoFileRequest, parse, parse_count, parse_time_range
 from qwen_vl_safe._video.backends.registry import is_installed
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.metadata import VideoKwargs, VideoMetadata
@@ -103,7 +103,7 @@ def smart_nframes(ele: Mapping[str, Any], total_frames: int, video_fps: float) -
         RequestError: ``total_frames`` or ``video_fps`` is not above 0.
     """
     _require_positive(total_frames=total_frames, video_fps=video_fps)
-    return geometry.frame_count(_rules(), parse_sampling(ele), total_frames, video_fps)
+    return geometry.frame_count(_rules(), parse_count(ele), total_frames, video_fps)
 
 
 def calculate_video_frame_range(
@@ -121,7 +121,7 @@ def calculate_video_frame_range(
         RequestError: ``total_frames`` or ``video_fps`` is not above 0.
     """
     _require_positive(total_frames=total_frames, video_fps=video_fps)
-    first, last = geometry.frame_range(parse_sampling(ele), total_frames, video_fps)
+    first, last = geometry.frame_range(parse_time_range(ele), total_frames, video_fps)
     return first, last, last - first + 1
 
 
@@ -281,7 +281,9 @@ def fetch_video(
         RequestError: An argument is wrong.
     """
     loader = _loader(image_patch_size, options, on_repair, image_factor, can_drop=False)
-    clip = loader.load([Item("video", ele)])[0].value
+    loaded = loader.load([Item("video", ele)])
+    warn_of_false_times(loaded)
+    clip = loaded[0].value
     assert isinstance(clip, Clip)
     video, sample_fps = _video_and_rate(clip, return_video_metadata)
     return (video, sample_fps) if return_video_sample_fps else video
@@ -395,6 +397,7 @@ def process_vision_info(
     fetchers = _replaced_fetchers(image_patch_size, return_video_metadata, options, on_repair)
     loader = replace(loader, replaced=replace(loader.replaced, fetchers=fetchers))
     loaded = loader.load(_items(conversations))
+    warn_of_false_times(loaded)
     images = [each.value for each in loaded if each.item.kind == "image"]
     pairs = [
         _video_and_rate(each.value, return_video_metadata)
@@ -454,6 +457,8 @@ _OURS: dict[str, Any] = {
     for function in (
         smart_resize,
         smart_nframes,
+        calculate_video_frame_range,
+        to_rgb,
         extract_vision_info,
         fetch_image,
         fetch_video,
@@ -500,6 +505,8 @@ def _rules() -> Rules:
         model_seq_len=MODEL_SEQ_LEN,
         smart_resize=_replaced("smart_resize"),
         smart_nframes=_replaced("smart_nframes"),
+        calculate_video_frame_range=_replaced("calculate_video_frame_range"),
+        to_rgb=_replaced("to_rgb"),
     )
 
 

@@ -52,6 +52,8 @@ DEFAULTS = {
     "frame_tolerance_s": 0,
     "exif_orientation": True,
     "frame_list_sizes": "pypi",
+    "appearance": "stored",
+    "sample_by": "index",
     "cache_dir": None,
     "cache_max_bytes": 50 * 10**9,
     "max_download_bytes": 4 * 2**30,

@@ -13,6 +13,7 @@ from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
+from transformers import BatchFeature
 from typing_extensions import assert_type
 
 import qwen_vl_safe as s
@@ -51,8 +52,9 @@ assert_type(s.safe_map(len, ["a"]), Iterator[int])
 assert_type(s.check_dataset("a.jsonl"), Iterator[s.Finding])
 s.install()
 inputs = s.prepare_inputs(object(), chat)
+assert_type(inputs, BatchFeature)
 reveal_type(inputs)
-assert_type(s.Collator(object())([inputs])["input_ids"], Tensor)
+assert_type(s.Collator(object())([inputs]), BatchFeature)
 
 # Strict mode objects to an ignore that is not needed, so each of these must be an error.
 from qwen_vl_safe import fetch_vidoe  # type: ignore[attr-defined]

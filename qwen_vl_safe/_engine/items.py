@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from qwen_vl_safe._request.parts import Kind, Place, kind_of, source_in, vision_parts
 from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._video.mean_rate import warn_of_false_labels
 from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")
@@ -33,3 +36,10 @@ class Loaded(Generic[_Value]):
 def items_in(conversations: Any) -> list[Item]:
     found = vision_parts(conversations)
     return [Item(kind_of(part) or "image", part, place) for place, part in found]
+
+
+def warn_of_false_times(loaded: Iterable[Loaded[Any]]) -> None:
+    """For a call that hands on indices and rates. ``prepare_inputs`` passes the real times."""
+    for each in loaded:
+        if isinstance(each.value, Clip) and not each.value.evenly_timed:
+            warn_of_false_labels(each.value, each.item.source)

@@ -29,11 +29,13 @@ from qwen_vl_safe._request.requests import (
     ImageRequest,
     Request,
     blank_request,
+    frame_list_request,
     parse,
 )
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
 from qwen_vl_safe._sources.resolve import downloading_ahead
+from qwen_vl_safe._sources.sequences import frames_in_folder
 from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -126,6 +128,8 @@ class Loader:
             return CachedFrameList(request, self.replaced.frame_fetcher(request))
         if self.replaced.reader is not None:
             return ReplacedReader(request, self.replaced.reader)
+        if (frames := frames_in_folder(request.source, self.options)) is not None:
+            return self._handler(frame_list_request(frames, request.sizing, request.element))
         return CachedVideoFile(request)
 
     def job(self, threads: int) -> Job:

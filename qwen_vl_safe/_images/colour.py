@@ -6,10 +6,15 @@ import numpy as np
 from PIL import Image
 
 _WHITE = (255, 255, 255)
+_TIFF_BITS_PER_SAMPLE = 258
 
 
 def to_rgb(pil_image: Image.Image) -> Image.Image:
-    """An RGB image, with transparency laid on white and 16-bit grey scaled to 8 bits."""
+    """An RGB image, with transparency laid on white and wide grey scaled to 8 bits.
+
+    Args:
+        pil_image: In any mode. If it is plain RGB already, it is returned as it is.
+    """
     image = pil_image
     if image.mode.startswith("I") or image.mode == "F":
         image = _narrow_grey(image)
@@ -24,12 +29,16 @@ def to_rgb(pil_image: Image.Image) -> Image.Image:
 
 
 def _narrow_grey(image: Image.Image) -> Image.Image:
+    """Wide samples often hold plain 8-bit values, so the largest one decides, with the header."""
     values = np.asarray(image)
-    # Modes I and F say nothing of their range, and often hold plain 8-bit values.
-    declared = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
-    if image.mode == "F" or not (declared or values.max() > 255):
-        return image
-    grey = ((values.clip(0, 65535).astype(np.uint32) + 128) // 257).astype(np.uint8)
+    brightest = np.nanmax(values) if values.size else 0
+    if image.mode == "F":
+        if not brightest <= 1:
+            return image
+        return Image.fromarray(np.rint(np.nan_to_num(values).clip(0) * 255).astype(np.uint8))
+    bits = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0]
+    white = 255 if brightest <= 255 else (1 << bits) - 1 if 8 < bits < 16 else 65535
+    grey = ((values.clip(0, white).astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
     clear = image.info.get("transparency")
     if isinstance(clear, int):
         grey[values == clear] = 255

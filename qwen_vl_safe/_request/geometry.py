@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qwen_vl_safe._request.processor_rules import ProcessorRules
 from qwen_vl_safe._request.requests import Sampling, Sizing
@@ -46,7 +46,19 @@ class Rules:
     model_seq_len: int
     smart_resize: Callable[..., tuple[int, int]] | None = None
     smart_nframes: Callable[..., int] | None = None
+    calculate_video_frame_range: Callable[..., tuple[int, int, int]] | None = None
+    to_rgb: Callable[[Any], Any] | None = None
     processor: ProcessorRules | None = None
+
+    def without_functions(self) -> Rules:
+        """Only the constants, which can be stored or sent to another process."""
+        return replace(
+            self,
+            smart_resize=None,
+            smart_nframes=None,
+            calculate_video_frame_range=None,
+            to_rgb=None,
+        )
 
     @property
     def deciding_processor(self) -> ProcessorRules | None:
@@ -204,6 +216,8 @@ def frame_range(sampling: Sampling, total: int, fps: float) -> tuple[int, int]:
         first = math.ceil(max(0.0, min(start, duration)) * fps)
     if end is not None:
         last = min(last, math.floor(max(0.0, min(end, duration)) * fps))
+    if first == last + 1 and 0 <= _or(start, 0) <= _or(end, duration) and _or(start, 0) < duration:
+        first = last  # no frame starts in so short a range, but one is on screen
     if first > last or (end is not None and end < 0):
         raise empty_range(sampling, duration)
     return first, last

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from qwen_vl_safe._request.stray_media import holds_media
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 Kind = Literal["image", "video"]
@@ -15,9 +16,12 @@ Kind = Literal["image", "video"]
 _MEDIA_KEYS: dict[str, Kind] = {
     "image": "image",
     "image_url": "image",
+    "image_pil": "image",
     "video": "video",
     "video_url": "video",
 }
+_DEEPEST_WRAPPING = 32
+_JPEG_SEQUENCE = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
 _GENERIC_SOURCE_KEYS = ("path", "url", "base64", "bytes")
 
 
@@ -66,9 +70,15 @@ def vision_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
                     f"conversation {number}, message {position} is "
                     f"{type(message).__name__}, not a dict"
                 )
-            for index, part in enumerate(parts_of(message)):
+            for index, part in enumerate(parts_of(message) or [message.get("content")]):
+                place = Place(number, position, index)
                 if kind_of(part):
-                    yield Place(number, position, index), part
+                    yield place, part
+                elif holds_media(part, _MEDIA_KEYS):
+                    raise InvalidElementError(
+                        f"{place} holds an image or video where a chat template would not see it; "
+                        'give each its own part, such as {"type": "image", "image": ...}'
+                    )
 
 
 def kind_of(part: object) -> Kind | None:
@@ -85,24 +95,31 @@ def source_in(part: object, kind: Kind) -> Any:
     """The part's image or video as the caller gave it, or None."""
     if not isinstance(part, Mapping):
         return None
-    keys = (kind, f"{kind}_url", *_GENERIC_SOURCE_KEYS)
-    if part.get("bytes") is not None and all(part.get(key) is None for key in keys[:2]):
+    own_keys = [key for key, of_kind in _MEDIA_KEYS.items() if of_kind == kind]
+    keys = (*own_keys, *_GENERIC_SOURCE_KEYS)
+    if part.get("bytes") is not None and all(part.get(key) is None for key in own_keys):
         return {"bytes": part["bytes"], "path": part.get("path")}
     return next((part[key] for key in keys if part.get(key) is not None), None)
 
 
 def unwrap(source: Any) -> Any:
     """The string, bytes or object inside a dict, a Path or a Hugging Face ``datasets`` video."""
-    source = getattr(source, "_hf_encoded", source)
-    if isinstance(source, Mapping):
+    for _ in range(_DEEPEST_WRAPPING):  # what is left after that is refused as no source
+        source = getattr(source, "_hf_encoded", source)
+        if not isinstance(source, Mapping):
+            break
         keys = ("bytes", "url", "path", "base64", "video", "image")
-        inner = next((source[key] for key in keys if source.get(key) is not None), None)
-        return source if inner is None else unwrap(inner)
+        if (inner := next((source[k] for k in keys if source.get(k) is not None), None)) is None:
+            break
+        source = inner
     return os.fsdecode(source) if isinstance(source, os.PathLike) else source
 
 
 def frames_in(source: Any) -> Sequence[Any] | None:
     """A video source's frames, if it is a list, array or tensor of them rather than a file."""
+    if isinstance(source, str) and source.startswith(_JPEG_SEQUENCE):
+        payloads = source.removeprefix(_JPEG_SEQUENCE).split(",")
+        return [f"data:image/jpeg;base64,{payload}" for payload in payloads if payload.strip()]
     if is_sequence(source) or getattr(source, "ndim", None) == 4:
         frames: Sequence[Any] = source
         return frames

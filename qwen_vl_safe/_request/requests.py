@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 from qwen_vl_safe._request.parts import Kind, frames_in, source_in, unwrap
 from qwen_vl_safe.errors import InvalidElementError, RequestError
@@ -15,17 +16,15 @@ Element = Mapping[str, Any]
 
 DEFAULT_LIST_FPS = 2.0
 
-_POSITIVE_KEYS = ("max_pixels", "resized_height", "resized_width")
-_SIZE_KEYS = ("min_pixels", *_POSITIVE_KEYS)
-_RATE_KEYS = ("sample_fps", "raw_fps")
+_NAMED_SIZE_KEYS = ("resized_height", "resized_width")
+_COUNT_KEYS = ("fps", "nframes", "min_frames", "max_frames")
 _TIME_KEYS = ("video_start", "video_end")
-_BUDGET_KEYS = ("total_pixels", "fps", "nframes", "min_frames", "max_frames")
-_NUMBER_KEYS: dict[Kind, tuple[str, ...]] = {
-    "image": _SIZE_KEYS,
-    "video": _SIZE_KEYS + _RATE_KEYS + _TIME_KEYS + _BUDGET_KEYS,
-}
+_RATE_KEYS = ("sample_fps", "raw_fps")
+_POSITIVE_KEYS = ("max_pixels", "resized_height", "resized_width", *_RATE_KEYS)
+# Upstream takes any number below 0 here, such as -1 for "unset", as the least there can be.
+_MAY_BE_NEGATIVE = ("min_pixels", "total_pixels", "fps", "min_frames", *_TIME_KEYS)
 # Infinity is a natural way to say "no bound"; elsewhere it would overflow the arithmetic.
-_UNBOUNDED_KEYS = ("max_pixels", "total_pixels", *_TIME_KEYS)
+_MAY_BE_INFINITE = ("max_pixels", "total_pixels", "fps", *_TIME_KEYS)
 _LARGEST, _SMALLEST = 1e15, 1e-9
 
 
@@ -83,7 +82,6 @@ class FrameListRequest:
 
 
 Request = ImageRequest | VideoFileRequest | FrameListRequest
-_Settings = TypeVar("_Settings", Sizing, Sampling)
 
 
 def parse(part: object, kind: Kind) -> Request:
@@ -93,38 +91,63 @@ def parse(part: object, kind: Kind) -> Request:
     source = source_in(part, kind)
     if source is None:
         raise InvalidElementError(f"the part has no {kind}; its keys are {list(part)}")
-    element = {**_cleaned(part, kind), kind: source}
-    sizing = _settings(Sizing, element, kind)
+    if kind == "image" and _is_given(part.get("video")):
+        raise InvalidElementError("the part has both an image and a video; give each its own part")
+    element = {key: value for key, value in part.items() if value is not None} | {kind: source}
+    sizing = _sizing(element, kind)
     if kind == "image":
         return ImageRequest(source, sizing)
-    frames = frames_in(unwrap(source))
-    if frames is None:
-        return VideoFileRequest(source, sizing, _settings(Sampling, element, kind), element)
-    sample_fps = element.get("sample_fps", DEFAULT_LIST_FPS)
-    return FrameListRequest(frames, sizing, sample_fps, element.get("raw_fps", sample_fps), element)
+    if (frames := frames_in(unwrap(source))) is not None:
+        return frame_list_request(frames, sizing, element)
+    sampling = Sampling(**_numbers(element, [*_count_keys(element), *_TIME_KEYS]))
+    return VideoFileRequest(source, sizing, sampling, _with_numbers(element, sizing, sampling))
+
+
+def frame_list_request(frames: Sequence[Any], sizing: Sizing, element: Element) -> FrameListRequest:
+    rates = _numbers(element, _RATE_KEYS)
+    sample_fps = rates.get("sample_fps", DEFAULT_LIST_FPS)
+    raw_fps = rates.get("raw_fps", sample_fps)
+    return FrameListRequest(frames, sizing, sample_fps, raw_fps, _with_numbers(element, sizing))
 
 
 def blank_request(part: Mapping[str, Any], kind: Kind) -> Request:
     """A request of this kind that has the part's sizes, and no media."""
-    sizing = _settings(Sizing, _cleaned(part, kind), kind)
+    sizing = _sizing(part, kind)
     return ImageRequest(None, sizing) if kind == "image" else FrameListRequest((), sizing)
 
 
-def parse_sampling(part: Mapping[str, Any]) -> Sampling:
-    return _settings(Sampling, _cleaned(part, "video"), "video")
+def parse_count(part: Mapping[str, Any]) -> Sampling:
+    return Sampling(**_numbers(part, _count_keys(part)))
 
 
-def _settings(group: type[_Settings], element: Element, kind: Kind) -> _Settings:
-    names = [each.name for each in fields(group) if each.name in _NUMBER_KEYS[kind]]
-    return group(**{name: element.get(name) for name in names})
+def parse_time_range(part: Mapping[str, Any]) -> Sampling:
+    return Sampling(**_numbers(part, _TIME_KEYS))
 
 
-def _cleaned(part: Mapping[str, Any], kind: Kind) -> Element:
-    element = {key: value for key, value in part.items() if value is not None}
-    for key in _NUMBER_KEYS[kind]:
-        if key in element:
-            element[key] = _number(key, element[key])
-    return element
+def _is_given(source: Any) -> bool:
+    """Tables fill a column that a row lacks with an empty string or list."""
+    return source is not None and not (isinstance(source, (str, list)) and not source)
+
+
+def _sizing(part: Mapping[str, Any], kind: Kind) -> Sizing:
+    """As upstream, it reads only the keys that count, so a bad value elsewhere does no harm."""
+    if all(part.get(key) is not None for key in _NAMED_SIZE_KEYS):
+        return Sizing(**_numbers(part, _NAMED_SIZE_KEYS))
+    budget_keys = ["min_pixels", "max_pixels"] + (["total_pixels"] if kind == "video" else [])
+    return Sizing(**_numbers(part, budget_keys))
+
+
+def _count_keys(part: Mapping[str, Any]) -> Sequence[str]:
+    return _COUNT_KEYS if part.get("nframes") is None else ("fps", "nframes")
+
+
+def _with_numbers(element: Element, *groups: Sizing | Sampling) -> Element:
+    parsed = {key: value for group in groups for key, value in vars(group).items()}
+    return {**element, **{key: value for key, value in parsed.items() if value is not None}}
+
+
+def _numbers(part: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
+    return {key: _number(key, part[key]) for key in keys if part.get(key) is not None}
 
 
 def _number(key: str, value: Any) -> float:
@@ -132,13 +155,17 @@ def _number(key: str, value: Any) -> float:
         number = value if type(value) is int else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):  # the last: a longer tensor
         number = math.nan
-    lowest = 0.0
-    if key in _POSITIVE_KEYS + _RATE_KEYS:
-        lowest = _SMALLEST
-    elif key in _TIME_KEYS:
-        lowest = -_LARGEST
-    highest = math.inf if key in _UNBOUNDED_KEYS and isinstance(number, float) else _LARGEST
+    lowest, wanted = 0.0, "a number, 0 or more"
+    if key in _POSITIVE_KEYS:
+        lowest, wanted = _SMALLEST, "a number above 0"
+    elif key in _MAY_BE_NEGATIVE:
+        lowest, wanted = -_LARGEST, "a number"
+    highest = math.inf if key in _MAY_BE_INFINITE and isinstance(number, float) else _LARGEST
     if isinstance(value, bool) or not lowest <= number <= highest:
-        wanted = {0.0: "a number, 0 or more", _SMALLEST: "a number above 0"}.get(lowest, "a number")
-        raise InvalidElementError(f"{key} must be {wanted}, not {value!r:.60}")
-    return number
+        raise InvalidElementError(f"{key} must be {wanted}, not {_shown(value)}")
+    return number if key in _TIME_KEYS else max(number, 0)
+
+
+def _shown(value: object) -> str:
+    too_long = isinstance(value, int) and abs(value) > _LARGEST  # Python may refuse to print it
+    return "one so large" if too_long else reprlib.repr(value)

@@ -25,6 +25,7 @@ def describe(source: Any) -> str:
         return f"<{len(source):,} bytes>"
     if (frames := frames_in(source)) is not None:
         first = unwrap(frames[0]) if len(frames) else None
+        first = getattr(first, "name", first)
         start = f", from {_describe_text(first)}" if isinstance(first, str) else ""
         return f"<list of {len(frames)} frames{start}>"
     name = getattr(source, "filename", None) or getattr(source, "name", None)

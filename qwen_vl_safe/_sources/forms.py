@@ -5,19 +5,20 @@ from __future__ import annotations
 import binascii
 import os
 import re
-from urllib.parse import unquote_to_bytes
 
+from qwen_vl_safe._request.limits import check_download
 from qwen_vl_safe._sources import identify
 from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.options import Options
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*([A-Za-z][\w+.-]+)://")
-_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{24,}={0,2}\s*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{24,}={0,2}\s*", re.ASCII)
 _URL_SAFE = str.maketrans("-_", "+/")
 _LONGEST_PATH = 4096
 
 
 def is_remote(name: str) -> bool:
-    return bool(_URL.match(name)) and not name.startswith("file://")
+    return bool(_URL.match(name[:_LONGEST_PATH])) and not name.startswith("file://")
 
 
 def is_inline(name: str) -> bool:
@@ -34,13 +35,17 @@ def is_inline(name: str) -> bool:
     )
 
 
-def inline_bytes(text: str) -> bytes:
+def inline_bytes(text: str, options: Options) -> bytes:
+    check_download(len(text) * 3 // 4, options)
     if not text.startswith("data:"):
         return _from_base64(text)
     header, _, payload = text.partition(",")
     if header.lower().endswith("base64"):
         return _from_base64(payload)
-    return unquote_to_bytes(payload.encode(errors="replace"))
+    # Quoted-printable is the same scheme with another escape, and its decoder is written in C.
+    return binascii.a2b_qp(
+        payload.encode(errors="replace").replace(b"=", b"=3D").replace(b"%", b"=")
+    )
 
 
 def _from_base64(text: str) -> bytes:

@@ -28,6 +28,11 @@ _PLAYLIST = re.compile(
     rb"#EXTM3U|ffconcat|<MPD|<CompositionPlaylist|^v=0\s|# VobSub", re.IGNORECASE
 )
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", re.IGNORECASE)
+_SVG = re.compile(
+    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+)?svg", re.IGNORECASE
+)
+_ANIMATED_WEBP = re.compile(rb"RIFF....WEBPVP8X....(.)", re.DOTALL)
+_WEBP_ANIMATION_FLAG = 0x02
 _MOST_BOXES = 4096
 
 
@@ -61,6 +66,15 @@ def is_heif(head: bytes) -> bool:
     return bool(_HEIF.match(head)) and b"avif" not in head[:64]
 
 
+def is_jpeg_xl(head: bytes) -> bool:
+    return head.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL "))
+
+
+def is_animated_webp(head: bytes) -> bool:
+    found = _ANIMATED_WEBP.match(head)
+    return found is not None and bool(found[1][0] & _WEBP_ANIMATION_FLAG)
+
+
 def is_indexed_container(head: bytes) -> bool:
     return bool(_MP4.match(head) or _OTHER_INDEXED.match(head))
 
@@ -75,21 +89,31 @@ def is_video_container(head: bytes) -> bool:
 
 
 def refuse_non_media(blob: Blob) -> None:
+    if (reason := why_not_media(blob)) is not None:
+        raise DecodeError(reason)
+
+
+def why_not_media(blob: Blob) -> str | None:
     """Name the things that are often found where an image or video should be."""
     head = blob.read(0, _HEAD_BYTES)
     text = head.partition(b"\0")[0]
     if not head:
-        raise DecodeError("the file is empty (0 bytes)")
+        return "the file is empty (0 bytes)"
     if is_image(head):
-        return
+        return None
     if head.startswith(b"version https://git-lfs"):
-        raise DecodeError("the file is a Git LFS pointer, not the media; run `git lfs pull`")
+        return "the file is a Git LFS pointer, not the media; run `git lfs pull`"
     if _PLAYLIST.search(text):
-        raise DecodeError("the file is a playlist, and other files that it names are not opened")
+        return "the file is a playlist, and other files that it names are not opened"
+    if head.startswith(b"%PDF"):
+        return "the file is a PDF; render its pages to images first"
+    if _SVG.match(text):
+        return "the file is an SVG drawing; render it to an image first"
     if _HTML.match(text):
-        raise DecodeError("the file is an HTML or XML page, probably a server's error message")
+        return "the file is an HTML or XML page, probably a server's error message"
     if not head.strip(b"\0") and not blob.read(max(0, blob.size - _HEAD_BYTES)).strip(b"\0"):
-        raise DecodeError("the file starts and ends with zeros, as an unstarted download does")
+        return "the file starts and ends with zeros, as an unstarted download does"
+    return None
 
 
 def refuse_unindexed_mp4(blob: Blob) -> None:

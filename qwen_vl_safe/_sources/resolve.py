@@ -9,7 +9,7 @@ from typing import Any
 
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources import local, overlap
+from qwen_vl_safe._sources import local, overlap, sequences
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.forms import inline_bytes, is_inline, is_remote
 from qwen_vl_safe._sources.overlap import Wanted
@@ -26,8 +26,8 @@ class Opened:
     outcome: Blob | MediaError
 
 
-def open_source(source: Any, options: Options, deadline: Deadline, by_ranges: bool = False) -> Blob:
-    """With ``by_ranges``, a remote source may be fetched only as far as it is read."""
+def open_source(source: Any, options: Options, deadline: Deadline, is_video: bool = False) -> Blob:
+    """A video may be numbered files, and a remote one may be fetched only as far as it is read."""
     source = unwrap(source)
     if isinstance(source, Opened):
         if isinstance(source.outcome, MediaError):
@@ -40,10 +40,12 @@ def open_source(source: Any, options: Options, deadline: Deadline, by_ranges: bo
     if not isinstance(source, str) or not source:
         raise InvalidElementError("expected a path, URL, base64 text, bytes or a file object")
     if is_inline(source):
-        return MemoryBlob(inline_bytes(source))
+        return MemoryBlob(inline_bytes(source, options))
     if not is_remote(source):
-        return local.open_file(local.path_of(source), options)
-    wanted = Wanted(source, by_ranges)
+        path = local.path_of(source)
+        numbered = sequences.open_pattern(path, options) if is_video else None
+        return numbered or local.open_file(path, options)
+    wanted = Wanted(source, by_ranges=is_video)
     return overlap.take(wanted, options, deadline) or _open_url(wanted, options, deadline)
 
 
@@ -55,10 +57,10 @@ def is_downloaded(source: Any) -> bool:
 def downloading_ahead(
     sources: Iterable[tuple[Any, bool]], options: Options, width: int
 ) -> AbstractContextManager[None]:
-    """Start on the remote ones among the block's sources, each given with its ``by_ranges``."""
+    """Start on the remote ones among the block's sources, each given with its ``is_video``."""
     wanted = [
-        Wanted(unwrap(source), by_ranges)
-        for source, by_ranges in sources
+        Wanted(unwrap(source), by_ranges=is_video)
+        for source, is_video in sources
         if is_downloaded(source) and not unwrap(source).startswith(("tar://", "zip://"))
     ]
     return overlap.downloading(wanted, _open_ahead, options, width)

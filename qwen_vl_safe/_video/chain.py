@@ -28,7 +28,8 @@ class Chain:
 
     def __init__(self, blob: Blob, job: Job) -> None:
         self._blob, self._job = blob, job
-        self._remaining = deque(job.backends)
+        is_animation = identify.is_animated_webp(blob.read(0, 32))
+        self._remaining = deque(["pillow"] if is_animation else job.backends)
         self._reader: Reader | None = None
         self._first_failure: CannotReadError | None = None
         self._pyav_crashed = False

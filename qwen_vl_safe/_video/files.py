@@ -17,6 +17,7 @@ from qwen_vl_safe._video.backends.protocol import Reader
 from qwen_vl_safe._video.chain import Chain
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.damage import Note
+from qwen_vl_safe._video.mean_rate import planned_by_time
 from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe._video.reading import CanvasMaker, Planner, read_planned
 from qwen_vl_safe._video.sampling import sample_evenly
@@ -67,7 +68,8 @@ def no_frames(timeline: Timeline) -> range:
 
 
 def _evenly(request: VideoFileRequest, job: Job) -> Planner:
-    return partial(sample_evenly, request=request, rules=job.rules, options=job.options)
+    plan = partial(sample_evenly, request=request, rules=job.rules, options=job.options)
+    return partial(planned_by_time, plan) if job.options.sample_by == "time" else plan
 
 
 class VideoFile:
@@ -76,7 +78,7 @@ class VideoFile:
     def __init__(self, source: Any, job: Job) -> None:
         self.name = describe(source)
         self._job, self._upright = job, job.rendering.upright
-        self.blob = open_source(source, job.options, job.deadline, by_ranges=True)
+        self.blob = open_source(source, job.options, job.deadline, is_video=True)
         self._chain = Chain(self.blob, job)
         self._fallbacks_reported = 0
         try:
@@ -99,9 +101,12 @@ class VideoFile:
             self.blob.check_unchanged()  # which would be the real cause
             raise
         self.blob.check_unchanged()
+        indices, seconds = selection.indices, timeline.seconds[selection.indices].tolist()
+        if selection.labels is not None:
+            indices, seconds = selection.labels, [i / timeline.fps for i in selection.labels]
         metadata = VideoMetadata(
             fps=timeline.fps,
-            frames_indices=selection.indices,
+            frames_indices=indices,
             total_num_frames=selection.total,
             video_backend=self._chain.backend,
         )
@@ -109,8 +114,8 @@ class VideoFile:
             canvas.tensor(),
             metadata,
             selection.sample_fps,
-            timeline.seconds[selection.indices].tolist(),
-            evenly_timed=not timeline.is_variable_rate,
+            seconds,
+            evenly_timed=selection.labels is not None or not timeline.is_variable_rate,
             repaired_slots=selection.replaced_slots,
         )
         return clip, self.repairs(selection.notes)

@@ -24,7 +24,7 @@ from qwen_vl_safe._video.timeline import Indices, Timeline
 from qwen_vl_safe.errors import DecodeError
 from qwen_vl_safe.options import Options
 
-_TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
+TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
 _SMALLEST_FRAME = Size(28, 28)
 
 
@@ -37,13 +37,14 @@ class Selection:
     sample_fps: float
     notes: tuple[Note, ...]
     replaced_slots: frozenset[int]
+    labels: list[int] | None = None  # the indices to tell, if the video is seen at its mean rate
 
 
 def sample_evenly(
     timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
 ) -> Selection:
     sampling = request.sampling
-    first, last, promised_beyond = _frame_range(timeline, sampling)
+    first, last, promised_beyond = _frame_range(timeline, request, rules)
     total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
     notes = damage_in_range(timeline, first, last, promised_beyond, options)
     with serial_torch():
@@ -78,17 +79,26 @@ def _spread(
     return spaced.round().long().numpy()
 
 
-def _frame_range(timeline: Timeline, sampling: Sampling) -> tuple[int, int, int]:
+def _frame_range(
+    timeline: Timeline, request: VideoFileRequest, rules: Rules
+) -> tuple[int, int, int]:
     """First and last frame that exist in the range, and how many more were promised in it."""
     count, promised = len(timeline), len(timeline) + timeline.missing_tail
-    if timeline.is_variable_rate:
+    sampling = request.sampling
+    if (replaced := rules.calculate_video_frame_range) is not None:
+        first, last = map(int, replaced(request.element, promised, timeline.fps)[:2])
+        if not 0 <= first <= last:
+            raise geometry.empty_range(sampling, timeline.duration)
+    elif timeline.is_variable_rate:
         start, end = sampling.video_start or 0.0, _end_of(sampling)
 
         def frames_before(time: float) -> int:
             in_tail = min(max(0.0, time - timeline.duration) * timeline.fps, timeline.missing_tail)
             return int(np.searchsorted(timeline.seconds, time)) + math.ceil(in_tail)
 
-        first, last = frames_before(start - _TIME_SLACK_S), frames_before(end + _TIME_SLACK_S) - 1
+        first, last = frames_before(start - TIME_SLACK_S), frames_before(end + TIME_SLACK_S) - 1
+        if 0 <= start <= end and start < timeline.duration:  # the frame on screen at the start
+            first = min(first, frames_before(start + TIME_SLACK_S) - 1)
         if first > last:
             raise geometry.empty_range(sampling, timeline.duration)
     else:
@@ -112,8 +122,10 @@ def _rate_in_range(timeline: Timeline, sampling: Sampling, first: int, last: int
     step = (
         float(np.median(np.diff(seconds[first : last + 1]))) if last > first else 1 / timeline.fps
     )
-    # A frame that stays on screen long after the range ends does not lengthen the range.
-    duration = min(end, _end_of(sampling) + step) - float(seconds[first])
+    # A frame that is on screen long before or after the range does not lengthen the range.
+    duration = min(end, _end_of(sampling) + step) - max(
+        float(seconds[first]), sampling.video_start or 0
+    )
     return (last - first + 1) / round(duration, 9) if duration > 1e-6 else timeline.fps
 
 

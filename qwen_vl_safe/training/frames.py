@@ -19,7 +19,7 @@ from qwen_vl_safe._engine.cache.handlers import read_by_index
 from qwen_vl_safe._engine.items import Item
 from qwen_vl_safe._engine.loader import Loader
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._video import picking
+from qwen_vl_safe._video import mean_rate, picking
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.files import VideoFile, no_frames
 from qwen_vl_safe.errors import InvalidElementError, RequestError
@@ -52,10 +52,11 @@ class Video:
         self._loader, self._item = loader, Item("video", {"video": source})
         self._lock, self._closed = threading.RLock(), False
         self._size: Size | None = None
+        self._by_time = loader.options.sample_by == "time"
         with ExitStack() as on_failure:
             with loader.single(self._item) as (self._job, repairs):
                 self._file = on_failure.enter_context(VideoFile(source, self._job))
-                self._timeline, _ = self._file.inspect(no_frames)
+                self._look()
                 repairs += self._file.repairs(picking.known_damage(self._timeline, loader.options))
             on_failure.pop_all()
 
@@ -103,10 +104,13 @@ class Video:
         """
         wanted = _indices(indices)
         plan = partial(picking.by_index, indices=wanted, options=self._loader.options)
+        if self._by_time:
+            plan = partial(mean_rate.planned_by_time, plan)
         with self._in_use() as repairs:
             clip, made = read_by_index(self._file, wanted, self._job, lambda: self._file.load(plan))
             repairs += made
-            self._timeline, self._size = self._file.inspect(no_frames)
+            self._look()
+        self._size = clip.size
         return _frames_of(clip)
 
     def close(self) -> None:
@@ -120,6 +124,12 @@ class Video:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _look(self) -> None:
+        """Decoding can correct the count, or show a frame to be lost."""
+        self._timeline, _ = self._file.inspect(no_frames)
+        if self._by_time and self._timeline.is_variable_rate:
+            self._timeline, _ = mean_rate.resampled(self._timeline)
 
     def _frame_size(self) -> Size:
         if self._size is None:

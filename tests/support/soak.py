@@ -1,9 +1,12 @@
 """Mixed good and bad loads in DataLoader workers, watching for anything that grows.
 
+Each load is followed by some of a file that was never seen before, with a small clip cache on.
+
 python -m tests.support.soak LOADS
 """
 
 import logging
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -16,12 +19,13 @@ import qwen_vl_safe as safe
 from tests.support import awkward
 from tests.support.server import Server, reply
 
+CACHE_BYTES = 5_000_000
 ALLOWED_GROWTH = {"MB": 30, "descriptors": 2, "threads": 1, "children": 0}
 
 
 class Loads:
-    def __init__(self, cases, count):
-        self.cases, self.count = cases, count
+    def __init__(self, cases, count, folder):
+        self.cases, self.count, self.folder = cases, count, folder
 
     def __len__(self):
         return self.count
@@ -34,6 +38,7 @@ class Loads:
             )
         except safe.MediaError:
             assert part != self.cases[0][0]
+        self.load_a_new_file(index)
         me = psutil.Process()
         family = [me, *me.children(recursive=True)]
         return me.pid, {
@@ -42,6 +47,19 @@ class Loads:
             "threads": me.num_threads(),
             "children": len(family) - 1,
         }
+
+    def load_a_new_file(self, index):
+        path = shutil.copy(self.folder / "plain.mkv", self.folder / f"new{index}.mkv")
+        options = safe.Options(cache_dir=self.folder / "cache", cache_max_bytes=CACHE_BYTES)
+        for start in (0, 0, 3):  # a miss, a hit, and a miss on a kept index
+            part = {
+                "video": path,
+                "max_pixels": 10_000,
+                "video_start": start,
+                "video_end": start + 0.2,
+            }
+            safe.fetch_video(part, options=options)
+        path.unlink()
 
 
 def make_cases(folder, server):
@@ -64,9 +82,11 @@ def main(loads):
     readings = defaultdict(list)
     with tempfile.TemporaryDirectory() as temporary, Server() as server:
         cases = make_cases(Path(temporary), server)
-        for pid, reading in DataLoader(Loads(cases, loads), None, num_workers=2):
+        for pid, reading in DataLoader(Loads(cases, loads, Path(temporary)), None, num_workers=2):
             readings[pid].append(reading)
-    flat = True
+        cached = sum(each.stat().st_size for each in Path(temporary).glob("cache/*/*"))
+    print(f"cache: {cached:,} bytes")
+    flat = 0 < cached <= CACHE_BYTES
     for series in readings.values():
         # The first round starts the children and warms the allocator.
         early, late = series[len(cases) : 2 * len(cases)], series[-len(cases) :]

@@ -31,7 +31,7 @@ class CachedVideoFile(VideoFileHandler):
         request = self.request
         if not uses_cache(job):
             return super().load(job)
-        with open_source(request.source, job.options, job.deadline, by_ranges=True) as blob:
+        with open_source(request.source, job.options, job.deadline, is_video=True) as blob:
             opened = Opened(describe(request.source), blob)
             inner = VideoFileHandler(replace(request, source=opened))
             what = (opened.name, request.sizing, request.sampling)

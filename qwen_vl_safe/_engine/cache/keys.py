@@ -24,7 +24,7 @@ _DECODERS = ("av", "torchcodec", "decord", "torchvision", "pillow-heif", "numpy"
 
 def can_be_known(job: Job) -> bool:
     """What a replaced function returns is known only by calling it."""
-    return job.rules.smart_resize is None and job.rules.smart_nframes is None
+    return job.rules == job.rules.without_functions()
 
 
 def key_for(job: Job, *what: object) -> str:

@@ -24,6 +24,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
+    "pillow": Backend("webp", "PIL", "pip install pillow"),  # for animated WebP, and not a choice
     "pyav": Backend("pyav.reader", "av", "pip install 'av>=15'"),
     "torchcodec": Backend(
         "torchcodec",
@@ -59,7 +60,7 @@ def screen(name: str, blob: Blob) -> None:
             if release >= _FIRST_TORCHVISION_WITHOUT_VIDEO:
                 raise unavailable(name, f"release {distribution.version} has no read_video")
     # Only PyAV can be told to open no other file, so the rest get known containers only.
-    if name != "pyav" and not identify.is_video_container(blob.read(0, 256)):
+    if name not in ("pyav", "pillow") and not identify.is_video_container(blob.read(0, 256)):
         raise CannotReadError("it is not a known video container")
 
 

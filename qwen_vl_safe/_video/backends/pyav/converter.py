@@ -52,16 +52,14 @@ class Converter:
         reformatter: VideoReformatter = self._local.reformatter
         if self._pyavs_own_colours:
             return reformatter.reformat(frame, format="rgb24", **ONE_THREAD)
-        if frame.colorspace not in _KNOWN_TO_SWSCALE:  # as FFmpeg 5, which upstream's readers use
-            constant_luminance = frame.colorspace == _BT2020_CONSTANT_LUMINANCE
-            frame.colorspace = _BT2020 if constant_luminance else _UNSPECIFIED
+        _use_a_known_matrix(frame)
         if MAJOR >= 17:
             if frame.interlaced_frame:  # PyAV would convert each field apart, unlike upstream
-                return _through_filter(frame, "unknown")
+                return through_filter(frame, "unknown")
             return reformatter.reformat(frame, format="rgb24", interpolation="BICUBIC", threads=1)
         if frame.format.name not in _CHROMA_IS_REPEATED or frame.height % 2:
             location = "unknown" if frame.interlaced_frame else self._chroma_location()
-            return _through_filter(frame, location)
+            return through_filter(frame, location)
         return reformatter.reformat(
             frame,
             format="rgb24",
@@ -72,8 +70,17 @@ class Converter:
         )
 
 
-def _through_filter(frame: av.VideoFrame, chroma_location: str) -> av.VideoFrame:
+def _use_a_known_matrix(frame: av.VideoFrame) -> None:
+    if frame.colorspace not in _KNOWN_TO_SWSCALE:  # as FFmpeg 5, which upstream's readers use
+        constant_luminance = frame.colorspace == _BT2020_CONSTANT_LUMINANCE
+        frame.colorspace = _BT2020 if constant_luminance else _UNSPECIFIED
+
+
+def through_filter(
+    frame: av.VideoFrame, chroma_location: str, output: str = "rgb24"
+) -> av.VideoFrame:
     """The graph ends with the call, since it has threads of its own."""
+    _use_a_known_matrix(frame)
     graph = av.filter.Graph()
     source = graph.add(
         "buffer",
@@ -84,7 +91,7 @@ def _through_filter(frame: av.VideoFrame, chroma_location: str) -> av.VideoFrame
         range=str(int(frame.color_range)),
     )
     scale = graph.add("scale", flags="bicubic", threads="1", in_chroma_loc=chroma_location)
-    graph.link_nodes(source, scale, graph.add("format", "rgb24"), graph.add("buffersink"))
+    graph.link_nodes(source, scale, graph.add("format", output), graph.add("buffersink"))
     graph.configure()
     graph.push(frame)
     rgb = graph.pull()

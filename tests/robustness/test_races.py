@@ -1,0 +1,8 @@
+"""A quick slice of what `make soak` tries 2,000 times."""
+
+from tests.support.calls import python
+
+
+def test_forks_and_interrupts_in_the_middle_of_a_load():
+    done = python("-m", "tests.support.races", 60)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]

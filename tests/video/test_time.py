@@ -1,0 +1,64 @@
+"""Ranges and labels in variable-rate video."""
+
+import numpy as np
+import pytest
+import torch
+
+import qwen_vl_safe as safe
+from tests.support.barcode import codes_of
+from tests.support.calls import chat, video
+from tests.support.encoding import encode
+
+
+@pytest.fixture(scope="module", params=["screen.mp4", "screen.mkv"])
+def screen(tmp_path_factory, request):
+    """Frame 29 stays from about 1 s to 11 s."""
+    ms = [33 * n if n < 30 else 11_000 + 33 * (n - 30) for n in range(60)]
+    encode(path := tmp_path_factory.mktemp("screen") / request.param, range(60), ms=ms)
+    return path
+
+
+def test_a_range_starts_with_the_frame_on_screen(screen):
+    assert set(codes_of(video(screen, video_start=3, video_end=8).frames)) == {29}
+    loaded = video(screen, video_start=3, video_end=11.5)
+    assert codes_of(loaded.frames) == loaded.indices
+    assert (loaded.indices[0], loaded.indices[-1]) == (29, 45)
+    assert video(screen, video_start=11, video_end=11.5).indices[0] == 30
+
+
+def test_a_range_shorter_than_a_frame_at_a_constant_rate(videos):
+    assert codes_of(video(videos("plain.mp4"), video_start=1.01, video_end=1.02).frames) == [25, 25]
+
+
+@pytest.mark.parametrize("name", ["vfr.mp4", "vfr.mkv"])
+@pytest.mark.parametrize("keys", [{}, {"video_start": 0.5, "video_end": 7}])
+def test_sampling_by_time(videos, name, keys, caplog):
+    loaded = video(videos(name), {"sample_by": "time"}, **keys)
+    labels = np.array(loaded.indices) / loaded.metadata["fps"]
+    on_screen = np.searchsorted(videos.truth[name]["times"], labels + 1e-6, "right") - 1
+    assert codes_of(loaded.frames) == on_screen.tolist() and np.ptp(np.diff(loaded.indices)) <= 1
+    assert labels[0] == pytest.approx(keys.get("video_start", 0), abs=0.1) and not caplog.records
+
+
+def test_a_still_screen_is_sampled_as_long_as_it_lasts(screen):
+    codes = codes_of(video(screen, {"sample_by": "time"}).frames)
+    assert codes.count(29) > 0.75 * len(codes)
+
+
+def test_an_open_video_by_time(screen):
+    with safe.open_video(screen, options=safe.Options(sample_by="time")) as opened:
+        assert opened.seconds == pytest.approx(np.arange(60) / opened.fps)
+        frames = opened.read([20, 40])
+    assert (codes_of(frames.data), frames.indices) == ([29, 29], [20, 40])
+
+
+def test_a_constant_rate_is_sampled_alike_either_way(videos):
+    by_index, by_time = (video(videos("plain.mkv"), {"sample_by": by}) for by in ("index", "time"))
+    assert torch.equal(by_index.frames, by_time.frames) and by_index[1:] == by_time[1:]
+
+
+def test_false_labels_get_one_warning(videos, screen, caplog):
+    for source in (videos("plain.mp4"), videos("vfr.mp4"), screen):
+        safe.process_vision_info(chat({"video": source}))
+    assert ['sample_by="time"' in record.message for record in caplog.records] == [True, True]
+    assert "vfr.mp4" in caplog.records[0].message
