@@ -1,4 +1,4 @@
-"""`appearance="displayed"` gives what a player or browser shows. The default gives what is stored."""
+"""`appearance="displayed"` gives what a player or browser shows."""
 
 import io
 import struct

@@ -182,7 +182,8 @@ def test_what_is_no_image_is_pillows_error_too(data):
     ("source", "keys"),
     [
         ("file", {"fps": float("inf"), "max_frames": 8}),
-        ("file", {"fps": -1, "min_frames": -1, "max_frames": 8, "video_start": -1}),
+        ("file", {"fps": -1, "video_start": -1}),
+        ("file", {"min_frames": -1, "max_frames": 8}),
         ("file", {"min_pixels": -1, "nframes": 2}),
         ("file", {"total_pixels": -1, "nframes": 2}),
         ("file", {"nframes": 4, "max_frames": "many", "sample_fps": 0, "resized_height": -1}),

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from qwen_vl_safe import vision_process
-from qwen_vl_safe._engine.items import Item, Loaded, items_in
+from qwen_vl_safe._engine.items import Item, Loaded, items_in, warn_of_false_times
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.parts import Place, as_batch, is_sequence, parts_of
 from qwen_vl_safe._video.clip import Clip
@@ -60,6 +60,7 @@ def load_vision(
         RequestError: An argument is wrong.
     """
     loaded = vision_process._loader(image_patch_size, options).load(items_in(conversations))
+    warn_of_false_times(loaded)
     batch = in_step(conversations, loaded, _template_ready)
     return VisionInputs(
         batch[0] if as_batch(conversations)[1] else batch,

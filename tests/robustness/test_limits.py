@@ -1,4 +1,4 @@
-"""Whatever form an input takes, it ends in a result or a typed error, in bounded time and memory."""
+"""Any input ends in a result or a typed error, in bounded time and memory."""
 
 import errno
 import io
@@ -161,7 +161,8 @@ def test_any_source_is_hidden_and_opened_or_refused(text):
 
 @pytest.mark.parametrize("key", ["url", "image", "content"])
 def test_nesting_without_end(key):
-    (loop := {})[key] = loop
+    loop = {}
+    loop[key] = loop
     for source in (nested(key, 50_000, "a.jpg"), loop):
         with pytest.raises(safe.InvalidElementError):
             safe.process_vision_info(chat({"image": source}))
