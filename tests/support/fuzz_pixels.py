@@ -82,7 +82,7 @@ def choose_damage(chance, size):
     return chance.choice(footage.DAMAGE), start, min(start + length, size)
 
 
-def judge_video(original, data, damage, chance):
+def judge_video(original, data, chance):
     """Whether it was repaired, whether a frame is wrong, and whether a loss went unreported."""
     options = {"threads": chance.choice([1, 1, 1, 3])}
     if chance.random() >= SHARE_WITH_FALLBACKS:
@@ -128,7 +128,7 @@ def run_case(made, seed):
         if original.codec == "jpeg":
             repaired, wrong, unreported = judge_image(original, data)
         else:
-            repaired, wrong, unreported = judge_video(original, data, damage, chance)
+            repaired, wrong, unreported = judge_video(original, data, chance)
     except safe.MediaError as error:
         if "it crashed" in str(error) or isinstance(error, safe.MediaTimeoutError):
             raise

@@ -11,6 +11,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 
 Span = tuple[int, int]
 # Gives where a packet's coded data lies, or None if the packet is malformed.
@@ -30,7 +31,7 @@ _OBU_TYPES = frozenset((1, 2, 3, 4, 5, 6, 7, 8, 15))
 _OBU_FRAME_HEADER, _OBUS_WITH_TILES = 3, (4, 6)
 _LONGEST_OBU_SIZE = 8
 
-_VP9_FRAME_MARKER = 2
+_VP9_FRAME_MARKER, _VP9_SUPERFRAME_MARKER = 0b10, 0b110
 _VP9_SYNC_CODE = 0x498342
 
 
@@ -41,7 +42,7 @@ def framing_of(codec: str, extradata: bytes) -> Framing | None:
             return annex_b
         width = (extradata[_LENGTH_SIZE_AT[codec]] & 3) + 1
         return partial(_nal_units, width=width, annex_b=annex_b)
-    return {"av1": _tile_groups, "vp9": _vp9_frames, "vp8": _whole}.get(codec)
+    return {"av1": _tile_groups, "vp9": _VP9Frames(), "vp8": _whole}.get(codec)
 
 
 def _whole(data: bytes) -> list[Span]:
@@ -99,28 +100,38 @@ def _tile_groups(data: bytes) -> list[Span] | None:
     return tiles if end == len(data) else None
 
 
-def _vp9_frames(data: bytes) -> list[Span] | None:
-    """See the VP9 specification, section 6.2 and annex B."""
-    sizes, marker = [len(data)], data[-1]
-    width, count = (marker >> 3 & 3) + 1, (marker & 7) + 1
-    index = data[-2 - width * count :]
-    if marker >> 5 == 0b110 and index[0] == marker and len(index) < len(data):
-        places = range(1, len(index) - 1, width)
-        sizes = [int.from_bytes(index[at : at + width], "little") for at in places]
-    frames, end = [], 0
-    for size in sizes:
-        frames.append((end, end + size))
-        end += size
-    return frames if end <= len(data) and _starts_vp9_frame(data) else None
+class _VP9Frames:
+    """See the VP9 specification, section 6.2 and annex B.
 
+    A frame states no size, so all there is to check is its first bits, against the last keyframe's.
+    """
 
-def _starts_vp9_frame(data: bytes) -> bool:
-    bits = int.from_bytes(data[:5].ljust(5, b"\0"), "big")
-    if bits >> 38 != _VP9_FRAME_MARKER:
-        return False
-    if bits >> 36 & 3 == 3:  # profile 3 has a reserved bit here
-        bits <<= 1
-    show_existing_frame, non_keyframe = bits >> 35 & 1, bits >> 34 & 1
-    if show_existing_frame:  # it has nothing more to say, unless a superframe goes on
-        return len(data) <= 2 or data[-1] >> 5 == 0b110 or not data[2:].strip(b"\0")
-    return bool(non_keyframe or bits >> 8 & 0xFFFFFF == _VP9_SYNC_CODE)
+    def __init__(self) -> None:
+        self._profile: int | None = None
+
+    def __call__(self, data: bytes) -> list[Span] | None:
+        sizes, marker = [len(data)], data[-1]
+        width, count = (marker >> 3 & 3) + 1, (marker & 7) + 1
+        index = data[-2 - width * count :]
+        if marker >> 5 == _VP9_SUPERFRAME_MARKER and index[0] == marker and len(index) < len(data):
+            places = range(1, len(index) - 1, width)
+            sizes = [int.from_bytes(index[at : at + width], "little") for at in places]
+        frames = list(pairwise(accumulate(sizes, initial=0)))
+        is_sound = frames[-1][1] <= len(data) and self._starts_frame(data, sizes[0])
+        return frames if is_sound else None
+
+    def _starts_frame(self, data: bytes, size: int) -> bool:
+        bits = int.from_bytes(data[:5].ljust(5, b"\0"), "big")
+        frame_marker, profile = bits >> 38, bits >> 36 & 3
+        if frame_marker != _VP9_FRAME_MARKER:
+            return False
+        if profile == 3:  # a reserved bit follows
+            bits <<= 1
+        show_existing_frame, non_keyframe = bits >> 35 & 1, bits >> 34 & 1
+        if not (show_existing_frame or non_keyframe):
+            if bits >> 8 & 0xFFFFFF != _VP9_SYNC_CODE:
+                return False
+            self._profile = profile
+        if show_existing_frame and data[2:size].strip(b"\0"):  # it has nothing more to say
+            return False
+        return self._profile in (None, profile)

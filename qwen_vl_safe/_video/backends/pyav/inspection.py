@@ -37,6 +37,9 @@ class Inspector:
         self._stream = stream
         self._framing = framing_of(stream.codec, stream.decoder.extradata or b"")
         self._run = bytes(_suspicious_zeros(stream))
+        # These two have so little framing that one packet of stray bytes in fifty passes.
+        self._reach = 2 if stream.codec in ("vp9", "av1") else 1
+        self._seen = 0
         self._last_byte: int | None = None
         self._zeros_ran_on = False
 
@@ -51,18 +54,14 @@ class Inspector:
         data = bytes(packet)
         units = self._framing(data)
         # An encoder that pads one packet pads the next too.
-        blames_last = self._zeros_ran_on and not data.endswith(_EDGE)
+        earlier = int(self._zeros_ran_on and not data.endswith(_EDGE))
         if units is None:
             is_fill = data.startswith(data[:1] * _FILL_BYTES)
-            blames_last = self._last_byte is not None and (
-                not is_fill or self._last_byte == data[0]
-            )
-            is_damaged = True
-        else:
-            is_damaged = any(self._holds_zeros(data, *unit) for unit in units)
-        self._last_byte = data[-1]
+            earlier = int(self._last_byte == data[0]) if is_fill else min(self._reach, self._seen)
+        is_damaged = units is None or any(self._holds_zeros(data, *unit) for unit in units)
+        self._last_byte, self._seen = data[-1], self._seen + 1
         self._zeros_ran_on = data.endswith(_EDGE) and self._is_followed_by_zeros(packet)
-        return [number - 1] * blames_last + [number] * is_damaged
+        return list(range(number - earlier, number + is_damaged))
 
     def _holds_zeros(self, data: bytes, start: int, end: int) -> bool:
         """Zeros that reach the unit's end are padding."""
