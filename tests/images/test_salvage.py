@@ -1,4 +1,4 @@
-"""Cut JPEGs and PNGs."""
+"""Cut and overwritten JPEGs and PNGs."""
 
 import base64
 import io
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 import qwen_vl_safe as safe
+from tests.support import footage
 from tests.support.calls import image
 
 WHOLE = ("baseline.jpg", "progressive.jpg", "plain.png")
@@ -99,6 +100,46 @@ def test_every_cut_near_a_progressive_scan_boundary_loads(images):
 def test_bytes_after_the_end_are_no_damage(images):
     for whole in WHOLE:
         assert not load(images.bytes(whole) + b"trailer\xff\xd8")[1]
+
+
+def on_a_white_page(**save):
+    """Tables that are fitted to it code the margins as long runs of zeros."""
+    page = Image.new("RGB", (1568, 1568), "white")
+    page.paste(Image.fromarray(footage.landscape(240, 240)), (96, 320))
+    page.save(buffer := io.BytesIO(), "JPEG", quality=90, **save)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("length", [40, 32 << 10])
+@pytest.mark.parametrize("save", [{}, {"optimize": True}, {"restart_marker_rows": 1}])
+def test_a_zeroed_jpeg_keeps_the_rows_before_the_zeros(save, length):
+    data = footage.photograph((560, 448), quality=92, **save)
+    start = len(data) // 2
+    pixels, (repair,) = load(footage.zeroed(data, start, start + length))
+    kept = round(448 * (1 - repair.lost))
+    assert repair.lost == pytest.approx(0.5, abs=0.06) and (pixels[kept:] == 128).all()
+    assert np.array_equal(pixels[: kept - 1], load(data)[0][: kept - 1])
+
+
+@pytest.mark.parametrize("save", [{"optimize": True}, {"progressive": True}])
+def test_zeros_that_code_a_flat_area_are_told_from_damage(save):
+    data = on_a_white_page(**save)
+    assert bytes(512) in data and not load(data)[1]
+    start = len(data) // 2
+    with pytest.raises(safe.DecodeError, match="corrupt"):
+        load(footage.zeroed(data, start, start + 4096), max_damage=0)
+
+
+def test_zeros_in_metadata_or_as_padding_are_no_damage():
+    data = footage.photograph(icc_profile=bytes(3000))
+    assert not load(data[:-2] + bytes(700) + data[-2:] + bytes(700) + b"trailer")[1]
+
+
+def test_a_restarted_download_of_a_jpeg_is_read_from_its_whole_copy():
+    data = footage.photograph()
+    pixels, (repair,) = load(data[:5000] + data)
+    assert repair.lost == 0 and np.array_equal(pixels, load(data)[0])
+    assert not load(data * 3)[1]
 
 
 def test_png_checksums(images):

@@ -9,6 +9,11 @@ def test_cuts_and_overwrites():
     assert all(outcome in done.stdout for outcome in ("loaded", "repaired", "DecodeError"))
 
 
+def test_damaged_files_give_the_intact_files_frames():
+    done = python("-m", "tests.support.fuzz_pixels", 500)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+
+
 def test_nothing_grows_in_workers():
     done = python("-m", "tests.support.soak", 720)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]

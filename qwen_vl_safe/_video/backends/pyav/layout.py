@@ -215,6 +215,7 @@ def _missing_frames(
     if len(gaps) > max(MAX_REORDER // 4, _IRREGULAR_SHARE * len(steps)):
         return missing, damaged
     reach = MAX_REORDER // 2 if reorders else 0
+    missing_so_far = 0
     for gap in gaps:
         low, high = sorted(display_order[gap : gap + 2])
         near = holes[(holes >= low - reach) & (holes <= high + reach)]
@@ -222,7 +223,7 @@ def _missing_frames(
         gap_end = table.pts[display_order[gap + 1]]
         near = near[table.dts[(near - 1).clip(0)] < gap_end]
         lost = round(steps[gap] / usual_step) - 1
-        if lost > _MOST_LOST_PER_FRAME * len(display_order):
+        if missing_so_far + lost > _MOST_LOST_PER_FRAME * len(display_order):
             continue
         # The packet before a hole may run into it, and those after it lack their references.
         damaged[(near - 1).clip(0)] = True
@@ -231,6 +232,7 @@ def _missing_frames(
             cut_among_b_frames and high >= len(table) - reach and table.dts[-1] < gap_end
         ):
             missing[gap] = lost
+            missing_so_far += lost
     return missing, damaged
 
 
