@@ -16,6 +16,7 @@ from qwen_vl_safe._runtime.threads import serial_torch
 from qwen_vl_safe._video.damage import (
     Note,
     damage_in_range,
+    loss_notes,
     nearest_trustworthy,
     replaced_slots,
     replacement_notes,
@@ -56,7 +57,8 @@ def sample_evenly(
     elif options.frame_tolerance_s > 0:
         wanted = move_to_cheaper(timeline, wanted, first, last, options.frame_tolerance_s)
     used = nearest_trustworthy(timeline, wanted, first, last)
-    notes += replacement_notes(timeline, wanted, used, first, last)
+    replacements = replacement_notes(timeline, wanted, used, first, last)
+    notes += replacements or loss_notes(timeline, first, last)
     return Selection(
         used.tolist(), total, count / total * fps, tuple(notes), replaced_slots(wanted, used)
     )

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import struct
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -169,7 +170,7 @@ def test_zeros_that_run_on_into_the_sound(clip):
     data = clip("vp9", sound=True)
     spans = packets(data)
     end = next(
-        p + n for (p, n), (after, _) in zip(spans[20:], spans[21:], strict=False) if p + n < after
+        p + n for (p, n), (after, _) in pairwise(spans[20:]) if p + n < after
     )
     loaded = load(footage.zeroed(data, end - 20, end + 20))
     assert loaded.kinds == ["frames_replaced"]

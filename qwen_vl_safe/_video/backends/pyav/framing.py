@@ -42,7 +42,9 @@ def framing_of(codec: str, extradata: bytes) -> Framing | None:
             return annex_b
         width = (extradata[_LENGTH_SIZE_AT[codec]] & 3) + 1
         return partial(_nal_units, width=width, annex_b=annex_b)
-    return {"av1": _tile_groups, "vp9": _VP9Frames(), "vp8": _whole}.get(codec)
+    if codec == "vp9":
+        return _VP9Frames()
+    return {"av1": _tile_groups, "vp8": _whole}.get(codec)
 
 
 def _whole(data: bytes) -> list[Span]:
