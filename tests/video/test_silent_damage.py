@@ -169,9 +169,7 @@ def test_zeros_that_end_like_a_start_code(clip, codec, container):
 def test_zeros_that_run_on_into_the_sound(clip):
     data = clip("vp9", sound=True)
     spans = packets(data)
-    end = next(
-        p + n for (p, n), (after, _) in pairwise(spans[20:]) if p + n < after
-    )
+    end = next(p + n for (p, n), (after, _) in pairwise(spans[20:]) if p + n < after)
     loaded = load(footage.zeroed(data, end - 20, end + 20))
     assert loaded.kinds == ["frames_replaced"]
     assert_intact(loaded, data)

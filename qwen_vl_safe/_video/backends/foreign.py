@@ -78,6 +78,8 @@ class ForeignReader:
                 raise CannotReadError(
                     "the file is damaged, and only pyav can tell which frames are"
                 )
+            if survey.looks_different:
+                raise CannotReadError("only pyav can show it as displayed")
             self.timeline, self.size = survey.timeline, survey.orientation.size(survey.stored_size)
         with guarding():
             self._library = open_library(survey)

@@ -52,6 +52,7 @@ class Survey:
     is_first_video_stream: bool
     ordered_by_timestamps: bool
     seeks_reliably: bool
+    looks_different: bool  # it is to be shown as displayed, and that is not as stored
 
 
 class Reader(Protocol):

@@ -25,6 +25,7 @@ from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings, Survey
 from qwen_vl_safe._video.backends.pyav import versions
 from qwen_vl_safe._video.backends.pyav.converter import Converter
 from qwen_vl_safe._video.backends.pyav.counting import FrameCounter
+from qwen_vl_safe._video.backends.pyav.displayed import DisplayedConverter
 from qwen_vl_safe._video.backends.pyav.inspection import inspect_all
 from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, Layout
 from qwen_vl_safe._video.backends.pyav.reuse import Streams
@@ -70,7 +71,8 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             and layout.seekable
             and closed_gops
             and true_keyframes
-            and not table.hidden.any(),
+            and not (table.hidden.any() or table.parameters_change),
+            looks_different=bool(reader.index.look.differences()),
         )
 
 
@@ -83,10 +85,14 @@ class PyAVReader:
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
         self._blob, self._settings = blob, settings
         self._known_chroma_location: str | None = None
-        self.converter = Converter(self._chroma_location, settings.pyavs_own_colours)
         with translating():
             self._streams = Streams(blob, settings)
         self.index = self._streams.index
+        self.converter = (
+            DisplayedConverter(self.index.look, self._chroma_location)
+            if settings.options.appearance == "displayed"
+            else Converter(self._chroma_location, settings.pyavs_own_colours)
+        )
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
         self._inspected = False
@@ -97,8 +103,8 @@ class PyAVReader:
 
     @property
     def size(self) -> Size:
-        orientation = self.converter.orientation
-        return orientation.size(self.index.stored_size) if orientation else self.index.stored_size
+        orientation, size = self.converter.orientation, self.index.look.size(self.index.stored_size)
+        return orientation.size(size) if orientation else size
 
     @property
     def orientation(self) -> Orientation | None:

@@ -13,6 +13,7 @@ from qwen_vl_safe._runtime.kept import Shelf
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.backends.protocol import ReadSettings
 from qwen_vl_safe._video.backends.pyav import repeats
+from qwen_vl_safe._video.backends.pyav.displayed import Look
 from qwen_vl_safe._video.backends.pyav.layout import Layout, lay_out
 from qwen_vl_safe._video.backends.pyav.scan import list_packets
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
@@ -33,6 +34,7 @@ class Index:
     format: str
     codec: str
     stored_size: Size
+    look: Look  # plain, unless frames are to be shown as displayed
     stream_index: int
     is_first_video_stream: bool
     stream_bytes: int  # about what an idle ``OpenStream`` of it holds
@@ -51,8 +53,9 @@ class Streams:
         self._blob, self._settings = blob, settings
         self._idle: list[OpenStream] = []
         identity = blob.identity()
-        # A decoder is opened with the limit on pixels in it.
-        self._key = identity and (identity, settings.options.max_source_pixels)
+        # A decoder is opened with the limit on pixels in it, and chosen for the appearance.
+        options = settings.options
+        self._key = identity and (identity, options.max_source_pixels, options.appearance)
         known = _INDEXES.get(self._key) if self._key else None
         self._shelf = _READ_AGAIN if known else _READ_ONCE
         self.index = known or self._make_index()
@@ -95,6 +98,7 @@ class Streams:
                 stream.format,
                 stream.codec,
                 stream.size,
+                stream.look,
                 stream.video.index,
                 is_first_video_stream=stream.video is stream.container.streams.video[0],
                 stream_bytes=_stream_bytes(layout, stream.size),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import av
 import av.stream
@@ -17,6 +17,7 @@ from qwen_vl_safe._runtime.interrupts import keeping_interrupts, raise_lost_inte
 from qwen_vl_safe._sources import identify
 from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
 from qwen_vl_safe._video.backends.protocol import CannotReadError, ReadSettings
+from qwen_vl_safe._video.backends.pyav.displayed import Look, look_of
 from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS, TAKES_OPTIONS_FOR_ANY_FORMAT
 from qwen_vl_safe.errors import EmptyVideoError
 
@@ -110,6 +111,12 @@ class OpenStream:
         self.time_base = (time_base.numerator, time_base.denominator)
         self.format: str = self.container.format.name.partition(",")[0]
         self.codec: str = self.decoder.codec.canonical_name
+        displayed = self.settings.options.appearance == "displayed"
+        self.look = look_of(self.video) if displayed else Look()
+        if self.look.alpha_decoder:
+            self.decoder = cast(
+                "av.VideoCodecContext", av.CodecContext.create(self.look.alpha_decoder, "r")
+            )
         self.decoder.thread_count = 1
         # FFmpeg counts the padding of its buffers too.
         self.decoder.options = {"max_pixels": str(min(2 * most_pixels + 65536, 2**31 - 1))}
