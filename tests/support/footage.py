@@ -4,6 +4,8 @@ Bar codes compress to almost nothing, so damage in them seldom decodes. Here it 
 """
 
 import io
+import os
+from contextlib import contextmanager
 from fractions import Fraction
 
 import av
@@ -54,6 +56,20 @@ def scene(count, size, seed=0):
         yield frame
 
 
+@contextmanager
+def keeping_scheduler():
+    """Run by root, SVT-AV1 gives its caller real-time priority for good, starving all else."""
+    if not hasattr(os, "sched_getscheduler"):
+        yield
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, policy, priority)
+
+
+@keeping_scheduler()
 def film(path, codec, count=72, size=(84, 56), gop=12, seed=0, ms=None):
     """Writes an MP4, from which ``wrap`` makes the other containers."""
     encoder, options = ENCODERS[codec]

@@ -17,11 +17,13 @@ from PIL import Image
 import qwen_vl_safe as safe
 from tests.support import awkward
 from tests.support.encoding import encode
+from tests.support.footage import keeping_scheduler
 
 MEMORY_CAP = 3 << 30
 TIMEOUT_S, HANG_S = 20, 60
 
 
+@keeping_scheduler()
 def corpus(folder):
     truth = awkward.make_videos(folder)
     clips = [name for name in truth if truth[name]["kind"] == "valid"]
