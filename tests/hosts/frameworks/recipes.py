@@ -44,7 +44,8 @@ def model_inputs(command, folder, model):
     import torch
 
     (saved := folder / "inputs").mkdir()
-    shell(command, folder, MODEL=model, MODEL_INPUTS=saved, PYTHONPATH=_HERE / "spy")
+    output = shell(command, folder, MODEL=model, MODEL_INPUTS=saved, PYTHONPATH=_HERE / "spy")
+    print(output[-4000:])  # shown if the test fails: lmms-eval exits with 0 after an error
     return [torch.load(file) for file in saved.iterdir()]
 
 

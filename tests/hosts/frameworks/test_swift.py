@@ -47,7 +47,7 @@ def test_sft(tmp_path, files, model):
 
 def red_box(inputs):
     """Where the model sees red, in thousandths of the image's sides."""
-    _, rows, columns = inputs["image_grid_thw"][0].tolist()
+    _, rows, columns = inputs["grid_thw"][0].tolist()
     patches = inputs["pixel_values"].reshape(rows // 2, columns // 2, 2, 2, 3, 2, 16, 16)
     red = patches[:, :, :, :, 0, 0].permute(0, 2, 4, 1, 3, 5).reshape(rows * 16, columns * 16)
     y, x = np.nonzero(red.float().numpy() > 0)

@@ -4,14 +4,20 @@ import os
 import sys
 import uuid
 
-_KEPT = ("input_ids", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
+_seen = []  # by the vision tower, which generate() runs ahead of the model
 
 
 def _save(module, args, kwargs, output):
-    if type(module).__name__ == "Qwen3VLForConditionalGeneration":
-        inputs = {key: kwargs[key] for key in _KEPT if kwargs.get(key) is not None}
-        if len(inputs) > 1:
-            sys.modules["torch"].save(inputs, f"{os.environ['MODEL_INPUTS']}/{uuid.uuid4()}.pt")
+    name = type(module).__name__
+    if name == "Qwen3VLVisionModel":
+        _seen.append((args[0], kwargs["grid_thw"]))
+    elif name == "Qwen3VLForConditionalGeneration" and _seen:
+        import torch
+
+        pixels, grids = map(torch.cat, zip(*_seen, strict=True))
+        inputs = {"input_ids": kwargs["input_ids"], "pixel_values": pixels, "grid_thw": grids}
+        torch.save(inputs, f"{os.environ['MODEL_INPUTS']}/{uuid.uuid4()}.pt")
+        _seen.clear()
 
 
 class _WhenTheModelIsImported:
