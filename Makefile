@@ -1,8 +1,10 @@
 # Each target sets up the environment that it needs in .venv. PYTHON picks the interpreter.
 PYTHON ?= python3
 BIN := .venv/bin
+WARM_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard qwen_vl_safe/_resize/csrc/*)
 
-.PHONY: demo test lint bench fuzz soak matrix hosts
+.PHONY: demo test lint bench fuzz soak matrix hosts kernels
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -18,6 +20,7 @@ lint: .venv/.test
 
 bench: .venv/.test
 	$(BIN)/python -m benchmarks.suite $(ARGS)
+	$(WARM_MEMORY) $(BIN)/python -m benchmarks.repeated_work $(ARGS)
 	$(BIN)/python -m benchmarks.dataset_check
 
 fuzz: .venv/.test
@@ -34,14 +37,18 @@ matrix:
 hosts:
 	.ci/hosts $(ARGS)
 
+kernels: .venv/.test
+	.ci/kernels sanitizers
+	.ci/kernels aarch64
+
 $(BIN)/python:
 	$(PYTHON) -m venv --upgrade-deps .venv
 
-.venv/.core: pyproject.toml | $(BIN)/python
+.venv/.core: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e .
 	touch $@
 
-.venv/.test: pyproject.toml | $(BIN)/python
+.venv/.test: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e '.[test,lint]'
 	$(BIN)/python -m pip install --quiet --no-deps -r .ci/templates.txt
 	touch $@

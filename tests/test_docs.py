@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.calls import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What the examples take as given.
 PRELUDE = """
 import sys; sys.path.append({root!r})
@@ -44,5 +44,14 @@ def test_examples(page, tmp_path, videos, images):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (linked := page.parent / target if target else page).exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_architecture_names_every_package():
+    packages = [path.parent.name for path in ROOT.glob("qwen_vl_safe/*/__init__.py")]
+    text = (ROOT / "docs/architecture.md").read_text()
+    assert packages and [name for name in packages if f"`{name}`" not in text] == []

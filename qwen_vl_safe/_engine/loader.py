@@ -187,11 +187,15 @@ class Loader:
     def _loading(self, item: Item, job: Job) -> Iterator[list[Repair]]:
         outer = scope.open_item()
         opened = OpenItem(job, (*(outer.will_hear if outer else ()), self.on_repair))
-        # A nested call leaves the naming to the outer one, which knows the source as it was given.
-        named = nullcontext() if outer else naming(item.source, str(item.place or ""))
         repairs: list[Repair] = []
-        with named, scope.loading(opened):
-            yield repairs
+        try:
+            with scope.loading(opened):
+                yield repairs
+        except MediaError:
+            if outer is not None:
+                raise  # for the outer call to name, which knows the source as it was given
+            with naming(item.source, str(item.place or "")):
+                raise
         # A wrapper may have swapped the source for its bytes, which have no name.
         repairs[:0] = [
             replace(repair, source=item.source) if repair.source.startswith("<") else repair

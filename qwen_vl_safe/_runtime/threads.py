@@ -72,8 +72,7 @@ class Crew:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._idle = threading.Semaphore(0)
-        self._pool = ThreadPoolExecutor(threads)
+        self._pool: ThreadPoolExecutor | None = None
         self._side_work: list[Future[None]] = []
 
     def run(self, producers: Sequence[Callable[[], None]]) -> None:
@@ -82,8 +81,8 @@ class Crew:
             for producer in producers:
                 producer()
             return
-        for _ in range(self.threads - len(producers)):
-            self._idle.release()
+        self._idle = threading.Semaphore(max(0, self.threads - len(producers)))
+        self._pool = ThreadPoolExecutor(self.threads)
         with self._pool:
             futures = [self._pool.submit(self._then_idle, producer) for producer in producers]
             for future in futures:
@@ -92,7 +91,7 @@ class Crew:
             future.result()
 
     def offload(self, work: Callable[[], None]) -> None:
-        if self._idle.acquire(blocking=False):
+        if self._pool is not None and self._idle.acquire(blocking=False):
             self._side_work.append(self._pool.submit(self._then_idle, work))
         else:
             work()

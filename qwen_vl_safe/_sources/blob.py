@@ -7,6 +7,7 @@ import io
 import os
 import tempfile
 import threading
+import zlib
 from abc import ABC, abstractmethod
 from typing import IO, Any
 
@@ -110,9 +111,11 @@ class FileBlob(Blob):
         self._file.close()
 
     def _fingerprint(self) -> str:
-        last = max(0, self.size - _FINGERPRINT_BYTES)
-        ends = self.read(0, _FINGERPRINT_BYTES) + self.read(last)
-        return hashlib.sha256(ends).hexdigest()
+        start, end = (
+            self.read(0, _FINGERPRINT_BYTES),
+            self.read(max(0, self.size - _FINGERPRINT_BYTES)),
+        )
+        return f"crc {zlib.crc32(end, zlib.crc32(start)):08x}"
 
 
 class MemoryBlob(Blob):

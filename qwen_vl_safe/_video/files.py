@@ -76,7 +76,7 @@ class VideoFile:
     """A source that is opened and indexed once, however often it is read."""
 
     def __init__(self, source: Any, job: Job) -> None:
-        self.name = describe(source)
+        self._source = source
         self._job, self._upright = job, job.rendering.upright
         self.blob = open_source(source, job.options, job.deadline, is_video=True)
         self._chain = Chain(self.blob, job)
@@ -86,6 +86,10 @@ class VideoFile:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def name(self) -> str:
+        return describe(self._source)
 
     def load(
         self, plan: Planner, make_canvas: CanvasMaker | None = None
@@ -101,7 +105,7 @@ class VideoFile:
             self.blob.check_unchanged()  # which would be the real cause
             raise
         self.blob.check_unchanged()
-        indices, seconds = selection.indices, timeline.seconds[selection.indices].tolist()
+        indices, seconds = selection.indices, list(map(timeline.seconds.item, selection.indices))
         if selection.labels is not None:
             indices, seconds = selection.labels, [i / timeline.fps for i in selection.labels]
         metadata = VideoMetadata(

@@ -33,15 +33,20 @@ def read_planned(reader: Reader, plan: Planner, make_canvas: CanvasMaker, uprigh
         timeline = reader.timeline
         if output is None or not output.suits(timeline, selection):
             output = _Output(reader, len(selection.indices), make_canvas, upright)
-        needed = output.assign(selection.indices)
-        if not needed and output.canvas is not None:
-            return Reading(output.canvas, selection, timeline)
-        reader.read(needed, output.deliver)
-        if output.assign(selection.indices) and not _tells_more(reader.timeline, timeline):
+        if needed := output.assign(selection.indices):
+            reader.read(needed, output.deliver)
+        is_filled = not output.assign(selection.indices)
+        if _tells_more(reader.timeline, timeline):
+            continue
+        if not is_filled or output.canvas is None:
             raise CannotReadError("it did not return the frames that were asked for")
+        if reader.timeline is timeline:  # or else its times, or what it promised, have changed
+            return Reading(output.canvas, selection, timeline)
 
 
 def _tells_more(now: Timeline, before: Timeline) -> bool:
+    if now is before:
+        return False
     return now.numbering != before.numbering or bool(now.lost.sum() > before.lost.sum())
 
 
