@@ -57,7 +57,9 @@ def test_preview_of_an_image_a_list_and_a_bad_file(images, tmp_path, capsys):
     )
 
 
-def test_bench(videos, tmp_path, capsys):
+def test_bench(videos, tmp_path, capsys, monkeypatch):
+    # With more cores, it would start dozens of DataLoader workers.
+    monkeypatch.setattr("qwen_vl_safe._bench.results.usable_cores", lambda: 1)
     arguments = [
         videos("plain.mp4"),
         "--rounds",
