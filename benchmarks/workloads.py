@@ -46,7 +46,12 @@ RANGES = ("5 s of 1 minute", "5 s of 10 minutes")
 def make_processor():
     from examples import tiny_qwen
 
-    return tiny_qwen.make_processor("Qwen3VL")
+    processor = tiny_qwen.make_processor("Qwen3VL")
+    # The class's own limit is a megapixel, which prepare_inputs would heed and upstream would not.
+    processor.image_processor = type(processor.image_processor)(
+        patch_size=16, min_pixels=4 * 32 * 32, max_pixels=16384 * 32 * 32
+    )
+    return processor
 
 
 class Media:

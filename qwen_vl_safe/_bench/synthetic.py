@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 
 import av
@@ -45,6 +46,20 @@ def footage(size: Size, frames: int) -> Iterator[Pixels]:
         yield frame
 
 
+@contextmanager
+def _keeping_priority() -> Iterator[None]:
+    """Run as root, SVT-AV1 leaves the calling thread and its children at real-time priority."""
+    if not hasattr(os, "sched_getscheduler"):
+        yield
+        return
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, parameters)
+
+
 def encode(
     path: str | os.PathLike[str],
     frames: Iterable[Pixels],
@@ -54,7 +69,7 @@ def encode(
 ) -> None:
     remaining, converter = iter(frames), VideoReformatter()
     first = next(remaining)
-    with av.open(os.fspath(path), "w") as container:
+    with _keeping_priority(), av.open(os.fspath(path), "w") as container:
         stream = container.add_stream(codec, rate=fps, options=dict(settings or {}))
         assert isinstance(stream, av.VideoStream)
         encoder = stream.codec_context
