@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from qwen_vl_safe._engine.items import Item
-from qwen_vl_safe._engine.loader import Loader
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Child, ChildDiedError, ChildPool
-from qwen_vl_safe.check.findings import (
-    Depth,
+from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe.check.examination import Examination
+from qwen_vl_safe.check.findings import BatchResult, Finding, Outcome, Totals, bucket
+from qwen_vl_safe.check.tasks import (
+    AudioTask,
+    DataFileTask,
     EpisodesTask,
-    Finding,
+    LengthTask,
+    MediaTask,
     Problem,
     Record,
     Task,
-    Totals,
     Verdict,
-    bucket,
 )
 from qwen_vl_safe.errors import BackendUnavailableError, MediaTimeoutError, VisionError
 
@@ -26,48 +28,85 @@ _KIND = "check"
 _START_S = 300.0  # importing torch from a cold network disk is slow
 _GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
 
-BatchResult = tuple[list[Finding], Totals]
+Answers = list[tuple[Task, Verdict]]
 
 
-def check_batch(records: Sequence[Record], loader: Loader, depth: Depth) -> BatchResult:
-    verdicts = iter(list(_verdicts([task for r in records for task in r.tasks], loader, depth)))
-    findings: list[Finding] = []
-    totals = Totals(records=len(records))
-    for record in records:
-        own = [
-            Finding(record.number, "error", k, None, text, record.line) for k, text in record.faults
-        ]
-        tokens = 0
-        for task, verdict in zip(record.tasks, verdicts, strict=False):
-            own += [_finding(record, task, problem) for problem in verdict.problems]
-            tokens += verdict.tokens
+def check_batch(records: Sequence[Record], exam: Examination) -> BatchResult:
+    answers = _answers([record.tasks for record in records], exam)
+    if exam.processor is not None:
+        counts = _answers(
+            [_length_tasks(*pair) for pair in zip(records, answers, strict=True)], exam
+        )
+        answers = [media + count for media, count in zip(answers, counts, strict=True)]
+    result = BatchResult([], Totals(records=len(records)), [])
+    for record, own in zip(records, answers, strict=True):
+        _add(result, record, own, exam)
+    return result
+
+
+def _answers(tasks: Sequence[Sequence[Task]], exam: Examination) -> list[Answers]:
+    verdicts = iter(list(_verdicts([task for group in tasks for task in group], exam)))
+    return [list(zip(group, verdicts, strict=False)) for group in tasks]
+
+
+def _length_tasks(record: Record, answers: Answers) -> list[Task]:
+    """Its text is counted once all its media have been measured."""
+    measures = [v.measure for task, v in answers if isinstance(task, MediaTask) and task.counts]
+    if record.chat is None or record.faults or None in measures:
+        return []
+    return [LengthTask(record.chat, [each for each in measures if each is not None])]
+
+
+def _add(result: BatchResult, record: Record, answers: Answers, exam: Examination) -> None:
+    totals, vision_tokens, length = result.totals, 0, None
+    own = [_finding(record, None, Problem("error", *fault)) for fault in record.faults]
+    remarks = list(record.remarks)
+    for task, verdict in answers:
+        own += [_finding(record, task, problem) for problem in verdict.problems]
+        remarks += verdict.remarks
+        if isinstance(task, LengthTask):
+            length = verdict.tokens or None
+        elif isinstance(task, (MediaTask, EpisodesTask)):
+            vision_tokens += verdict.tokens
             totals.items += 1
             totals.missing += verdict.missing
             totals.seconds.update(map(bucket, verdict.seconds))
-        if any(finding.severity == "error" for finding in own):
-            totals.unusable += 1
-        elif tokens:
-            totals.tokens[bucket(tokens)] += 1
-        findings += own
-    return findings, totals
+    usable = all(finding.severity != "error" for finding in own)
+    totals.unusable += not usable
+    if remarks:
+        totals.remarks.update(remarks)
+    if usable and vision_tokens:
+        totals.tokens[bucket(vision_tokens)] += 1
+    if usable and length:
+        totals.lengths[bucket(length)] += 1
+    result.findings.extend(own)
+    copies = [copy for _, verdict in answers for copy in verdict.copies]
+    if copies or exam.processor is not None:
+        result.outcomes.append(Outcome(record.dataset, record.number, usable, length, copies))
 
 
-def _finding(record: Record, task: Task, problem: Problem) -> Finding:
-    if isinstance(task, EpisodesTask):
-        source, episodes = task.path, problem.episodes or tuple(e.number for e in task.episodes)
-    else:
-        source, episodes = Item(*task).source, ()
-    severity, kind, detail, _ = problem
-    return Finding(record.number, severity, kind, source, detail, record.line, episodes)
+def _finding(record: Record, task: Task | None, problem: Problem) -> Finding:
+    severity, kind, detail, episodes = problem
+    source = None
+    if isinstance(task, (EpisodesTask, DataFileTask)):
+        source, episodes = task.path, episodes or tuple(each.number for each in task.episodes)
+    elif isinstance(task, MediaTask):
+        source = Item(task.kind, task.part).source
+    elif isinstance(task, AudioTask):
+        source = describe(task.source)
+    return Finding(
+        record.number, severity, kind, source, detail, record.line, episodes, record.dataset
+    )
 
 
-def _verdicts(tasks: list[Task], loader: Loader, depth: Depth) -> Iterator[Verdict]:
+def _verdicts(tasks: list[Task], exam: Examination) -> Iterator[Verdict]:
     """A worker may be killed for another's sake, so a task is blamed only on its second try."""
-    done, suspect, allowed_s = 0, None, loader.options.timeout_s + _GRACE_S
+    timeout_s = exam.loader.options.timeout_s
+    done, suspect, allowed_s = 0, None, timeout_s + _GRACE_S
     while done < len(tasks):
-        child, problem, healthy = _ready_child(), None, False
+        child, problem, healthy = _ready_child(exam), None, False
         try:
-            child.send((loader, depth, tasks[done:]), Deadline(allowed_s), "sending work")
+            child.send((exam, tasks[done:]), Deadline(allowed_s), "sending work")
             while done < len(tasks):
                 reply = child.receive(Deadline(allowed_s), "loading it")
                 if isinstance(reply, VisionError):
@@ -76,7 +115,7 @@ def _verdicts(tasks: list[Task], loader: Loader, depth: Depth) -> Iterator[Verdi
                 yield reply
             healthy = True
         except MediaTimeoutError:
-            detail = f"timeout_s ({loader.options.timeout_s:g} s) ran out twice"
+            detail = f"timeout_s ({timeout_s:g} s) ran out twice"
             problem = Problem("error", "MediaTimeoutError", f"{detail}, and the worker was killed")
         except ChildDiedError as death:
             problem = Problem("error", "DecodeError", f"it crashed the worker twice ({death})")
@@ -92,15 +131,18 @@ def _verdicts(tasks: list[Task], loader: Loader, depth: Depth) -> Iterator[Verdi
             suspect = done
 
 
-def _ready_child(tries: int = 2) -> Child:
+def _ready_child(exam: Examination, tries: int = 2) -> Child:
     """Its start is waited for apart, so that it is never held against an item."""
     child, deadline = WORKERS.take(_KIND), Deadline(_START_S)
     try:
-        child.send(None, deadline, "starting")
-        child.receive(deadline, "starting")
+        child.send((exam, []), deadline, "starting")
+        refusal = child.receive(deadline, "starting")
     except (ChildDiedError, MediaTimeoutError) as error:
         child.kill()
         if tries > 1 and isinstance(error, ChildDiedError):
-            return _ready_child(tries - 1)
+            return _ready_child(exam, tries - 1)
         raise BackendUnavailableError(f"a checking worker does not start: {error}") from error
+    if refusal is not None:
+        child.kill()
+        raise refusal
     return child

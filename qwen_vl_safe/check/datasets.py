@@ -8,15 +8,21 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import IO, Protocol
 
 from qwen_vl_safe._request.parts import Kind
 from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe.check import layouts, lerobot, parquet_files
-from qwen_vl_safe.check.findings import MALFORMED_FILE, UNREAD_REST, Finding, MediaTask, Record
+from qwen_vl_safe.check.examination import Examination
+from qwen_vl_safe.check.findings import MALFORMED_FILE, UNREAD_REST, Finding
+from qwen_vl_safe.check.rewriting import with_copies
 from qwen_vl_safe.check.rows import Flaw, Row
+from qwen_vl_safe.check.selection import Selection
+from qwen_vl_safe.check.tasks import MediaTask, Record
 from qwen_vl_safe.check.text_files import TextFile
+from qwen_vl_safe.check.trainers.base import REJECTED, Trainer
 from qwen_vl_safe.errors import RequestError
 
 _SUFFIXES: dict[Kind, str] = {
@@ -36,37 +42,62 @@ class Dataset(Protocol):
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         """Those whose number is wanted, in order."""
 
-    def write_clean(
-        self, out: IO[bytes], errors: list[Finding], in_shard: Callable[[int], bool], compress: bool
-    ) -> None: ...
+    def state(self) -> list[int]:
+        """Changes when the dataset does. A folder's own time would change with the report in it."""
+
+    def write_clean(self, out: IO[bytes], selection: Selection, compress: bool) -> None: ...
 
 
-def open_dataset(path: Path, root: Path | None) -> Dataset:
+def open_dataset(path: Path, root: Path | None, exam: Examination) -> Dataset:
     if root is not None and not root.is_dir():
         raise RequestError(f"the root {root} is not a folder")
     try:
-        if (path / lerobot.INFO).is_file():
-            return lerobot.LeRobotFolder(path)
-        if path.is_dir() or path.suffix.lower() in _KIND_BY_SUFFIX:
-            return _MediaFolder(path)
-        with path.open("rb") as file:
-            is_parquet = file.read(4) == parquet_files.MAGIC
-        table = parquet_files.ParquetFile(path) if is_parquet else TextFile(path)
-        first = next(table.rows(), Row()).value
+        dataset = _open(path, root, exam)
     except (OSError, EOFError, zlib.error) as error:
-        raise RequestError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+        raise RequestError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from error
+    is_robot, trainer = isinstance(dataset, lerobot.LeRobotFolder), exam.trainer
+    if trainer.name is not None and is_robot != (trainer.name == "lerobot"):
+        raise RequestError(
+            f"{trainer.title} cannot read {path}: it is {'a' if is_robot else 'no'} LeRobot dataset"
+        )
+    if is_robot and exam.repaired is not None:
+        raise RequestError("a LeRobot video cannot be replaced by a copy; use --write-clean alone")
+    if exam.processor is not None and not isinstance(dataset, Table):
+        raise RequestError(f"{path} has no conversations for a processor to render")
+    return dataset
+
+
+def _open(path: Path, root: Path | None, exam: Examination) -> Dataset:
+    if (path / lerobot.INFO).is_file():
+        return lerobot.LeRobotFolder(path)
+    if path.is_dir() or path.suffix.lower() in _KIND_BY_SUFFIX:
+        return _MediaFolder(path)
+    table = open_table(path, exam.trainer)
+    first = next(table.rows(), Row()).value
     if isinstance(first, dict) and lerobot.SELECTION_KEY in first:
         return lerobot.LeRobotFolder(Path(first[lerobot.SELECTION_KEY]), first.get("episodes"))
-    # Training scripts resolve relative paths against either of these.
-    roots = (root,) if root else (path.parent, Path.cwd())
-    return _Table(path, table, tuple(str(each.absolute()) for each in roots))
+    return Table(path, table, root, exam)
 
 
-class _Table:
+def open_table(path: Path, trainer: Trainer) -> parquet_files.ParquetFile | TextFile:
+    with path.open("rb") as file:
+        if file.read(4) == parquet_files.MAGIC:
+            return parquet_files.ParquetFile(path)
+    return TextFile(path, trainer.name and "utf-8", trainer.needs_array)
+
+
+class Table:
     def __init__(
-        self, path: Path, table: parquet_files.ParquetFile | TextFile, roots: tuple[str, ...]
+        self,
+        path: Path,
+        table: parquet_files.ParquetFile | TextFile,
+        root: Path | None,
+        exam: Examination,
     ) -> None:
-        self._path, self._table, self._roots = path, table, roots
+        self._path, self._table, self._trainer = path, table, exam.trainer
+        self._layout, self._with_chats = exam.trainer.layout(path, root), exam.processor is not None
         self.flaws: list[Finding] = []
         self._require_media(path)
 
@@ -82,10 +113,12 @@ class _Table:
             if row.error is not None:
                 found = found or f"line {row.line} is {row.error}"
                 continue
-            tasks, faults = layouts.interpret(row.value, self._roots)
-            if tasks or any(kind == "tag_mismatch" for kind, _ in faults):
+            reading = self._layout(row.value)
+            judged = any(kind in ("tag_mismatch", REJECTED) for kind, _ in reading.faults)
+            text_will_do = self._with_chats or self._trainer.name is not None
+            if reading.tasks or judged or (reading.chat and text_will_do):
                 return
-            if found is None or found.startswith("line "):
+            if found is None or not found.startswith("found "):
                 found = f"found {layouts.shape_of(row.value)}"
         raise RequestError(
             f"no record of {path} names an image or a video: {found or 'it has no records'}; "
@@ -95,20 +128,39 @@ class _Table:
     def count(self) -> int:
         return self._table.count()
 
+    def state(self) -> list[int]:
+        return _file_state(self._path)
+
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         number, self.flaws = -1, []
-        for row in self._table.entries():
+        for row in chain(self._format_flaws(), self._table.entries()):
             if isinstance(row, Flaw):
                 self._note(row, max(number, 0))
                 continue
             number += 1
-            if not wanted(number):
-                continue
-            if row.error is not None:
-                yield Record(number, row.line, faults=(("malformed_record", row.error),))
+            if wanted(number):
+                yield self._record(number, row)
+
+    def _record(self, number: int, row: Row) -> Record:
+        if row.error is not None:
+            return Record(number, row.line, faults=(("malformed_record", row.error),))
+        reading, chat = self._layout(row.value), None
+        if self._with_chats and not reading.faults:
+            if reading.chat is None:
+                reading.faults.append(("malformed_record", "it has no conversation to render"))
             else:
-                tasks, faults = layouts.interpret(row.value, self._roots)
-                yield Record(number, row.line, tuple(tasks), tuple(faults))
+                chat = reading.chat()
+        tasks, faults, remarks = tuple(reading.tasks), tuple(reading.faults), tuple(reading.remarks)
+        return Record(number, row.line, tasks, faults, remarks, chat)
+
+    def _format_flaws(self) -> Iterator[Flaw]:
+        table, trainer = self._table, self._trainer
+        encoding = table.encoding if isinstance(table, TextFile) else "utf-8"
+        is_array = isinstance(table, TextFile) and not table.by_line
+        if trainer.needs_array and not (is_array and encoding == "utf-8"):
+            yield Flaw(None, f"{trainer.title} reads only a JSON array, in UTF-8 without a BOM")
+        elif trainer.name is not None and not encoding.startswith("utf-8"):
+            yield Flaw(None, f"{trainer.title} reads only UTF-8, and this is {encoding.upper()}")
 
     def _note(self, flaw: Flaw, after: int) -> None:
         if flaw.rest_unread or len(self.flaws) < _MOST_FLAWS:
@@ -116,10 +168,8 @@ class _Table:
             source = describe(self._path)
             self.flaws.append(Finding(after, "error", kind, source, flaw.detail, flaw.line))
 
-    def write_clean(
-        self, out: IO[bytes], errors: list[Finding], in_shard: Callable[[int], bool], compress: bool
-    ) -> None:
-        self._table.write(out, _usable(errors, in_shard), compress)
+    def write_clean(self, out: IO[bytes], selection: Selection, compress: bool) -> None:
+        self._table.write(out, selection, compress)
 
 
 class _MediaFolder:
@@ -155,7 +205,7 @@ class _MediaFolder:
             for name in sorted(names):
                 kind = _KIND_BY_SUFFIX.get(os.path.splitext(name)[1].lower())
                 if kind and not name.startswith("."):
-                    yield MediaTask(kind, {kind: os.path.join(folder, name)})
+                    yield MediaTask(kind, {kind: os.path.join(folder, name)}, (kind,))
 
     def count(self) -> int:
         return sum(1 for _ in self._files())
@@ -163,17 +213,18 @@ class _MediaFolder:
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         return (Record(n, tasks=(task,)) for n, task in enumerate(self._files()) if wanted(n))
 
-    def write_clean(
-        self, out: IO[bytes], errors: list[Finding], in_shard: Callable[[int], bool], compress: bool
-    ) -> None:
+    def state(self) -> list[int]:
+        return [self.count()] if self._path.is_dir() else _file_state(self._path)
+
+    def write_clean(self, out: IO[bytes], selection: Selection, compress: bool) -> None:
         """A JSON Lines list of the usable files."""
         with gzip.GzipFile("", "wb", fileobj=out) if compress else nullcontext(out) as file:
-            for record in self.records(_usable(errors, in_shard)):
-                for task in record.tasks:
-                    assert isinstance(task, MediaTask)
-                    file.write((json.dumps(task.part) + "\n").encode())
+            for number, task in enumerate(self._files()):
+                if selection.keeps(number):
+                    part = with_copies(task.part, selection.copies.get(number, ()))
+                    file.write((json.dumps(part) + "\n").encode())
 
 
-def _usable(errors: list[Finding], in_shard: Callable[[int], bool]) -> Callable[[int], bool]:
-    bad = {finding.record for finding in errors}
-    return lambda number: in_shard(number) and number not in bad
+def _file_state(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]

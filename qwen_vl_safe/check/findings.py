@@ -1,13 +1,12 @@
-"""What goes to a checking worker, and what comes back."""
+"""What a scan yields and counts."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Literal, NamedTuple
 
-from qwen_vl_safe._request.parts import Kind
+from qwen_vl_safe.check.tasks import Copy
 
 Depth = Literal["quick", "load", "full"]
 # Kinds of finding that are about a whole file, and cost no record that was read.
@@ -16,7 +15,10 @@ MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem. An "error" makes its record unusable; a "repaired" record still loads."""
+    """One problem. An "error" makes its record unusable; a "repaired" record still loads.
+
+    An error of the kind "malformed_file" or "unread_rest" is the file's, near that record.
+    """
 
     record: int  # its position in the dataset, from 0
     severity: Literal["error", "repaired"]
@@ -25,47 +27,17 @@ class Finding:
     detail: str
     line: int | None = None  # in a text file, from 1
     episodes: tuple[int, ...] = ()  # in a LeRobot dataset, those affected
+    dataset: str | None = None  # which input, if there are several
 
 
-class MediaTask(NamedTuple):
-    kind: Kind
-    part: dict[str, Any]
+class Outcome(NamedTuple):
+    """What the lengths file and the clean copy need to know of one record."""
 
-
-class Episode(NamedTuple):
-    number: int
-    start_s: float
-    end_s: float  # exclusive
-
-
-class EpisodesTask(NamedTuple):
-    path: str
-    episodes: list[Episode]
-
-
-Task = MediaTask | EpisodesTask
-
-
-class Problem(NamedTuple):
-    severity: Literal["error", "repaired"]
-    kind: str
-    detail: str
-    episodes: tuple[int, ...] = ()  # empty: all that the task holds
-
-
-class Verdict(NamedTuple):
-    problems: list[Problem]
-    seconds: Sequence[float] = ()
-    tokens: int = 0
-    missing: bool = False
-
-
-@dataclass(frozen=True)
-class Record:
-    number: int
-    line: int | None = None
-    tasks: tuple[Task, ...] = ()
-    faults: tuple[tuple[str, str], ...] = ()  # kind and detail of those found without loading
+    dataset: str | None
+    record: int
+    usable: bool
+    tokens: int | None
+    copies: list[Copy]
 
 
 @dataclass
@@ -77,15 +49,19 @@ class Totals:
     items: int = 0
     missing: int = 0
     seconds: Counter[float] = field(default_factory=Counter)
-    tokens: Counter[float] = field(default_factory=Counter)
+    tokens: Counter[float] = field(default_factory=Counter)  # vision tokens
+    lengths: Counter[float] = field(default_factory=Counter)  # all tokens
+    remarks: Counter[str] = field(default_factory=Counter)  # worth knowing, and no problem
 
     def add(self, other: Totals) -> None:
-        self.records += other.records
-        self.unusable += other.unusable
-        self.items += other.items
-        self.missing += other.missing
-        self.seconds.update(other.seconds)
-        self.tokens.update(other.tokens)
+        for each in fields(self):
+            vars(self)[each.name] += getattr(other, each.name)
+
+
+class BatchResult(NamedTuple):
+    findings: list[Finding]
+    totals: Totals
+    outcomes: list[Outcome]
 
 
 def bucket(value: float) -> float:

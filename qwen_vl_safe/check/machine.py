@@ -13,18 +13,15 @@ class ScanStoppedError(VisionError, OSError):
 
 
 @contextmanager
-def stopping_on_faults(doing: str) -> Iterator[None]:
+def stopping_on_faults(doing: str, any_os_error: bool = True) -> Iterator[None]:
     try:
         yield
-    except VisionError:
+    except ScanStoppedError:
         raise
     except Exception as error:
-        if not (isinstance(error, OSError) or is_machine_fault(error)):
+        is_raw = isinstance(error, OSError) and not isinstance(error, VisionError)
+        if not (is_machine_fault(error) or (is_raw and any_os_error)):
             raise
-        raise stopped(doing, error) from error
-
-
-def stopped(doing: str, error: BaseException) -> ScanStoppedError:
-    return ScanStoppedError(
-        f"the check stopped while {doing}, and no record is to blame ({summary_of(error)})"
-    )
+        raise ScanStoppedError(
+            f"the check stopped while {doing}, and no record is to blame ({summary_of(error)})"
+        ) from error

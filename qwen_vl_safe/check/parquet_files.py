@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from qwen_vl_safe.check.rewriting import with_copies
 from qwen_vl_safe.check.rows import Row
+from qwen_vl_safe.check.selection import Selection
+from qwen_vl_safe.check.tasks import Copy
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 
 MAGIC = b"PAR1"
@@ -37,7 +40,7 @@ class ParquetFile:
         except (self._arrow.ArrowException, OSError) as error:
             raise RequestError(f"{self._path} is not a readable Parquet file: {error}") from error
 
-    def _batches(self, wanted: Callable[[str], bool] | None = None) -> Iterator[Any]:
+    def batches(self, wanted: Callable[[str], bool] | None = None) -> Iterator[Any]:
         with self._open() as file:
             columns = None if wanted is None else list(filter(wanted, file.schema_arrow.names))
             for group in range(file.num_row_groups):
@@ -49,7 +52,7 @@ class ParquetFile:
                     ) from error
 
     def rows(self, columns: Callable[[str], bool] | None = None) -> Iterator[Row]:
-        return (Row(value) for batch in self._batches(columns) for value in batch.to_pylist())
+        return (Row(value) for batch in self.batches(columns) for value in batch.to_pylist())
 
     def entries(self) -> Iterator[Row]:
         return self.rows()
@@ -58,15 +61,31 @@ class ParquetFile:
         with self._open() as file:
             return int(file.metadata.num_rows)
 
-    def write(self, out: IO[bytes], keep: Callable[[int], bool], compress: bool) -> None:
+    def write(self, out: IO[bytes], selection: Selection, compress: bool) -> None:
         with self._open() as file:
             schema = file.schema_arrow
         first, held, held_bytes = 0, [], 0
         with self._arrow.parquet.ParquetWriter(out, schema) as writer:
-            for batch in self._batches():
-                held.append(batch.filter([keep(first + row) for row in range(len(batch))]))
+            for batch in self.batches():
+                kept = [selection.keeps(first + row) for row in range(len(batch))]
+                held.append(self._with_copies(batch, first, selection).filter(kept))
                 first, held_bytes = first + len(batch), held_bytes + held[-1].nbytes
                 if held_bytes > _ROW_GROUP_BYTES:
                     writer.write_table(self._arrow.Table.from_batches(held, schema))
                     held, held_bytes = [], 0
             writer.write_table(self._arrow.Table.from_batches(held, schema))
+
+    def _with_copies(self, batch: Any, first: int, selection: Selection) -> Any:
+        """Only the columns that change pass through Python's types."""
+        copies = [
+            Copy((copy.address[0], row, *copy.address[1:]), copy.path)
+            for row in range(len(batch))
+            for copy in selection.copies.get(first + row, ())
+        ]
+        names = {copy.address[0] for copy in copies}
+        changed = with_copies({name: batch[name].to_pylist() for name in names}, copies)
+        columns = [
+            self._arrow.array(changed[each.name], each.type) if each.name in names else column
+            for each, column in zip(batch.schema, batch.columns, strict=True)
+        ]
+        return self._arrow.RecordBatch.from_arrays(columns, schema=batch.schema)

@@ -11,21 +11,34 @@ from pathlib import Path
 from typing import Any
 
 from qwen_vl_safe._records import jsonlines
-from qwen_vl_safe.check.findings import Finding, Totals
+from qwen_vl_safe.check.findings import BatchResult, Finding, Outcome, Totals
+from qwen_vl_safe.check.tasks import Copy
 from qwen_vl_safe.errors import RequestError
 
 _MARK_EVERY_S = 0.5
-_HISTOGRAMS = ("seconds", "tokens")
+_HISTOGRAMS = ("seconds", "tokens", "lengths", "remarks")
+_ADDED_LATER: dict[str, Any] = {
+    "dataset": None,
+    "lengths": [],
+    "remarks": [],
+}  # older lines lack them
 
 
 def finding_from(entry: dict[str, Any]) -> Finding:
+    entry = _ADDED_LATER | entry
     values = {field.name: entry[field.name] for field in fields(Finding)}
     return Finding(**{**values, "episodes": tuple(values["episodes"])})
 
 
 def totals_from(entry: dict[str, Any]) -> Totals:
+    entry = _ADDED_LATER | entry
     values = {field.name: entry[field.name] for field in fields(Totals)}
     return Totals(**{**values, **{name: Counter(dict(values[name])) for name in _HISTOGRAMS}})
+
+
+def _outcome_from(row: list[Any]) -> Outcome:
+    outcome = Outcome(*row)
+    return outcome._replace(copies=[Copy(tuple(at), path) for at, path in outcome.copies])
 
 
 def _without_nulls(header: Any) -> Any:
@@ -41,6 +54,7 @@ class Report:
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self._path, self.resumed = path, Totals()
         self._unmarked, self._marked_at = Totals(), time.monotonic()
+        self._outcomes: list[Outcome] = []
         try:
             keep = self._resumable_bytes(header) if path.exists() else 0
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,14 +89,19 @@ class Report:
             file.seek(offset - 1)
             return file.read(1) == b"\n"
 
-    def earlier_findings(self) -> Iterator[Finding]:
-        entries = (entry for entry, _ in jsonlines.read(self._path) if entry)
-        return (finding_from(entry) for entry in entries if entry["event"] == "finding")
+    def earlier_results(self) -> Iterator[BatchResult]:
+        """Without their counts, which are in ``resumed``."""
+        for entry, _ in jsonlines.read(self._path):
+            if entry and entry["event"] == "finding":
+                yield BatchResult([finding_from(entry)], Totals(), [])
+            elif entry and entry.get("outcomes"):
+                yield BatchResult([], Totals(), list(map(_outcome_from, entry["outcomes"])))
 
-    def add(self, findings: list[Finding], totals: Totals) -> None:
-        for finding in findings:
+    def add(self, result: BatchResult) -> None:
+        for finding in result.findings:
             self._write({"event": "finding", **asdict(finding)})
-        self._unmarked.add(totals)
+        self._unmarked.add(result.totals)
+        self._outcomes += result.outcomes
         if time.monotonic() - self._marked_at >= _MARK_EVERY_S:
             self._mark()
 
@@ -99,9 +118,9 @@ class Report:
 
     def _mark(self) -> None:
         counts = vars(self._unmarked)
-        self._write(
-            {"event": "progress", **counts, **{n: sorted(counts[n].items()) for n in _HISTOGRAMS}}
-        )
+        histograms = {name: sorted(counts[name].items()) for name in _HISTOGRAMS}
+        self._write({"event": "progress", **counts, **histograms, "outcomes": self._outcomes})
+        self._outcomes = []
         self._file.flush()
         self._unmarked, self._marked_at = Totals(), time.monotonic()
 

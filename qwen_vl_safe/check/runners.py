@@ -9,8 +9,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from qwen_vl_safe.check.batches import WORKERS, BatchResult
-from qwen_vl_safe.check.findings import Record
+from qwen_vl_safe.check.batches import WORKERS
+from qwen_vl_safe.check.findings import BatchResult
+from qwen_vl_safe.check.tasks import Record
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError, VisionError
 
 Check = Callable[[list[Record]], BatchResult]

@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-import json
 import os
-import uuid
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from qwen_vl_safe import vision_process
-from qwen_vl_safe._engine.foreign import Replacements
 from qwen_vl_safe._runtime.threads import usable_cores
-from qwen_vl_safe.check import runners
+from qwen_vl_safe.check import outputs, runners
 from qwen_vl_safe.check.batches import check_batch
-from qwen_vl_safe.check.datasets import open_dataset
-from qwen_vl_safe.check.findings import UNREAD_REST, Depth, Finding, Record, Totals
+from qwen_vl_safe.check.datasets import Dataset, open_dataset
+from qwen_vl_safe.check.examination import Examination, examination_for
+from qwen_vl_safe.check.findings import UNREAD_REST, BatchResult, Depth, Finding, Totals
+from qwen_vl_safe.check.header import header_of
 from qwen_vl_safe.check.lerobot import LeRobotFolder
 from qwen_vl_safe.check.machine import stopping_on_faults
 from qwen_vl_safe.check.report import Report
+from qwen_vl_safe.check.selection import Selection
+from qwen_vl_safe.check.tasks import Record
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 
 PathLike = str | os.PathLike[str]
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
-_SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
 
 
 def check_dataset(
-    path: PathLike,
+    path: PathLike | Sequence[PathLike],
     *,
     root: PathLike | None = None,
     options: Options | None = None,
@@ -44,73 +44,103 @@ def check_dataset(
     shard: tuple[int, int] = (0, 1),
     workers: int | None = None,
     ray: bool | str = False,
+    host: str | None = None,
+    processor: PathLike | None = None,
+    max_tokens: int | None = None,
+    lengths: PathLike | None = None,
+    write_repaired: PathLike | None = None,
+    **part_defaults: Any,
 ) -> Iterator[Finding]:
-    """The problems of a dataset, in the order of its records.
+    """The problems of a dataset, in the order of its records, and then those of its file.
 
-    ``report`` and ``write_clean`` are complete once the iterator is exhausted. An unfinished
-    ``report`` of the same run is resumed, and its findings come first.
+    The files that it writes are complete once the iterator is exhausted.
+
+    Args:
+        path: A table, a LeRobot folder or a folder of media; or a list of them.
+        root: The folder that relative media paths start from.
+        options: How to load. None takes them from the environment.
+        depth: "quick" reads headers, "load" what training reads, and "full" every frame.
+        image_patch_size: Without a processor: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        report: A file for the findings. An unfinished one of the same run is resumed.
+        write_clean: A file for the usable records; with several inputs, a folder.
+        shard: ``(I, N)`` takes every Nth record from I.
+        workers: How many processes to use. None takes the usable cores.
+        ray: True or an address, to run on Ray.
+        host: Judge as "swift", "llamafactory", "verl", "transformers", "ovis" or "lerobot" does.
+        processor: The folder of a saved processor, with which each record is rendered and counted.
+        max_tokens: A longer record is an error. It needs ``processor``.
+        lengths: A file for each record's count of tokens. It needs ``processor``.
+        write_repaired: A folder for intact copies of damaged media, which the clean copy names.
+        **part_defaults: As for ``prepare_inputs``: ``max_pixels``, ``fps`` and the like.
+
+    Raises:
+        RequestError: An argument is wrong, or an input is in no known layout.
+        BackendUnavailableError: A library that the scan needs is not installed.
+        VisionError: Memory, disk or descriptors ran out. This one is an ``OSError`` too.
     """
-    scan = Scan(path, root, options, depth, image_patch_size, report, write_clean, shard)
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise RequestError(f"workers must be 1 or more, not {workers!r}")
-    return scan.findings(workers, ray)
+    exam = examination_for(
+        options, depth, image_patch_size, host, processor, max_tokens, write_repaired, part_defaults
+    )
+    paths = [path] if isinstance(path, (str, os.PathLike)) else list(path)
+    return Scan(paths, exam, root, report, write_clean, lengths, shard).findings(workers, ray)
 
 
 class Scan:
+    """Records are numbered within each input. Shards and resuming count on through all of them."""
+
     def __init__(
         self,
-        path: PathLike,
+        paths: Sequence[PathLike],
+        exam: Examination,
         root: PathLike | None,
-        options: Options | None,
-        depth: Depth,
-        image_patch_size: int,
         report: PathLike | None,
         write_clean: PathLike | None,
+        lengths: PathLike | None,
         shard: tuple[int, int],
     ) -> None:
-        if depth not in get_args(Depth):
-            raise RequestError(f"depth must be one of {get_args(Depth)}, not {depth!r}")
         if len(shard) != 2 or not 0 <= shard[0] < shard[1]:
             raise RequestError(f"a shard is I/N with I from 0 to N - 1, not {shard!r}")
-        self._path, self._depth, self._shard = Path(path), depth, shard
-        self._root, self._report, self._clean = (
-            None if each is None else Path(each).absolute() for each in (root, report, write_clean)
+        if lengths is not None and exam.processor is None:
+            raise RequestError("lengths come from a processor; name its folder with --processor")
+        self._paths, self._exam, self._shard = [Path(path) for path in paths], exam, shard
+        if not paths or len({path.resolve() for path in self._paths}) < len(paths):
+            raise RequestError("name one input or more, and each only once")
+        self._root, self._report, clean, self._lengths = (
+            None if each is None else Path(each).absolute()
+            for each in (root, report, write_clean, lengths)
         )
-        loader = vision_process._loader(image_patch_size, options)
-        # Replaced functions cannot follow into another process; the constants do.
-        rules = replace(loader.rules, smart_resize=None, smart_nframes=None)
-        self._loader = replace(loader, rules=rules, replaced=Replacements())
-        self._dataset = open_dataset(self._path, self._root)
+        self._datasets: Mapping[str | None, Dataset] = {
+            str(path) if len(paths) > 1 else None: open_dataset(path, self._root, exam)
+            for path in self._paths
+        }
+        self._offsets = [0]
+        for dataset in list(self._datasets.values())[:-1]:
+            self._offsets.append(self._offsets[-1] + dataset.count())
+        self._clean = outputs.clean_targets(self._paths, clean)
         self._check_outputs()
         self.totals = Totals()
         self.flaws: list[Finding] = []
+        self.clean_copies: list[Path] = []  # those that were written
 
     def _check_outputs(self) -> None:
-        named = [path for path in (self._path, self._report, self._clean) if path is not None]
-        for number, output in enumerate(named[1:], 1):
-            if output.is_dir():
-                raise RequestError(f"{output} is a folder; name a file to write")
-            for other in named[:number]:
-                linked = output.exists() and other.exists() and output.samefile(other)
-                if linked or output.resolve() == other.resolve():
-                    raise RequestError(f"{output} would overwrite {other}; name another file")
-        if self._clean is None:
-            return
-        if (
-            self._path.is_dir()
-            and self._clean.exists()
-            and self._clean.resolve().is_relative_to(self._path.resolve())
-        ):
-            raise RequestError(f"{self._clean} would overwrite a file of the dataset")
-        if isinstance(self._dataset, LeRobotFolder) and self._shard[1] > 1:
+        replaced = [*self._clean, self._lengths] if self._lengths else self._clean
+        outputs.refuse_clashes(self._paths, self._report, replaced)
+        is_robot = any(isinstance(each, LeRobotFolder) for each in self._datasets.values())
+        if is_robot and self._clean and self._shard[1] > 1:
             raise RequestError(
                 "an episode spans shards, so a LeRobot list is written unsharded only"
             )
-        if not os.access(self._clean.parent, os.W_OK):
-            raise RequestError(f"cannot write {self._clean}: its folder is missing or read-only")
+        if self._exam.repaired is not None:
+            folder = Path(self._exam.repaired).resolve()
+            if any(folder.is_relative_to(path.resolve()) for path in self._paths):
+                raise RequestError(f"{folder} is inside the dataset; name a folder outside it")
+            outputs.make_folder(folder)
 
     def record_count(self) -> int:
-        return len(range(self._shard[0], self._dataset.count(), self._shard[1]))
+        total = self._offsets[-1] + list(self._datasets.values())[-1].count()
+        return len(range(self._shard[0], total, self._shard[1]))
 
     def findings(
         self,
@@ -118,82 +148,68 @@ class Scan:
         ray: bool | str,
         on_progress: Callable[[Totals], object] | None = None,
     ) -> Iterator[Finding]:
-        errors: list[Finding] = []
-        with stopping_on_faults("reading the dataset or writing the report"):
-            for finding in self._run(workers, ray, on_progress):
-                if self._clean is not None and finding.severity == "error":
-                    errors.append(replace(finding, source=None, detail=""))
-                yield finding
-        self.flaws = self._dataset.flaws
-        yield from self.flaws
-        if self._clean is not None and all(flaw.kind != UNREAD_REST for flaw in self.flaws):
-            with stopping_on_faults(f"writing {self._clean}"):
-                self._write_clean(self._clean, errors)
+        selections = defaultdict[str | None, Selection](Selection)
+        with stopping_on_faults("reading or writing its own files"), ExitStack() as stack:
+            lengths = self._lengths and stack.enter_context(closing(outputs.Draft(self._lengths)))
+            for result in stack.enter_context(closing(self._results(workers, ray))):
+                self.totals.add(result.totals)
+                for outcome in result.outcomes:
+                    if lengths:
+                        lengths.file.write(outputs.length_line(outcome))
+                    if outcome.copies:
+                        selections[outcome.dataset].copies[outcome.record] = outcome.copies
+                for finding in result.findings if self._clean else ():
+                    selections[finding.dataset].note(finding)
+                if on_progress is not None:
+                    on_progress(self.totals)
+                yield from result.findings
+            yield from self.flaws
+            unread = {flaw.dataset for flaw in self.flaws if flaw.kind == UNREAD_REST}
+            if lengths and not unread:
+                lengths.commit()
+        for name, offset, target in zip(self._datasets, self._offsets, self._clean, strict=False):
+            if name not in unread:
+                selections[name].in_shard = partial(self._is_due, 0, offset)
+                with (
+                    stopping_on_faults(f"writing {target}"),
+                    closing(outputs.Draft(target)) as draft,
+                ):
+                    self._datasets[name].write_clean(
+                        draft.file, selections[name], target.suffix == ".gz"
+                    )
+                    draft.commit()
+                self.clean_copies.append(target)
 
-    def _run(
-        self, workers: int | None, ray: bool | str, on_progress: Callable[[Totals], object] | None
-    ) -> Iterator[Finding]:
+    def _results(self, workers: int | None, ray: bool | str) -> runners.Results:
         with ExitStack() as stack:
-            report = None
+            report, done = None, 0
             if self._report is not None:
-                report = stack.enter_context(closing(Report(self._report, self._header())))
-                self.totals.add(report.resumed)
-                yield from report.earlier_findings()
-            check = partial(check_batch, loader=self._loader, depth=self._depth)
-            batches = self._batches(already_done=self.totals.records)
+                inputs = dict(zip(self._paths, self._datasets.values(), strict=True))
+                header = header_of(inputs, self._root, self._shard, self._exam)
+                report = stack.enter_context(closing(Report(self._report, header)))
+                done = report.resumed.records
+                yield BatchResult([], report.resumed, [])
+                yield from report.earlier_results()
+            check, batches = partial(check_batch, exam=self._exam), self._batches(done)
             if ray:
                 results = runners.run_on_ray(check, batches, ray if isinstance(ray, str) else None)
             else:
                 results = runners.run_locally(check, batches, workers or usable_cores())
-            for findings, totals in stack.enter_context(closing(results)):
-                self.totals.add(totals)
+            for result in stack.enter_context(closing(results)):
                 if report is not None:
-                    report.add(findings, totals)
-                if on_progress is not None:
-                    on_progress(self.totals)
-                yield from findings
+                    report.add(result)
+                yield result
+            for name, dataset in self._datasets.items():
+                self.flaws += [replace(flaw, dataset=name) for flaw in dataset.flaws]
             if report is not None:
-                report.finish(self._dataset.flaws)
+                report.finish(self.flaws)
 
-    def _in_shard(self, number: int) -> bool:
-        return number % self._shard[1] == self._shard[0]
+    def _is_due(self, already_done: int, offset: int, number: int) -> bool:
+        turn, shard = divmod(offset + number, self._shard[1])
+        return shard == self._shard[0] and turn >= already_done
 
     def _batches(self, already_done: int) -> Iterator[list[Record]]:
-        first = already_done * self._shard[1]
-        records = self._dataset.records(lambda number: number >= first and self._in_shard(number))
-        while batch := list(islice(records, _BATCH_RECORDS[self._depth])):
-            yield batch
-
-    def _header(self) -> dict[str, Any]:
-        """All that the findings depend on. A run resumes only if it is unchanged."""
-        status = self._path.stat()
-        header = {
-            "dataset": str(self._path.resolve()),
-            # A folder's own time changes when the report is written into it.
-            "state": [self._dataset.count()]
-            if self._path.is_dir()
-            else [status.st_size, status.st_mtime_ns],
-            "root": self._root and str(self._root),
-            "depth": self._depth,
-            "shard": self._shard,
-            "factor": self._loader.factor,
-            "options": {
-                name: value
-                for name, value in asdict(self._loader.options).items()
-                if name not in _SPEED_ONLY_OPTIONS
-            },
-            "constants": asdict(self._loader.rules),
-        }
-        as_read_back: dict[str, Any] = json.loads(json.dumps(header))
-        return as_read_back
-
-    def _write_clean(self, target: Path, errors: list[Finding]) -> None:
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")
-        try:
-            with draft.open("wb") as out:
-                self._dataset.write_clean(out, errors, self._in_shard, target.suffix == ".gz")
-                out.flush()
-                os.fsync(out.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
+            records = dataset.records(partial(self._is_due, already_done, offset))
+            while batch := list(islice(records, _BATCH_RECORDS[self._exam.depth])):
+                yield batch if name is None else [replace(each, dataset=name) for each in batch]

@@ -7,14 +7,16 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from qwen_vl_safe.check.json_documents import read_document
+from qwen_vl_safe.check.rewriting import with_copies
 from qwen_vl_safe.check.rows import UNDECODABLE, Flaw, Row
+from qwen_vl_safe.check.selection import Selection
 
 _GZIP = b"\x1f\x8b"
 _BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
@@ -27,8 +29,10 @@ codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, copy_encoding: str | None = None, copy_as_array: bool = False
+    ) -> None:
+        self._path, self._copy_encoding, self._copy_as_array = path, copy_encoding, copy_as_array
         with path.open("rb") as file:
             self._gzipped = file.read(2) == _GZIP
         with self._bytes() as file:
@@ -80,20 +84,26 @@ class TextFile:
     def count(self) -> int:
         return sum(isinstance(e, Row) for e in (self._lines() if self.by_line else self.entries()))
 
-    def write(self, out: IO[bytes], keep: Callable[[int], bool], compress: bool) -> None:
-        """The kept records with their text, encoding and line ends as they were."""
+    def write(self, out: IO[bytes], selection: Selection, compress: bool) -> None:
+        """The kept records with their text and line ends as they were, unless they get copies."""
         if compress:
             with gzip.GzipFile("", "wb", fileobj=out) as packed:
-                return self.write(packed, keep, False)  # type: ignore[arg-type]
+                return self.write(packed, selection, False)  # type: ignore[arg-type]
         # Python's codecs write a BOM by themselves, but only in this machine's byte order.
-        order, mark = ("-be", _BOM) if self._has_big_endian_bom else ("", "")
-        encode = codecs.getincrementalencoder(self.encoding + order)().encode
-        out.write(encode(mark if self.by_line else mark + "["))
-        kept = (row for number, row in enumerate(self.rows()) if keep(number))
-        for position, row in enumerate(kept):
-            lead = "" if self.by_line else ",\n" if position else "\n"
-            out.write(encode(lead + row.text))
-        if not self.by_line:
+        keeps_order = self._has_big_endian_bom and self._copy_encoding is None
+        order, mark = ("-be", _BOM) if keeps_order else ("", "")
+        encoding = self._copy_encoding or self.encoding + order
+        encode = codecs.getincrementalencoder(encoding)("backslashreplace").encode
+        by_line = self.by_line and not self._copy_as_array
+        out.write(encode(mark if by_line else mark + "["))
+        kept = (pair for pair in enumerate(self.rows()) if selection.keeps(pair[0]))
+        for position, (number, row) in enumerate(kept):
+            text = row.text
+            if copies := selection.copies.get(number):
+                line_end = text[len(text.rstrip()) :]
+                text = json.dumps(with_copies(row.value, copies), ensure_ascii=False) + line_end
+            out.write(encode(text if by_line else "," * bool(position) + "\n" + text.strip()))
+        if not by_line:
             out.write(encode("\n]\n"))
         return None
 

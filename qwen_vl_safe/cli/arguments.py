@@ -8,6 +8,8 @@ from typing import Any
 _PART_FLAGS = {
     "fps": (float, "frames to sample each second (default: 2)"),
     "nframes": (int, "frames to sample in all, instead of --fps"),
+    "max_frames": (int, "most frames to sample"),
+    "min_pixels": (int, "fewest pixels in a frame"),
     "max_pixels": (int, "most pixels in a frame"),
     "video_start": (float, "start of the time range, in seconds"),
     "video_end": (float, "end of the time range, in seconds"),

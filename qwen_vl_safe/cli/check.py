@@ -5,8 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 
-from qwen_vl_safe.cli.arguments import add_patch_size, positive_int
+from qwen_vl_safe.cli.arguments import add_part_flags, part_settings, positive_int
 from qwen_vl_safe.cli.progress import Progress
+from qwen_vl_safe.errors import safe_line
+
+_HOSTS = ("swift", "llamafactory", "verl", "transformers", "ovis", "lerobot")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -18,10 +21,24 @@ def _shard(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", help="a JSON, JSON Lines or Parquet file, a LeRobot folder, or a folder of media")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a JSON, JSON Lines or Parquet file, a LeRobot folder, or a folder of media",
+    )
+    add("--for", dest="host", choices=_HOSTS, help="judge by this trainer's own rules")
     add("--root", metavar="DIR", help="the folder that relative media paths start from")
     add("--report", metavar="FILE", help="write the findings here; an unfinished one is resumed")
-    add("--write-clean", metavar="FILE", help="write the usable records here")
+    add(
+        "--write-clean",
+        metavar="FILE",
+        help="write the usable records here; for several inputs, a folder",
+    )
+    add("--write-repaired", metavar="DIR", help="write intact copies of damaged media here")
+    add("--processor", metavar="DIR", help="render and count each record with this processor")
+    add("--max-tokens", type=positive_int, metavar="N", help="a longer record is unusable")
+    add("--lengths", metavar="FILE", help="write each record's count of tokens here")
     depth = parser.add_mutually_exclusive_group()
     for name, text in (("quick", "read headers only"), ("full", "decode every frame")):
         depth.add_argument(f"--{name}", dest="depth", action="store_const", const=name, help=text)
@@ -34,25 +51,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workers", type=positive_int, help="local processes (default: the usable cores)")
     add("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="run on Ray")
-    add_patch_size(parser)
+    add_part_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from qwen_vl_safe.check.examination import examination_for
     from qwen_vl_safe.check.findings import UNREAD_REST
     from qwen_vl_safe.check.scan import Scan
     from qwen_vl_safe.cli.summary import Causes, totals_lines
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    scan = Scan(
-        arguments.path,
-        arguments.root,
+    exam = examination_for(
         None,
         arguments.depth or "load",
         arguments.patch_size,
-        arguments.report,
-        arguments.write_clean,
-        arguments.shard,
+        arguments.host,
+        arguments.processor,
+        arguments.max_tokens,
+        arguments.write_repaired,
+        part_settings(arguments),
     )
+    written = (arguments.report, arguments.write_clean, arguments.lengths)
+    scan = Scan(arguments.paths, exam, arguments.root, *written, arguments.shard)
     progress, causes = Progress(scan.record_count(), "records"), Causes()
     for finding in scan.findings(
         arguments.workers,
@@ -61,8 +81,11 @@ def execute(arguments: argparse.Namespace) -> int:
     ):
         causes.add_finding(finding)
     print(*causes.lines(with_examples=True), *totals_lines(scan.totals), sep="\n")
-    if any(flaw.kind == UNREAD_REST for flaw in scan.flaws):
-        print("The rest of the file went unread, so no clean copy is written. Mend it first.")
-    elif arguments.write_clean:
-        print(f"The usable records are in {arguments.write_clean}.")
+    for flaw in scan.flaws:
+        if flaw.kind == UNREAD_REST:
+            print(
+                f"The rest of {flaw.source} went unread, so no clean copy or lengths are written."
+            )
+    for path in scan.clean_copies:
+        print(f"The usable records are in {safe_line(str(path))}.")
     return 1 if scan.totals.unusable or scan.flaws else 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
 from qwen_vl_safe._records.causes import cause_group
-from qwen_vl_safe.check.findings import Finding, Totals
+from qwen_vl_safe.check.findings import MALFORMED_FILE, UNREAD_REST, Finding, Totals
 from qwen_vl_safe.errors import safe_line
 
 _EXAMPLES = 3
@@ -59,9 +59,11 @@ def problem_line(place: str, source: str | None, cause: str) -> str:
 
 def place_of(finding: Finding) -> str:
     place = f"record {finding.record}" + (f" (line {finding.line})" if finding.line else "")
-    if finding.episodes:
+    if finding.kind in (MALFORMED_FILE, UNREAD_REST):
+        place = f"line {finding.line}" if finding.line else "the file"
+    elif finding.episodes:
         place = f"episode{'s' * (len(finding.episodes) > 1)} {_ranges(finding.episodes)}"
-    return place
+    return f"{finding.dataset}, {place}" if finding.dataset else place
 
 
 def _ranges(numbers: Sequence[int]) -> str:
@@ -81,9 +83,12 @@ def totals_lines(totals: Totals) -> Iterator[str]:
     for title, histogram in (
         ("Video seconds", totals.seconds),
         ("Vision tokens a record", totals.tokens),
+        ("All tokens a record", totals.lengths),
     ):
         if histogram:
             yield f"{title}: {_spread(histogram)}"
+    for remark, count in sorted(totals.remarks.items()):
+        yield f"{safe_line(remark[:1].upper() + remark[1:])}: {count:,}"
     if totals.items and totals.missing >= _NEARLY_ALL * totals.items:
         yield (
             f"{totals.missing:,} of {totals.items:,} paths are missing. If they are relative to "

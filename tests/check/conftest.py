@@ -2,6 +2,17 @@ import shutil
 
 import pytest
 
+from qwen_vl_safe.check.batches import WORKERS
+
+
+@pytest.fixture(scope="module")
+def shared_worker():
+    """A worker takes seconds to start, so scans that are not about workers pass theirs on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WORKERS, "clear", lambda: None)
+        yield
+    WORKERS.clear()
+
 
 @pytest.fixture
 def folder(tmp_path, videos, images):

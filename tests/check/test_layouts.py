@@ -8,6 +8,8 @@ import pytest
 import qwen_vl_safe as safe
 from tests.support.calls import chat
 
+pytestmark = pytest.mark.usefixtures("shared_worker")
+
 # One media item a record; the first and last are good.
 ITEMS = [
     ("image", "media/good.jpg"),

@@ -6,10 +6,12 @@ import pytest
 import qwen_vl_safe as safe
 from tests.support.calls import command
 
+pytestmark = pytest.mark.usefixtures("shared_worker")
+
 CAMERAS = ("observation.images.top", "observation.images.wrist")
 
 
-def write_info(root, version, video_path):
+def write_info(root, version, video_path, **others):
     features = {"action": {"dtype": "float32"}, **{key: {"dtype": "video"} for key in CAMERAS}}
     info = {
         "codebase_version": version,
@@ -17,6 +19,7 @@ def write_info(root, version, video_path):
         "chunks_size": 2,
         "features": features,
         "video_path": video_path,
+        **others,
     }
     (root / "meta").mkdir()
     (root / "meta/info.json").write_text(json.dumps(info))
@@ -89,6 +92,44 @@ def test_v3(tmp_path, videos):
         done.returncode == 1
         and f"episodes 0, 1, 2: {wrist}/file-000.mp4: no such file" in done.stdout
     )
+
+
+def test_times_and_data_files(tmp_path, videos):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    write_info(tmp_path, "v3.0", "{video_key}.mp4", data_path="data-{file_index}.parquet")
+    rows = [
+        {
+            "episode_index": number,
+            "length": 25,
+            "data/chunk_index": 0,
+            "data/file_index": number // 3,
+        }
+        | {
+            f"videos/{key}/{name}": value
+            for key in CAMERAS
+            for name, value in {
+                "chunk_index": 0,
+                "file_index": 0,
+                "from_timestamp": start,
+                "to_timestamp": start + 0.5,
+            }.items()
+        }
+        for number, start in enumerate((0, 1.01, 2, 5.2))
+    ]
+    (tmp_path / "meta/episodes/chunk-000").mkdir(parents=True)
+    parquet.write_table(
+        arrow.Table.from_pylist(rows), tmp_path / "meta/episodes/chunk-000/0.parquet"
+    )
+    data = arrow.table({"episode_index": [0, 1], "timestamp": [0.0, 0.04]})
+    parquet.write_table(data, whole := tmp_path / "data-0.parquet")
+    (tmp_path / "data-1.parquet").write_bytes(whole.read_bytes()[:-20])
+    for key in CAMERAS:
+        put(videos("plain.mp4"), tmp_path / f"{key}.mp4")
+    assert found(tmp_path, host="lerobot") == [
+        *[("episode_ends_early", (3,)), ("episode_off_time", (1,))] * 2,
+        ("episode_without_rows", (2,)),
+        ("DecodeError", (3,)),
+    ]
 
 
 def test_unknown_version(tmp_path):

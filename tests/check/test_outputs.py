@@ -1,0 +1,166 @@
+"""Lengths, repaired copies, several inputs, and reports that the release wrote."""
+
+import base64
+import json
+import os
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+import qwen_vl_safe as safe
+from qwen_vl_safe.check import report
+from qwen_vl_safe.cli.main import main
+from tests.support.calls import ROOT, chat
+
+pytestmark = pytest.mark.usefixtures("shared_worker")
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_lengths_are_those_of_prepare_inputs(folder, monkeypatch):
+    from tests.training.real_templates import make_processor, turn
+
+    (processor := make_processor("3")).save_pretrained(folder / "processor")
+    image, video = {"image": "media/good.jpg"}, {"video": "media/good.mp4"}
+    conversations = [
+        [turn("user", image, "What?"), turn("assistant", "That.")],
+        [turn("user", {"video": ["media/good.jpg"] * 3}, {**video, "nframes": 2}, image)],
+        [turn("user", "Only text.")],
+        [turn("user", video, "Long. " * 300)],
+        [turn("system", image), turn("user", "What?")],
+    ]
+    path = write(folder / "data.jsonl", [{"messages": each} for each in conversations])
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(report, "_MARK_EVERY_S", 0)
+    budget = {"fps": 1, "max_pixels": 140_000}
+    files = {"processor": "processor", "lengths": "lengths.jsonl", "report": "report.jsonl"}
+    scan = safe.check_dataset(path, workers=1, max_tokens=1500, **files, **budget)
+    assert [(each.record, each.kind) for each in scan] == [
+        (3, "too_long"),
+        (4, "InvalidElementError"),
+    ]
+    real = [
+        safe.prepare_inputs(processor, each, **budget)["input_ids"].numel()
+        for each in conversations[:4]
+    ]
+    lengths = read(folder / "lengths.jsonl")
+    assert [line["tokens"] for line in lengths] == [*real, None]
+    assert [line["usable"] for line in lengths] == [True, True, True, False, False]
+
+    write(folder / "report.jsonl", read(folder / "report.jsonl")[:-1])  # as if it had been killed
+    shutil.rmtree(folder / "media")
+    list(safe.check_dataset(path, workers=1, max_tokens=1500, **files, **budget))
+    assert read(folder / "lengths.jsonl") == lengths
+
+
+def packets(path):
+    with av.open(str(path)) as container:
+        return [bytes(packet) for packet in container.demux(video=0) if packet.size]
+
+
+def test_repaired_copies(folder, videos):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    media, exif = folder / "media", Image.Exif()
+    exif[0x0112] = 6
+    Image.open(media / "good.jpg").save(turned := media / "turned.jpg", exif=exif)
+    turned.write_bytes(turned.read_bytes()[:-900])
+    shutil.copy(videos("cut90_faststart.mp4"), media / "cut.mp4")
+    shutil.copy(media / "cut.jpg", media / "..\\..\n.jpg")
+    cut = (media / "cut.jpg").read_bytes()
+    block = {"type": "base64", "media_type": "image/jpeg", "data": base64.b64encode(cut).decode()}
+    records = [
+        {"image": "media/turned.jpg"},
+        {"video": "media/../media/cut.mp4"},
+        {"videos": [{"video": "media/holed.mp4", "nframes": 2}]},
+        {"video_frames": ["media/good.jpg", "media/absent.jpg", "media/cut.jpg"]},
+        chat({"type": "image_url", "image_url": {"url": "media/..\\..\n.jpg"}}),
+        {"messages": json.dumps(chat({"type": "image", "source": block}))},
+        {"image": "media/good.jpg"},
+    ]
+    rows = [{"images": [{"bytes": data, "path": "../../x.jpg"}]} for data in (b"junk", cut)]
+    parquet.write_table(arrow.Table.from_pylist(rows), table := folder / "data.parquet")
+    inputs = [write(folder / "data.jsonl", records), table]
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    clean, repaired = folder / "clean", folder / "repaired"
+
+    findings = list(
+        safe.check_dataset(inputs, workers=1, write_clean=clean, write_repaired=repaired)
+    )
+    errors = [(each.dataset, each.record) for each in findings if each.severity == "error"]
+    assert errors == [(str(table), 0)]
+    assert all(path.read_bytes() == data for path, data in before.items())
+    new = {path.parent for path in folder.rglob("*") if path.is_file() and path not in before}
+    assert new == {clean, repaired}
+    assert not list(safe.check_dataset([*clean.iterdir()], root=folder, depth="full", workers=1))
+
+    copies = read(clean / "data.jsonl")
+    assert len(copies) == len(records) and copies[-1] == records[-1]
+    assert Image.open(copies[0]["image"]).getexif()[0x0112] == 6
+    assert np.array_equal(*(safe.fetch_image({"image": p}) for p in (turned, copies[0]["image"])))
+    copied = packets(copies[1]["video"])
+    assert len(copied) > 100 and copied == packets(media / "cut.mp4")[: len(copied)]
+    assert len(packets(copies[2]["videos"][0]["video"])) == 150
+    (row,) = parquet.read_table(clean / "data.parquet").to_pylist()
+    assert row["images"][0]["bytes"] == Path(row["images"][0]["path"]).read_bytes()
+
+
+def test_an_unfinished_report_of_the_release_resumes(tmp_path, monkeypatch):
+    lines = read(ROOT / "tests/stored/check-v1-unfinished.jsonl")
+    path = write(tmp_path / "train.jsonl", [{"image": f"absent{n}.jpg"} for n in range(10)])
+    run = lines[0]["run"]
+    os.utime(path, ns=(0, run["state"][1]))
+    run["dataset"] = str(path.resolve())
+    findings = list(safe.check_dataset(path, report=write(tmp_path / "r.jsonl", lines), workers=1))
+    assert [each.record for each in findings] == list(range(10))
+    assert [each.source.startswith(str(tmp_path)) for each in findings] == [False] * 4 + [True] * 6
+
+
+def test_the_summary_and_preview_tell_how_files_would_look(tmp_path, capsys):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (64, 64)).save(turned := tmp_path / "turned.jpg", exif=exif)
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    at = int.from_bytes(profile[profile.index(b"rXYZ") + 4 :][:4], "big") + 8
+    redder = profile[:at] + (45000).to_bytes(4, "big") + profile[at + 4 :]
+    Image.new("RGB", (64, 64)).save(wide := tmp_path / "wide.jpg", icc_profile=redder)
+    assert main(["check", str(tmp_path), "--workers", "1"]) == 0
+    shown = capsys.readouterr().out
+    assert "Images that EXIF turns: 1" in shown and "when displayed (ICC profile): 1" in shown
+    for path, told in ((turned, "turned by EXIF"), (wide, "when displayed (ICC profile)")):
+        assert main(["preview", str(path), "-o", str(tmp_path / "sheet.png")]) == 0
+        assert told in capsys.readouterr().out
+
+
+def test_preview_of_a_record(folder, capsys):
+    Image.new("RGB", (224, 112)).save(folder / "media/black.png")
+    answer = '\x1b[31m[{"bbox_2d": [500, 0, 750, 500], "label": "cat"}]'
+    record = {
+        "messages": [
+            {"role": "user", "content": "<image><video>"},
+            {"role": "assistant", "content": answer},
+        ],
+        "images": ["media/black.png"],
+        "videos": ["media/absent.mp4"],
+        "objects": {"ref": ["dog"], "bbox": [[0, 56, 56, 112]]},
+    }
+    path, sheet = write(folder / "data.jsonl", [{}, record]), folder / "sheet.png"
+    arguments = ["preview", str(path), "--patch-size", "16", "-o", str(sheet), "--record"]
+    assert main([*arguments, "1"]) == 1
+    shown = capsys.readouterr().out
+    assert (
+        "box 'cat' at (112, 0) to (168, 64)" in shown
+        and "box 'dog' at (0, 64) to (56, 128)" in shown
+    )
+    assert "assistant: \\x1b[31m" in shown and "absent.mp4: no such file" in shown
+    assert (np.asarray(Image.open(sheet)) == (0, 255, 120)).all(axis=2).sum() > 500
+    assert main([*arguments, "2"]) == 2
