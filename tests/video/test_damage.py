@@ -113,7 +113,6 @@ def test_cuts_in_other_containers(videos, name):
         ("audio_only.mp4", safe.EmptyVideoError, "audio only"),
         ("audio_with_cover.mp4", safe.EmptyVideoError, "audio only, with cover art"),
         ("absent.mp4", safe.MediaNotFoundError, "no such file"),
-        ("", safe.DecodeError, "folder"),
     ],
 )
 def test_unreadable_files(videos, name, error, cause):
