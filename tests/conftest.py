@@ -13,6 +13,7 @@ from PIL import Image
 from qwen_vl_safe._runtime import kept
 from tests.support import awkward
 from tests.support.barcode import draw
+from tests.support.footage import keeping_scheduler
 from tests.support.libraries import torchcodec_works
 from tests.support.server import Server
 
@@ -106,3 +107,5 @@ def _clean_environment(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
     kept.clear()
+    with keeping_scheduler():
+        yield

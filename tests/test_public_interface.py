@@ -28,7 +28,8 @@ SIGNATURES = {
     "SafeDataset": f"dataset, {SKIPPING}, group=None, seed=0",
     "safe_map": f"transform, records, {SKIPPING}, keep_count=True",
     "check_dataset": "path, *, root=None, options=None, depth='load', image_patch_size=14, "
-    "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False",
+    "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False, host=None, "
+    "processor=None, max_tokens=None, lengths=None, write_repaired=None, **part_defaults",
     "open_video": f"source, {LOADING}",
     "install": "*, hosts=('qwen_vl_utils',)",
 }
@@ -36,7 +37,7 @@ FIELDS = {
     "Repair": "kind source detail lost",
     "VisionInputs": "conversations images videos video_metadata repairs",
     "Frames": "data seconds indices",
-    "Finding": "record severity kind source detail line episodes",
+    "Finding": "record severity kind source detail line episodes dataset",
 }
 TYPES = ("Options", "Video", "VideoKwargs", "VideoMetadata")
 DEFAULTS = {
@@ -76,12 +77,14 @@ PARENTS = {
     **dict.fromkeys(("DownloadError", "LimitError", "MediaTimeoutError"), "MediaError"),
 }
 PART_FLAGS = "--patch-size --fps --nframes --max-pixels --video-start --video-end"
+PART_FLAGS += " --max-frames --min-pixels"
 FLAGS = {
-    "preview": f"--output {PART_FLAGS}",
+    "preview": f"--output --record --root {PART_FLAGS}",
     "cache": "--clear",
     "doctor": "--help",
     "bench": f"--threads --rounds --dataloader --output {PART_FLAGS}",
-    "check": "--root --report --write-clean --quick --full --shard --workers --ray --patch-size",
+    "check": "--root --report --write-clean --quick --full --shard --workers --ray "
+    f"--for --processor --max-tokens --lengths --write-repaired {PART_FLAGS}",
     "report": "PATH --all",
     "run": "--ledger --hosts",
 }

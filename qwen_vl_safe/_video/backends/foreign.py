@@ -17,11 +17,9 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._request.orientation import UPRIGHT, Pixels
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends import registry
 from qwen_vl_safe._video.backends.guarded import guarding
 from qwen_vl_safe._video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
 from qwen_vl_safe._video.timeline import in_order_timeline
-from qwen_vl_safe.errors import BackendUnavailableError
 
 _CONVERSION_LATITUDE = 4.0  # of 255; honest conversions of 10-bit video differ by up to 3
 
@@ -52,10 +50,11 @@ def _survey(blob: Blob, settings: ReadSettings) -> Survey | None:
         return None
     try:
         with guarding():
-            survey: Survey = registry.module_of("pyav").survey(blob, settings)
-    except (CannotReadError, BackendUnavailableError):  # then the library is on its own
+            from qwen_vl_safe._video.backends.pyav.survey import survey  # PyAV may not load
+
+            return survey(blob, settings)
+    except CannotReadError:  # then the library is on its own
         return None
-    return survey
 
 
 def _alike(pixels: Pixels, expected: Pixels) -> bool:

@@ -50,9 +50,9 @@ class Layout:
 
             stored  I0 P3 B1 B2 | I6 B4 B5 P9      B4 and B5 refer to P3, so they start at I0
         """
-        gop = (np.searchsorted(self.keyframes, packets, "right") - 1).clip(0)
+        gop = self.keyframes.searchsorted(packets, "right") - 1  # packet 0 is always among them
         leading = self.pts[packets] < self.pts[self.keyframes[gop]]
-        starts: Indices = self.keyframes[(gop - leading).clip(0)]
+        starts: Indices = self.keyframes[np.maximum(gop - leading, 0)]
         return starts
 
     def runs(self, frames: Sequence[int]) -> list[DecodeRun]:

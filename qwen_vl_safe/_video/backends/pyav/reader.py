@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -18,10 +17,10 @@ import av
 import numpy as np
 
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels
+from qwen_vl_safe._request.orientation import Orientation
 from qwen_vl_safe._runtime.threads import Crew
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings, Survey
+from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings
 from qwen_vl_safe._video.backends.pyav import versions
 from qwen_vl_safe._video.backends.pyav.converter import Converter
 from qwen_vl_safe._video.backends.pyav.counting import FrameCounter
@@ -41,41 +40,6 @@ def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
     return PyAVReader(blob, settings)
 
 
-def survey(blob: Blob, settings: ReadSettings) -> Survey:
-    with closing(PyAVReader(blob, settings)) as reader:
-        reader.settle()
-        first: dict[int, Pixels] = {}
-        if not reader.timeline.lost[0]:
-            reader.read([0], first.__setitem__)
-        layout, table = reader.layout, reader.layout.table
-        packets = np.arange(len(table))
-        closed_gops = np.array_equal(
-            layout.start_of(packets), np.maximum.accumulate(packets * table.keyframe)
-        )
-        # An MP4 without a list of keyframes calls every frame one.
-        true_keyframes = not table.keyframe.all() or reader.index.codec in (
-            "mjpeg",
-            "prores",
-            "png",
-        )
-        return Survey(
-            reader.index.format,
-            reader.timeline,
-            reader.index.stored_size,
-            reader.converter.orientation or UPRIGHT,
-            first.get(0),
-            reader.index.stream_index,
-            reader.index.is_first_video_stream,
-            ordered_by_timestamps=layout.seekable,
-            seeks_reliably=reader.index.format in ("mov", "matroska")
-            and layout.seekable
-            and closed_gops
-            and true_keyframes
-            and not (table.hidden.any() or table.parameters_change),
-            looks_different=bool(reader.index.look.differences()),
-        )
-
-
 class PyAVReader:
     """The ``Reader`` for one file. Opening it lists the packets, and decodes next to nothing.
 
@@ -83,10 +47,9 @@ class PyAVReader:
     """
 
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
-        self._blob, self._settings = blob, settings
+        self._settings = settings
         self._known_chroma_location: str | None = None
-        with translating():
-            self._streams = Streams(blob, settings)
+        self._streams = Streams(blob, settings)
         self.index = self._streams.index
         self.converter = (
             DisplayedConverter(self.index.look, self._chroma_location)

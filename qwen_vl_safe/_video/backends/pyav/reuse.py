@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from qwen_vl_safe._video.backends.pyav import repeats
 from qwen_vl_safe._video.backends.pyav.displayed import Look
 from qwen_vl_safe._video.backends.pyav.layout import Layout, lay_out
 from qwen_vl_safe._video.backends.pyav.scan import list_packets
-from qwen_vl_safe._video.backends.pyav.stream import OpenStream
+from qwen_vl_safe._video.backends.pyav.stream import OpenStream, translating
 from qwen_vl_safe._video.backends.pyav.table import PacketTable
 from qwen_vl_safe.errors import DecodeError
 
@@ -58,7 +58,8 @@ class Streams:
         self._key = identity and (identity, options.max_source_pixels, options.appearance)
         known = _INDEXES.get(self._key) if self._key else None
         self._shelf = _READ_AGAIN if known else _READ_ONCE
-        self.index = known or self._make_index()
+        with nullcontext() if known else translating():
+            self.index = known or self._make_index()
         if known and (kept := _READ_AGAIN.take(self._key) or _READ_ONCE.take(self._key)):
             kept.attach(blob, settings)
             self._idle.append(kept)

@@ -11,11 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import av
-import numpy as np
 
 from qwen_vl_safe._video.backends.pyav.layout import Layout
 from qwen_vl_safe._video.backends.pyav.stream import OpenStream
@@ -31,9 +30,9 @@ def packets_from(stream: OpenStream, layout: Layout, start: int) -> Packets:
     if layout.table.parameters_change:
         stream.rewind()
     if not (start == 0 and stream.at_start):
-        gop = int(np.searchsorted(layout.keyframes, start))
+        gop = int(layout.keyframes.searchsorted(start))
         targets = (int(layout.keyframes[max(0, gop - back)]) for back in _KEYFRAMES_BACK)
-        for keyframe in dict.fromkeys(targets):
+        for keyframe, _ in groupby(targets):
             if (found := _seek(stream, layout.table, keyframe, start)) is not None:
                 return found
     stream.rewind()
@@ -50,7 +49,7 @@ def _seek(stream: OpenStream, table: PacketTable, keyframe: int, start: int) -> 
     except av.FFmpegError:
         return None
     packets = _until_error(stream.packets())
-    too_late = table.pts[start : start + MAX_REORDER].max()
+    too_late = max(table.pts[start : start + MAX_REORDER].tolist())
     for packet in packets:
         if packet.pts == table.pts[start] and packet.size == table.size[start]:
             return chain([packet], packets)

@@ -51,9 +51,9 @@ def decode_run(
     """With ``skip``, frames that are neither wanted nor referred to are left out."""
     packets = packets_from(stream, layout, run.start)
     order_is_known = layout.reorders or not layout.table.may_reorder
-    decoder = _RunDecoder(
-        stream, layout, run, on_frame, skip and order_is_known and stream.can_skip_frames()
-    )
+    has_unwanted = run.stop - run.start + 1 > len({run.start, *run.wanted})
+    skip = skip and has_unwanted and order_is_known and stream.can_skip_frames()
+    decoder = _RunDecoder(stream, layout, run, on_frame, skip)
     outcome, inspector = decoder.outcome, Inspector(stream)
     for number in range(run.start, run.stop + 1):
         packet = next(packets, None)
