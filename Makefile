@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 WARM_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qwen_vl_safe/_resize/csrc/*)
+# The tests start hundreds of Pythons, and none should have to compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench fuzz soak matrix hosts kernels
 

@@ -10,10 +10,10 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
+from qwen_vl_safe._bench.synthetic import keeping_scheduler
 from qwen_vl_safe._runtime import kept
 from tests.support import awkward
 from tests.support.barcode import draw
-from tests.support.footage import keeping_scheduler
 from tests.support.libraries import torchcodec_works
 from tests.support.server import Server
 

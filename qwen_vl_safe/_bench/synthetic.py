@@ -47,7 +47,7 @@ def footage(size: Size, frames: int) -> Iterator[Pixels]:
 
 
 @contextmanager
-def _keeping_priority() -> Iterator[None]:
+def keeping_scheduler() -> Iterator[None]:
     """Run as root, SVT-AV1 leaves the calling thread and its children at real-time priority."""
     if not hasattr(os, "sched_getscheduler"):
         yield
@@ -69,7 +69,7 @@ def encode(
 ) -> None:
     remaining, converter = iter(frames), VideoReformatter()
     first = next(remaining)
-    with _keeping_priority(), av.open(os.fspath(path), "w") as container:
+    with keeping_scheduler(), av.open(os.fspath(path), "w") as container:
         stream = container.add_stream(codec, rate=fps, options=dict(settings or {}))
         assert isinstance(stream, av.VideoStream)
         encoder = stream.codec_context

@@ -4,14 +4,13 @@ Bar codes compress to almost nothing, so damage in them seldom decodes. Here it 
 """
 
 import io
-import os
-from contextlib import contextmanager
 from fractions import Fraction
 
 import av
 import numpy as np
 from PIL import Image
 
+from qwen_vl_safe._bench.synthetic import keeping_scheduler
 from tests.support.encoding import FPS
 
 ENCODERS = {
@@ -54,19 +53,6 @@ def scene(count, size, seed=0):
         patch = front[index % (height // 2) :][: height // 2, : width // 2]
         frame[height // 4 :, left:][: len(patch), : width // 2] = patch
         yield frame
-
-
-@contextmanager
-def keeping_scheduler():
-    """Run by root, SVT-AV1 gives its caller real-time priority for good, starving all else."""
-    if not hasattr(os, "sched_getscheduler"):
-        yield
-        return
-    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
-    try:
-        yield
-    finally:
-        os.sched_setscheduler(0, policy, priority)
 
 
 @keeping_scheduler()

@@ -15,9 +15,9 @@ from pathlib import Path
 from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._bench.synthetic import keeping_scheduler
 from tests.support import awkward
 from tests.support.encoding import encode
-from tests.support.footage import keeping_scheduler
 
 MEMORY_CAP = 3 << 30
 TIMEOUT_S, HANG_S = 20, 60
