@@ -175,7 +175,6 @@ def test_zeros_that_run_on_into_the_sound(clip):
     assert_intact(loaded, data)
 
 
-@footage.keeping_scheduler()
 def write_flat(path, encoder, options, size, pixel_format="yuv420p", rate=FPS):
     with av.open(str(path), "w") as out:
         stream = out.add_stream(encoder, rate=rate, options=options)
