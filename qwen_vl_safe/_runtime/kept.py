@@ -8,17 +8,25 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
 
 
 class Shelf(Generic[_Value]):
-    """Bounded in entries and in bytes. The entry that was used longest ago goes first."""
+    """Bounded in entries and in bytes. The entry that was used longest ago goes first.
 
-    def __init__(self, most_entries: int, most_bytes: int) -> None:
-        self._most_entries, self._most_bytes = most_entries, most_bytes
+    ``release`` is called on each value that goes, for those that the garbage collector frees late.
+    """
+
+    def __init__(
+        self,
+        most_entries: int,
+        most_bytes: int,
+        release: Callable[[_Value], object] = lambda value: None,
+    ) -> None:
+        self._most_entries, self._most_bytes, self._release = most_entries, most_bytes, release
         self._entries: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
         self._lock = threading.Lock()
         _SHELVES.append(self)
@@ -38,17 +46,23 @@ class Shelf(Generic[_Value]):
 
     def put(self, key: Hashable, value: _Value, size_bytes: int) -> None:
         if size_bytes > self._most_bytes:
+            self._release(value)
             return
         with self._lock:
+            gone = [self._entries.pop(key)] if key in self._entries else []
             self._entries[key] = (value, size_bytes)
-            self._entries.move_to_end(key)
             held = sum(size for _, size in self._entries.values())
             while held > self._most_bytes or len(self._entries) > self._most_entries:
-                held -= self._entries.popitem(last=False)[1][1]
+                gone.append(self._entries.popitem(last=False)[1])
+                held -= gone[-1][1]
+        for old, _ in gone:
+            self._release(old)
 
     def clear(self) -> None:
         with self._lock:
-            self._entries.clear()
+            gone, self._entries = self._entries, OrderedDict()
+        for old, _ in gone.values():
+            self._release(old)
 
 
 _SHELVES: list[Shelf[Any]] = []

@@ -11,6 +11,8 @@ from qwen_vl_safe.errors import DecodeError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import RepairKind, refuse_past
 
+_LOST_WITH_A_CUT = 8  # B-frames, which are stored after the frame that they are shown before
+
 
 class Note(NamedTuple):
     """A repair that does not know its source yet."""
@@ -66,7 +68,9 @@ def replacement_notes(
 def loss_notes(timeline: Timeline, first: int, last: int) -> list[Note]:
     """For known damage in a range that no sample fell into."""
     lost = timeline.lost[first : last + 1]
-    if not lost.any():
+    # The last few frames before a cut are often lost with it, and the cut has a note of its own.
+    at_the_cut = max(0, last + 1 - len(timeline) + _LOST_WITH_A_CUT) if timeline.truncated else 0
+    if not lost[: max(0, len(lost) - at_the_cut)].any():
         return []
     detail = f"{lost.sum()} of {len(lost)} frames are missing or damaged; none of them was sampled"
     return [Note("frames_replaced", detail, float(lost.mean()))]

@@ -133,7 +133,8 @@ def test_public_files(public_media):
         if opened.mode.startswith("I"):
             values = np.asarray(opened)
             clear = values == opened.info.get("transparency", -1)
-            opened = Image.fromarray(np.where(clear, 255, values / 257).round().astype(np.uint8))
+            grey = values / 257 if values.max() > 255 else values
+            opened = Image.fromarray(np.where(clear, 255, grey).round().astype(np.uint8))
         shown = ImageOps.exif_transpose(opened).convert("RGBA")
         shown = Image.alpha_composite(Image.new("RGBA", shown.size, "white"), shown).convert("RGB")
         assert np.abs(np.asarray(shown.resize(loaded.size), float) - loaded).max() <= 2, path.name

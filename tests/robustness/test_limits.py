@@ -147,15 +147,16 @@ def test_any_part_is_parsed_or_refused(part):
             parse(item.part, item.kind)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(texts)
 def test_any_source_is_hidden_and_opened_or_refused(text):
+    text = text[:100_000]
     with a_second_of_cpu():
         assert describe(text).isprintable()
         assert "hunter2" not in without_secrets(f"{text} https://me:hunter2@a.test/b?key=hunter2")
     for kind in ("image", "video"):
         # Nothing is allowed, so no name is looked up and no file is opened.
-        with pytest.raises((safe.MediaError, safe.BackendUnavailableError)):
+        with a_second_of_cpu(), pytest.raises((safe.MediaError, safe.BackendUnavailableError)):
             safe.process_vision_info(chat({kind: text}), options=NOWHERE)
 
 

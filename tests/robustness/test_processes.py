@@ -58,8 +58,10 @@ def test_errors_survive_pickle_and_a_worker(kind):
     assert (type(copy), str(copy)) == (kind, "a.mp4: the cause") and isinstance(
         copy, BUILTINS[kind]
     )
+    batches = iter(DataLoader(Calls(fail), num_workers=1))
     with pytest.raises(kind, match="a.mp4: the cause") as raised:
-        next(iter(DataLoader(Calls(fail), num_workers=1)))
+        next(batches)
+    batches._shutdown_workers()  # left to the garbage collector, this waits for five seconds
     assert type(raised.value) is kind
 
 

@@ -50,10 +50,11 @@ def test_limits_apply_to_a_kept_file(videos, tmp_path):
 
 
 def test_a_shelf_is_bounded_in_entries_and_in_bytes():
-    shelf = Shelf(most_entries=3, most_bytes=100)
+    shelf = Shelf(most_entries=3, most_bytes=100, release=(released := []).append)
     for key, size in zip("abcd", (10, 10, 10, 10), strict=True):
         shelf.put(key, key, size)
     assert [shelf.get(key) for key in "dcba"] == ["d", "c", "b", None]
     shelf.put("e", "e", 90)
     shelf.put("f", "f", 101)
     assert [shelf.take(key) for key in "bcdeef"] == ["b", None, None, "e", None, None]
+    assert released == list("adcf")

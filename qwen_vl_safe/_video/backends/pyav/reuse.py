@@ -42,8 +42,10 @@ class Index:
 
 _INDEXES: Shelf[Index] = Shelf(most_entries=256, most_bytes=96 << 20)
 # Most files are read once, so only the latest of those is left open.
-_READ_ONCE: Shelf[OpenStream] = Shelf(most_entries=1, most_bytes=64 << 20)
-_READ_AGAIN: Shelf[OpenStream] = Shelf(most_entries=32, most_bytes=128 << 20)
+_READ_ONCE: Shelf[OpenStream] = Shelf(most_entries=1, most_bytes=64 << 20, release=OpenStream.close)
+_READ_AGAIN: Shelf[OpenStream] = Shelf(
+    most_entries=32, most_bytes=128 << 20, release=OpenStream.close
+)
 
 
 class Streams:
