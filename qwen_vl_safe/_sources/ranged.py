@@ -106,13 +106,14 @@ class RangedBlob(Blob):
 
     def _fetch(self, start: int, stop: int) -> None:
         def attempt() -> None:
-            # Another attempt goes on from where the last one broke off.
-            with self._remote.stream(self._file.tell(), stop) as chunks:
-                for chunk in chunks:
-                    self._deadline.check("downloading")
-                    self._file.write(chunk)
-            if (missing := stop - self._file.tell()) > 0:
-                raise PassingFaultError(f"the body ended {missing:,} bytes early")
+            # It goes on from where the last one broke off, or from where the server chose to stop.
+            while (position := self._file.tell()) < stop:
+                with self._remote.stream(position, stop) as chunks:
+                    for chunk in chunks:
+                        self._deadline.check("downloading")
+                        self._file.write(chunk)
+                if self._file.tell() == position:
+                    raise PassingFaultError(f"the body ended {stop - position:,} bytes early")
 
         self._file.seek(start)
         with_retries(attempt, self._deadline)

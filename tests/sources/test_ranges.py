@@ -89,6 +89,11 @@ def test_retries_the_deadline_and_the_cap_hold_part_way(server, ten_minutes, pau
         video(url, cap, nframes=400)
 
 
+def test_a_server_that_shortens_ranges(server, videos, pauses):
+    url = server.url("/a.ts", stored(videos.bytes("mpegts.ts"), longest_range=5000))
+    assert torch.equal(video(url).frames, video(videos("mpegts.ts")).frames) and not pauses
+
+
 def test_small_and_empty_files(server, videos):
     assert not video(server.url("/a", stored(videos.bytes("frames_2.mp4")))).repairs
     assert len(server.requests["/a"]) == 1

@@ -23,7 +23,7 @@ def reply(status=200, body=b"", length=True, **headers):
     return answer
 
 
-def stored(body, etag='"1"', delay_s=0.0):
+def stored(body, etag='"1"', delay_s=0.0, longest_range=None):
     """As an object store answers: with ranges and a validator. It counts what it sends."""
 
     def answer(handler):
@@ -35,7 +35,7 @@ def stored(body, etag='"1"', delay_s=0.0):
         status, part, headers = 200, body, {"ETag": etag} if etag else {}
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", handler.headers.get("Range", "")):
             start = int(asked[1])
-            status, part = 206, body[start : int(asked[2]) + 1]
+            status, part = 206, body[start : int(asked[2]) + 1][:longest_range]
             headers["Content_Range"] = f"bytes {start}-{start + len(part) - 1}/{len(body)}"
         server.bytes_sent += len(part)
         reply(status if part else 416, part, **headers)(handler)
