@@ -14,6 +14,7 @@ class Progress:
             total=total,
             unit=unit,
             miniters=0,
+            smoothing=0,  # the moving average leaves out every spell in which nothing finished
             mininterval=0.1 if sys.stderr.isatty() else 15.0,
             maxinterval=60.0,
             bar_format="|{bar:24}| {n:,}/{total:,} {unit}, {remaining} left{postfix}",
