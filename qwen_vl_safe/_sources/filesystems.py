@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from qwen_vl_safe._request.limits import check_download
@@ -53,7 +54,7 @@ def open_url(url: str, options: Options, deadline: Deadline, by_ranges: bool) ->
             if remote.size > FIRST_BYTES and remote.identity is not None:
                 head = filesystem.cat_file(path, start=0, end=FIRST_BYTES)
                 return RangedBlob(remote, head, options, deadline)
-        with filesystem.open(path, "rb") as file:
+        with _open(filesystem, path) as file:
             return spool(chunks_of(file), getattr(file, "size", None), options, deadline)
 
     return with_retries(lambda: _call(attempt, url, deadline), deadline)
@@ -93,6 +94,17 @@ class _StoredObject:
         size, validators = int(info.get("size") or 0), [info.get(key) for key in _VALIDATORS]
         facts = repr((self._url, size, validators)).encode(errors="backslashreplace")
         return size, hashlib.sha256(facts).hexdigest() if any(validators) else None
+
+
+def _open(filesystem: Any, path: str) -> Any:
+    """An older fsspec keeps a cache's half-made copy, and would serve it from then on."""
+    try:
+        return filesystem.open(path, "rb")
+    except Exception:
+        find_copy = getattr(filesystem, "_check_file", None) if _is_a_cache(filesystem) else None
+        if find_copy is not None and isinstance(copy := find_copy(path), str):
+            Path(copy).unlink(missing_ok=True)
+        raise
 
 
 def _is_a_cache(filesystem: Any) -> bool:

@@ -41,12 +41,18 @@ def test_a_short_range_takes_a_small_share(server, ten_minutes, etag):
 def test_the_same_from_s3(s3, ten_minutes, monkeypatch):
     s3.makedirs("long", exist_ok=True)
     s3.pipe("long/a.mp4", data := ten_minutes.read_bytes())
-    fetched, cat_file = [], s3.cat_file
-    monkeypatch.setattr(
-        s3, "cat_file", lambda *a, **k: fetched.append(cat_file(*a, **k)) or fetched[-1]
-    )
+    fetched, call = [], type(s3)._call_s3
+
+    async def counting(self, method, *args, **kwargs):
+        answer = await call(self, method, *args, **kwargs)
+        if method == "get_object":
+            fetched.append(answer["ContentLength"])
+        return answer
+
+    # On the class, since an older fsspec makes an instance for each thread.
+    monkeypatch.setattr(type(s3), "_call_s3", counting)
     assert torch.equal(video("s3://long/a.mp4", **RANGE).frames, video(ten_minutes, **RANGE).frames)
-    assert 0 < sum(map(len, fetched)) < len(data) / 20
+    assert 0 < sum(fetched) < len(data) / 20
     with safe.open_video("s3://long/a.mp4") as opened:
         s3.pipe("long/a.mp4", data[:-1] + b"x")
         with pytest.raises(safe.DownloadError, match="changed"):
