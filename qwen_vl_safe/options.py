@@ -43,6 +43,7 @@ class DefaultBackends(tuple[str, ...]):
 
 
 _NOT_GIVEN: Any = object()
+_latest: tuple[dict[Any, Any], Options] | None = None  # an environment, and its options
 
 
 def _flag(text: str) -> bool:
@@ -230,6 +231,16 @@ class Options:
         items = [value] if one_name else list(value)
         self._require(name, all(isinstance(i, (str, os.PathLike)) for i in items), "strings")
         object.__setattr__(self, name, tuple(dict.fromkeys(map(os.fspath, items))))
+
+
+def from_environment() -> Options:
+    """``Options()``, made anew only when a variable has changed."""
+    global _latest
+    # Reading each variable through ``os.environ`` takes a tenth as long as decoding a small photo.
+    variables = getattr(os.environ, "_data", os.environ)
+    if _latest is None or _latest[0] != variables:
+        _latest = dict(variables), Options()
+    return _latest[1]
 
 
 def is_chosen(options: Options, name: Literal["backends", "exif_orientation"]) -> bool:

@@ -33,7 +33,7 @@ from qwen_vl_safe._video.backends.registry import is_installed
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.metadata import VideoKwargs, VideoMetadata
 from qwen_vl_safe.errors import InvalidElementError, RequestError
-from qwen_vl_safe.options import BACKEND_NAMES, Options, is_chosen
+from qwen_vl_safe.options import BACKEND_NAMES, Options, from_environment, is_chosen
 from qwen_vl_safe.repairs import OnRepair
 
 MAX_RATIO = 200
@@ -519,7 +519,7 @@ def _loader(
 ) -> Loader:
     if options is None:
         outer = scope.open_item()
-        options = Options() if outer is None else outer.job.options
+        options = from_environment() if outer is None else outer.job.options
     if not isinstance(options, Options):
         raise RequestError(f"options must be an Options, not {type(options).__name__}")
     if on_repair is not None and not callable(on_repair):

@@ -48,6 +48,8 @@ def split_defaults(keywords: Mapping[str, Any]) -> tuple[Defaults, dict[str, Any
 
 def checked(given: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
     """A wrong default is the call's fault, and must not get every record skipped."""
+    if not given:
+        return {}
     try:
         parse({**given, kind: "any"}, kind)
     except InvalidElementError as error:

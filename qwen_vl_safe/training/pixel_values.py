@@ -8,7 +8,6 @@ table then matches the processor on noise, it stands in for the processor under 
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -31,30 +30,6 @@ _logger = logging.getLogger("qwen_vl_safe")
 _Form = Literal["PIL image", "image tensor", "video tensor"]
 _SHAPE_SETTINGS = ("patch_size", "merge_size", "temporal_patch_size")
 _TIMING_KEYWORDS = ("video_metadata", "fps", "num_frames")  # no part in unsampled pixels
-
-
-def with_one_pass(processor: Any) -> Any:
-    """A shallow copy of a Qwen-VL processor that gives the same results sooner."""
-    faster = copy.copy(processor)
-    for name in ("image_processor", "video_processor"):
-        if (part := vars(faster).get(name)) is not None:
-            vars(faster)[name] = _OnePassPart(part)
-    return faster
-
-
-class _OnePassPart:
-    def __init__(self, part: Any) -> None:
-        self._part = part
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_part"), name)  # a copy starts without it
-
-    def __call__(self, *arguments: Any, **kwargs: Any) -> Any:
-        named = [kwargs.pop(name) for name in ("images", "videos") if name in kwargs]
-        media, *others = *arguments, *named
-        if others:
-            return self._part(media, *others, **kwargs)
-        return preprocess(self._part, self._part, media, kwargs)
 
 
 def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[str, Any]) -> Any:

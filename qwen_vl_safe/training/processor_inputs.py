@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -15,8 +16,8 @@ from qwen_vl_safe.repairs import OnRepair
 from qwen_vl_safe.training.chat import blaming_the_record, refuse_audio, split_template
 from qwen_vl_safe.training.labels import assistant_labels
 from qwen_vl_safe.training.part_defaults import GROUPS, split_defaults
-from qwen_vl_safe.training.pixel_values import with_one_pass
 from qwen_vl_safe.training.processors import SizingMode
+from qwen_vl_safe.training.shortcuts import with_shortcuts
 from qwen_vl_safe.training.sizing import sized_loader, warn_if_outside_limits
 from qwen_vl_safe.training.vision_inputs import Media, clips_of, images_of, in_step
 
@@ -68,8 +69,7 @@ def prepare_inputs(
     template, keywords = split_template(
         processor, _checked(processor, keywords), add_generation_prompt
     )
-    # The processor gives the same bits for 8-bit frames, which take a quarter of the memory.
-    loader = replace(sized.loader, options=replace(sized.loader.options, dtype="uint8"))
+    loader = replace(sized.loader, options=_in_8_bits(sized.loader.options))
 
     loaded = loader.load(sized.items(conversations))
     warn_if_outside_limits(processor, loader.rules.processor, loaded)
@@ -77,7 +77,7 @@ def prepare_inputs(
     if keywords.get("audio") is None:
         refuse_audio(batch)
     texts = [template.render_whole(each, number) for number, each in enumerate(batch)]
-    run = with_one_pass(processor) if loader.options.kernels else processor
+    run = with_shortcuts(processor) if loader.options.kernels else processor
     inputs = blaming_the_record(
         "the processor rejects the record",
         lambda: run(text=list(texts), **_with_media(keywords, loaded)),
@@ -87,6 +87,12 @@ def prepare_inputs(
     if labels is not None:
         inputs["labels"] = assistant_labels(template, batch, texts, inputs)
     return inputs
+
+
+@lru_cache(maxsize=8)
+def _in_8_bits(options: Options) -> Options:
+    """The processor gives the same bits for 8-bit frames, which take a quarter of the memory."""
+    return replace(options, dtype="uint8")
 
 
 def _checked(processor: Any, given: dict[str, Any]) -> dict[str, Any]:

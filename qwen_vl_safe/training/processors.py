@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import math
@@ -109,6 +110,7 @@ def _smart_resize_of(instance: Any) -> str:
     return next((f"{name}:smart_resize" for name in found), "")
 
 
+@functools.cache
 def _takes(function: str, parameter: str) -> bool:
     return parameter in inspect.signature(pkgutil.resolve_name(function)).parameters
 

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from qwen_vl_safe.training.pixel_values import preprocess, with_one_pass
+from qwen_vl_safe.training.pixel_values import preprocess
+from qwen_vl_safe.training.shortcuts import with_shortcuts
 from tests.resize.pictures import content
 
 transformers = pytest.importorskip("transformers")
@@ -71,7 +72,7 @@ def test_whole_processors(family, image_extents, video_extents):
             return_tensors="pt",
         )
 
-    ours, count = used_the_kernel(lambda: run(with_one_pass(processor)))
+    ours, count = used_the_kernel(lambda: run(with_shortcuts(processor)))
     assert_same(ours, run(processor))
     assert count == 2
 

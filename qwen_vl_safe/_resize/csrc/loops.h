@@ -24,9 +24,9 @@ typedef union {
 typedef struct {
     const uint8_t *const *rows; /* STRIP rows of RGBX */
     ptrdiff_t first_input, input_end;
-    Column *columns; /* room for those inputs, rounded up to a multiple of STRIP */
+    Column *columns; /* room for those inputs and most_taps more, rounded up to STRIP */
     const Window *windows;
-    ptrdiff_t first_output, output_end;
+    ptrdiff_t first_output, output_end, most_taps;
     uint8_t *const *out; /* STRIP rows, with room for a multiple of STRIP outputs */
 } Stretch;
 

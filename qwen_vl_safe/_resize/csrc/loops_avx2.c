@@ -146,10 +146,11 @@ INLINE void turn_strip(const Stretch *stretch, bool to_floats) {
     }
 }
 
-INLINE __m256i fixed_sum_across(const Column *columns, const Window *window) {
+INLINE __m256i fixed_sum_across(const Column *columns, const Window *window, ptrdiff_t taps) {
     __m256i sums[3];
-    for (int c = 0; c < 3; c++) sums[c] = _mm256_set1_epi32(FIXED_HALF + 32768 * window->high_sum);
-    for (ptrdiff_t tap = 0; tap < window->taps; tap++) {
+    for (int c = 0; c < 3; c++) sums[c] = _mm256_set1_epi32(window->split_start);
+#pragma GCC unroll 4
+    for (ptrdiff_t tap = 0; tap < taps; tap++) {
         int32_t halves;
         memcpy(&halves, &window->split[tap], sizeof halves);
         for (int c = 0; c < 3; c++) {
@@ -162,30 +163,46 @@ INLINE __m256i fixed_sum_across(const Column *columns, const Window *window) {
     return regroup(narrow(sums[0], sums[1], sums[2], _mm256_setzero_si256()));
 }
 
-AVX2 void fixed_across(const Stretch *stretch) {
-    turn_strip(stretch, false);
-    const Stretch s = *stretch; /* a copy, which stores cannot alias */
+INLINE void fixed_outputs_across(const Stretch s, ptrdiff_t taps) {
     __m256i pixels[STRIP] = {{0}};
     for (ptrdiff_t x = s.first_output; x < s.output_end; x += STRIP) {
         for (ptrdiff_t i = 0; i < smaller(STRIP, s.output_end - x); i++) {
             const Window *window = &s.windows[x + i];
-            pixels[i] = fixed_sum_across(s.columns + (window->first - s.first_input), window);
+            pixels[i] = fixed_sum_across(s.columns + (window->first - s.first_input), window, taps);
         }
         store_as_rows(pixels, s.out, 4 * x);
     }
 }
 
-/* Adds two taps to the sums of 32 bytes, which are kept apart for the weights' two halves. */
-INLINE void add_two_rows(__m256i low[4], __m256i high[4], __m256i upper, __m256i lower,
+/* Every window counts as the longest, since a varying length costs more than taps of no weight. */
+AVX2 void fixed_across(const Stretch *stretch) {
+    turn_strip(stretch, false);
+    if (stretch->most_taps == 4)
+        fixed_outputs_across(*stretch, 4);
+    else if (stretch->most_taps == 5)
+        fixed_outputs_across(*stretch, 5);
+    else
+        fixed_outputs_across(*stretch, stretch->most_taps);
+}
+
+/* The 24 colour values of eight pixels, each beside the one below it, as 16-bit numbers. */
+INLINE void pair_rows(__m256i upper, __m256i lower, __m256i pairs[3]) {
+#define PAIR(at) at, ZERO, at + 1, ZERO
+    __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
+    __m256i middle = _mm256_alignr_epi8(right, left, 8);
+    pairs[0] = _mm256_shuffle_epi8(left, IN_BOTH_HALVES(PAIR(0), PAIR(2), PAIR(4), PAIR(8)));
+    pairs[1] = _mm256_shuffle_epi8(middle, IN_BOTH_HALVES(PAIR(2), PAIR(4), PAIR(8), PAIR(10)));
+    pairs[2] = _mm256_shuffle_epi8(right, IN_BOTH_HALVES(PAIR(4), PAIR(8), PAIR(10), PAIR(12)));
+}
+
+/* Adds two taps to the sums of eight pixels, which are kept apart for the weights' two halves. */
+INLINE void add_two_rows(__m256i low[3], __m256i high[3], __m256i upper, __m256i lower,
                          __m128i two_split_weights) {
-    const __m256i zero = _mm256_setzero_si256();
-    __m256i both = _mm256_broadcastq_epi64(two_split_weights);
+    __m256i both = _mm256_broadcastq_epi64(two_split_weights), pairs[3];
     __m256i lows = _mm256_shuffle_epi8(both, _mm256_set1_epi32(0x05040100));
     __m256i highs = _mm256_shuffle_epi8(both, _mm256_set1_epi32(0x07060302));
-    __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
-    __m256i pairs[4] = {_mm256_unpacklo_epi8(left, zero), _mm256_unpackhi_epi8(left, zero),
-                        _mm256_unpacklo_epi8(right, zero), _mm256_unpackhi_epi8(right, zero)};
-    for (int i = 0; i < 4; i++) {
+    pair_rows(upper, lower, pairs);
+    for (int i = 0; i < 3; i++) {
         low[i] = _mm256_add_epi32(low[i], _mm256_madd_epi16(pairs[i], lows));
         high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(pairs[i], highs));
     }
@@ -194,9 +211,11 @@ INLINE void add_two_rows(__m256i low[4], __m256i high[4], __m256i upper, __m256i
 INLINE ptrdiff_t fixed_vectors_down(const uint8_t *const *restrict rows,
                                     const SplitWeight *restrict split, ptrdiff_t taps,
                                     uint8_t *restrict out, ptrdiff_t x, ptrdiff_t to) {
+    const __m256i spread =
+        IN_BOTH_HALVES(0, 1, 2, ZERO, 3, 4, 5, ZERO, 6, 7, 8, ZERO, 9, 10, 11, ZERO);
     for (; x + 32 <= to; x += 32) {
-        __m256i low[4], high[4];
-        for (int i = 0; i < 4; i++) {
+        __m256i low[3], high[3];
+        for (int i = 0; i < 3; i++) {
             low[i] = _mm256_set1_epi32(FIXED_HALF);
             high[i] = _mm256_setzero_si256();
         }
@@ -210,10 +229,10 @@ INLINE ptrdiff_t fixed_vectors_down(const uint8_t *const *restrict rows,
             add_two_rows(low, high, load(rows[tap] + x), _mm256_setzero_si256(),
                          _mm_cvtsi32_si128(last));
         }
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 3; i++)
             low[i] = _mm256_srai_epi32(_mm256_add_epi32(low[i], _mm256_slli_epi32(high[i], 8)),
                                        FIXED_BITS);
-        store(out + x, narrow(low[0], low[1], low[2], low[3]));
+        store(out + x, _mm256_shuffle_epi8(narrow(low[0], low[1], low[2], low[2]), spread));
     }
     return x;
 }

@@ -114,6 +114,7 @@ Stretch stretch_from(const Axis *across, ptrdiff_t output, const uint8_t *const 
         .windows = across->windows,
         .first_output = output,
         .output_end = output_end,
+        .most_taps = across->most_taps,
         .out = out,
     };
 }
@@ -124,5 +125,5 @@ Ring new_columns(const Axis *across) {
         Stretch stretch = stretch_from(across, output, NULL, &(Ring){0}, NULL);
         widest = larger(widest, stretch.input_end - stretch.first_input);
     }
-    return new_ring(1, round_up(widest, STRIP) * (ptrdiff_t)sizeof(Column));
+    return new_ring(1, round_up(widest + across->most_taps, STRIP) * (ptrdiff_t)sizeof(Column));
 }

@@ -8,7 +8,7 @@
 static Axis empty_axis(ptrdiff_t count, ptrdiff_t most_taps, bool resizes) {
     size_t taps = (size_t)count * (size_t)most_taps;
     Window *windows =
-        malloc((size_t)count * sizeof(Window) + taps * (sizeof(Weight) + sizeof(SplitWeight)));
+        calloc(1, (size_t)count * sizeof(Window) + taps * (sizeof(Weight) + sizeof(SplitWeight)));
     if (windows) {
         Weight *weights = (Weight *)(windows + count);
         SplitWeight *split = (SplitWeight *)(weights + taps);
@@ -46,12 +46,13 @@ static void weigh_as_pillow(Window *window, double centre, double shrink, double
         cubic[tap] = pillow_cubic(((double)(window->first + tap) - centre + 0.5) * shrink);
         total += cubic[tap];
     }
+    window->split_start = FIXED_HALF;
     for (ptrdiff_t tap = 0; tap < window->taps; tap++) {
         double share = cubic[tap] / total;
         int32_t fixed = (int32_t)(share * (1 << FIXED_BITS) + copysign(0.5, share));
         window->weights[tap].fixed = fixed;
         window->split[tap] = (SplitWeight){(int16_t)(fixed & 255), (int16_t)(fixed >> 8)};
-        window->high_sum += fixed >> 8;
+        window->split_start += 128 * 256 * (fixed >> 8);
     }
 }
 
@@ -64,10 +65,12 @@ Axis pillow_axis(ptrdiff_t inputs, ptrdiff_t outputs, ptrdiff_t first_output, pt
     double *cubic = malloc((size_t)most_taps * sizeof(double));
     if (!cubic) return (Axis){0};
     Axis axis = empty_axis(count, most_taps, true);
+    axis.most_taps = 1; /* the bound above is seldom reached */
     for (ptrdiff_t i = 0; axis.windows && i < count; i++) {
         double centre = ((double)(first_output + i) + 0.5) * scale;
         place(&axis.windows[i], centre - reach, centre + reach, inputs, most_taps);
         weigh_as_pillow(&axis.windows[i], centre, 1 / stretch, cubic);
+        axis.most_taps = larger(axis.most_taps, axis.windows[i].taps);
     }
     free(cubic);
     return axis;

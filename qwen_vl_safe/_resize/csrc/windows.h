@@ -20,8 +20,8 @@ typedef struct {
 typedef struct {
     ptrdiff_t first, taps;
     Weight *weights;
-    SplitWeight *split;
-    int32_t high_sum;
+    SplitWeight *split;  /* zeros follow, up to the axis's most_taps */
+    int32_t split_start; /* for rounding, and for pixels taken as 128 less in the high halves */
 } Window;
 
 typedef struct {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from qwen_vl_safe._resize.extension import why_unavailable
-from qwen_vl_safe.options import Options
+from qwen_vl_safe.options import from_environment
 from qwen_vl_safe.training.pixel_values import preprocess
 
 # The host's ``_preprocess(part, media, **settings)``. It takes decoded and sampled tensors, and
@@ -28,7 +28,7 @@ def suits(part: object, media: object, settings: Mapping[str, Any]) -> bool:
         and not settings.get("do_sample_frames")
         and isinstance(media, list)
         and all(isinstance(m, torch.Tensor) and m.dtype == torch.uint8 and m.is_cpu for m in media)
-        and Options().kernels
+        and from_environment().kernels
         and not why_unavailable()
     )
 

@@ -36,6 +36,8 @@ class Look:
     alpha_decoder: str | None = None
 
     def size(self, stored: Size) -> Size:
+        if self.pixel_aspect == 1:
+            return stored
         return Size(stored.height, max(1, round(stored.width * self.pixel_aspect)))
 
     def differences(self) -> list[str]:
