@@ -13,6 +13,7 @@ import logging
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
+from qwen_vl_safe._images import jpeg_kernel
 from qwen_vl_safe._request.orientation import Pixels
 
 _logger = logging.getLogger("qwen_vl_safe")
@@ -24,9 +25,12 @@ def decode_to_array(image: Image.Image, data: bytes) -> Pixels | None:
     None for any other image, and after any trouble: loading it as usual then says what is wrong.
     """
     is_pending_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile) and image.tile
-    if not (is_pending_jpeg and image.mode == "RGB" and _decodes_in_place()):
+    if not (is_pending_jpeg and image.mode == "RGB"):
         return None
-    return _decoded(image.size, data, np.empty((image.height, image.width, 4), np.uint8))
+    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    if jpeg_kernel.decode_into(pixels, data):
+        return pixels
+    return _decoded(image.size, data, pixels) if _decodes_in_place() else None
 
 
 def _decoded(size: tuple[int, int], data: bytes, pixels: Pixels) -> Pixels | None:

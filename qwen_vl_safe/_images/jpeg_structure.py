@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 END = b"\xff\xd9"
-_HUFFMAN_TABLES, _START_OF_SCAN, _END_OF_IMAGE = 0xC4, 0xDA, 0xD9
-_SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
+HUFFMAN_TABLES, START_OF_SCAN, _END_OF_IMAGE = 0xC4, 0xDA, 0xD9
+SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
-_AC_TABLE, _END_OF_BLOCK = 0x10, b"\0"
+AC_TABLE, _END_OF_BLOCK = 0x10, b"\0"
 # Inside a scan, FF is followed only by 00 or a restart marker.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 
@@ -38,21 +38,36 @@ class Structure(NamedTuple):
     is_complete: bool  # it reaches its end marker
 
 
-class _Segment(NamedTuple):
-    marker: int
-    position: int
-    start: int  # of the payload
-    end: int
+Segment = tuple[int, int, int, int]  # its marker, where that is, and its payload's start and end
+
+
+def header(data: bytes) -> list[Segment]:
+    """The segments up to the first scan's own, which is the last. Empty if there is no scan."""
+    segments = []
+    for segment in _segments(data):
+        segments.append(segment)
+        if segment[0] == START_OF_SCAN:
+            return segments
+    return []
 
 
 def first_scan_start(data: bytes) -> int:
-    """Only the header is read for this."""
-    return next((each.end for each in _segments(data) if each.marker == _START_OF_SCAN), 0)
+    segments = header(data)
+    return segments[-1][3] if segments else 0
+
+
+def huffman_tables(payload: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each table's number, and its 16 counts of codes with their symbols after them."""
+    start = 0
+    while start < len(payload):
+        end = start + 17 + sum(payload[start + 1 : start + 17])
+        yield payload[start], payload[start + 1 : end]
+        start = end
 
 
 def walk(data: bytes) -> Structure:
     scans: list[Scan] = []
-    first_symbols: dict[int, bytes] = {}
+    first_symbols: dict[int, bytes] = {}  # of each Huffman table: its code is all zeros
     frame, in_scan = 0, False
     for marker, position, start, end in _segments(data):
         if in_scan:
@@ -63,39 +78,31 @@ def walk(data: bytes) -> Structure:
             break
         if marker in _FRAMES:
             frame = marker
-        elif marker == _HUFFMAN_TABLES:
-            first_symbols.update(_first_symbols(data[start:end]))
-        elif marker == _START_OF_SCAN and end - start >= 4:
-            header, in_scan = data[start:end], True
-            first, last, bits = header[-3:]
-            zeros = _meaning_of_zeros(frame, header, first_symbols)
-            scans.append(Scan(end, len(data), header[0], last - first + 1, bits & 15 == 0, zeros))
+        elif marker == HUFFMAN_TABLES:
+            first_symbols |= {n: table[16:17] for n, table in huffman_tables(data[start:end])}
+        elif marker == START_OF_SCAN and end - start >= 4:
+            payload, in_scan = data[start:end], True
+            first, last, bits = payload[-3:]
+            zeros = _meaning_of_zeros(frame, payload, first_symbols)
+            scans.append(Scan(end, len(data), payload[0], last - first + 1, bits & 15 == 0, zeros))
     return Structure(scans, frame in _PROGRESSIVE_FRAMES, is_complete=False)
 
 
-def _segments(data: bytes) -> Iterator[_Segment]:
+def _segments(data: bytes) -> Iterator[Segment]:
     end = 2
     while found := _MARKER.search(data, end):
         after = found.end()
         end = after + max(2, int.from_bytes(data[after : after + 2], "big"))
-        yield _Segment(data[after - 1], found.start(), after + 2, end)
+        yield data[after - 1], after - 2, after + 2, end
 
 
-def _first_symbols(tables: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each table's number, and the symbol whose code is all zeros. 16 counts come between."""
-    start = 0
-    while start + 17 < len(tables):
-        yield tables[start], tables[start + 17 : start + 18]
-        start += 17 + sum(tables[start + 1 : start + 17])
-
-
-def _meaning_of_zeros(frame: int, header: bytes, first_symbols: dict[int, bytes]) -> Zeros:
-    if frame in _SEQUENTIAL_HUFFMAN:
-        ac_table = _AC_TABLE | header[2] & 15
+def _meaning_of_zeros(frame: int, payload: bytes, first_symbols: dict[int, bytes]) -> Zeros:
+    if frame in SEQUENTIAL_HUFFMAN:
+        ac_table = AC_TABLE | payload[2] & 15
         return "flat" if first_symbols.get(ac_table) == _END_OF_BLOCK else "nothing"
     if frame != _PROGRESSIVE_HUFFMAN:
         return "anything"
-    first_coefficient, is_refinement = header[-3], header[-1] >> 4
+    first_coefficient, is_refinement = payload[-3], payload[-1] >> 4
     if first_coefficient:
         return "pattern"
     return "anything" if is_refinement else "flat"  # refining the means takes raw bits

@@ -44,5 +44,18 @@ def write_patches(
 ) -> None:
     """``shape`` is the patch size, the merge size and the temporal patch size."""
 
+def decode_jpeg(
+    data: bytes,
+    start: int,
+    luma: tuple[bytes, bytes, bytes],
+    cb: tuple[bytes, bytes, bytes],
+    cr: tuple[bytes, bytes, bytes],
+    sampling: tuple[int, int],
+    restart_interval: int,
+    target: NDArray[np.uint8],
+    /,
+) -> bool:
+    """The scan from ``start`` on, into RGBX. False if it declines: see ``csrc/jpeg.h``."""
+
 def arrow_pixels(schema: object, array: object, /) -> tuple[int, int]:
     """The address and number of the RGBX pixels behind a pair of Arrow capsules."""

@@ -57,11 +57,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _processing(options: Options) -> bool:
+    from qwen_vl_safe._images import jpeg_kernel
     from qwen_vl_safe._resize.resizer import describe_resizing
     from qwen_vl_safe._runtime.threads import thread_budget
 
     print(f"Threads: {thread_budget(options.threads)}")
     print(f"Resizing: {describe_resizing(options)}")
+    by_kernel = options.kernels and jpeg_kernel.matches_pillow()
+    print(f"Baseline JPEGs: {'compiled kernel' if by_kernel else 'Pillow'}")
     return True
 
 

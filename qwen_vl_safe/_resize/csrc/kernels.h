@@ -1,4 +1,5 @@
-/* The three kernels. They know nothing of Python, and trust their arguments: module.c checks them.
+/* The kernels, but for jpeg.h. They know nothing of Python, and trust their arguments: module.c
+ * checks them.
  *
  * A resize makes each output pixel a weighted sum of nearby input pixels, in two passes: across
  * each row, and down each column.
@@ -34,7 +35,7 @@ typedef struct {
     ptrdiff_t side, merge, depth;
 } PatchShape;
 
-typedef enum { DONE, OUT_OF_MEMORY, BAND_TOO_SHORT } Status;
+typedef enum { DONE, OUT_OF_MEMORY, BAND_TOO_SHORT, DECLINED } Status;
 
 /* The inner loops, written once for each instruction set: see loops.h. */
 typedef struct Loops Loops;

@@ -3,22 +3,14 @@
 
 #if defined(__x86_64__)
 
-#include <immintrin.h>
 #include <string.h>
 
-#define AVX2 static __attribute__((target("avx2,fma")))
-#define INLINE AVX2 inline __attribute__((always_inline))
+#include "avx2.h"
+
 #define IN_BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 #define ZERO (-128) /* in a shuffle's pattern */
-#define RUN 4       /* vectors that the float pass down sums at once */
-
-INLINE __m256i load(const void *from) { return _mm256_loadu_si256(from); }
-INLINE void store(void *to, __m256i vector) { _mm256_storeu_si256(to, vector); }
-
-INLINE __m256i load_halves(const void *low, const void *high) {
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128(low)),
-                                   _mm_loadu_si128(high), 1);
-}
+#define PAIR(at) at, ZERO, at + 1, ZERO
+#define RUN 4 /* vectors that the float pass down sums at once */
 
 /* An output in floats is far larger than the cache, so it is written straight to memory, which
  * saves reading each line first. */
@@ -187,7 +179,6 @@ AVX2 void fixed_across(const Stretch *stretch) {
 
 /* The 24 colour values of eight pixels, each beside the one below it, as 16-bit numbers. */
 INLINE void pair_rows(__m256i upper, __m256i lower, __m256i pairs[3]) {
-#define PAIR(at) at, ZERO, at + 1, ZERO
     __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
     __m256i middle = _mm256_alignr_epi8(right, left, 8);
     pairs[0] = _mm256_shuffle_epi8(left, IN_BOTH_HALVES(PAIR(0), PAIR(2), PAIR(4), PAIR(8)));
@@ -327,7 +318,9 @@ const Loops *avx2_loops(void) {
         .float_down = float_down,
         .flush = flush,
     };
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &loops : NULL;
+    bool has_all = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                   __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+    return has_all ? &loops : NULL;
 }
 
 #else

@@ -1,6 +1,7 @@
 /* The kernels as a Python module: checks every argument, then works without the GIL.
  * _kernels.pyi documents the functions. */
 #include "arrays.h"
+#include "jpeg.h"
 #include "rows.h"
 
 #include <string.h>
@@ -163,6 +164,51 @@ static PyObject *py_write_patches(PyObject *Py_UNUSED(module), PyObject *argumen
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* A converter for PyArg_ParseTuple. Only bytes will do, since they cannot change meanwhile. */
+static int as_bytes(PyObject *object, void *result) {
+    char *data;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(object, &data, &size) < 0) return false;
+    *(Bytes *)result = (Bytes){(const uint8_t *)data, size};
+    return true;
+}
+
+/* A converter for PyArg_ParseTuple. */
+static int as_component(PyObject *tables, void *result) {
+    Component *component = result;
+    return require(PyTuple_Check(tables), "a component must be a tuple of tables") &&
+           PyArg_ParseTuple(tables, "O&O&O&", as_bytes, &component->steps, as_bytes, &component->dc,
+                            as_bytes, &component->ac);
+}
+
+static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Scan scan;
+    Component *ycc = scan.components;
+    PyObject *target_object;
+    ptrdiff_t start;
+    if (!PyArg_ParseTuple(arguments, "O&nO&O&O&(nn)nO", as_bytes, &scan.data, &start, as_component,
+                          ycc, as_component, ycc + 1, as_component, ycc + 2, &scan.across,
+                          &scan.down, &scan.restart_interval, &target_object))
+        return NULL;
+    Array array = {0};
+    Picture target;
+    Status status = DECLINED;
+    if (borrow_array(target_object, "the target", 3, true, &array) && as_picture(&array, &target) &&
+        require(is_rgbx(&target) && !target.is_float, "the target must be RGBX") &&
+        require(start >= 0 && start <= scan.data.size, "the scan starts outside the data") &&
+        require(1 <= scan.down && scan.down <= scan.across && scan.across <= 2,
+                "the sampling must be 1 x 1, 2 x 1 or 2 x 2") &&
+        require(scan.restart_interval >= 0, "the restart interval is negative")) {
+        scan.data = (Bytes){scan.data.data + start, scan.data.size - start};
+        PyThreadState *thread = PyEval_SaveThread();
+        status = decode_jpeg(&scan, &target);
+        PyEval_RestoreThread(thread);
+    }
+    release_array(&array);
+    if (status == OUT_OF_MEMORY) PyErr_NoMemory();
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     const Loops *avx2 = avx2_loops();
     return avx2 ? Py_BuildValue("(ss)", avx2->name, portable_loops.name)
@@ -173,6 +219,7 @@ static PyMethodDef functions[] = {
     {"resize_as_pillow", py_resize_as_pillow, METH_VARARGS, NULL},
     {"resize_as_torch", py_resize_as_torch, METH_VARARGS, NULL},
     {"write_patches", py_write_patches, METH_VARARGS, NULL},
+    {"decode_jpeg", py_decode_jpeg, METH_VARARGS, NULL},
     {"arrow_pixels", arrow_pixels, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

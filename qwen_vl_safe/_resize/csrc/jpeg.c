@@ -1,0 +1,181 @@
+/* Goes through a scan one row of MCUs at a time, and holds only the latest two as samples. */
+#include "jpeg.h"
+
+#if defined(__x86_64__)
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "jpeg_huffman.h"
+#include "jpeg_pixels.h"
+#include "rows.h"
+
+#define FIRST_RESTART 0xD0
+#define END_OF_IMAGE 0xD9
+/* Blocks wait in batches: the transform would stall on coefficients that were only just stored. */
+#define BATCH 16
+
+typedef struct {
+    Huffman dc, ac;
+    int16_t steps[BLOCK_VALUES], last_dc;
+    ptrdiff_t across, down; /* its blocks in an MCU */
+    Ring rows, upsampled;
+} Plane;
+
+typedef struct {
+    const Scan *scan;
+    const Picture *target;
+    ptrdiff_t mcu_columns, mcu_rows;
+    Plane planes[3];
+    Ring sums;
+    Bytes unread;
+    uint8_t *interval, *interval_end;
+    Bits bits;
+    Block batch[BATCH];
+    int waiting;
+} Work;
+
+static bool read_tables(const Component *component, Plane *plane) {
+    if (component->steps.size != BLOCK_VALUES) return false;
+    for (int i = 0; i < BLOCK_VALUES; i++) plane->steps[zigzag[i]] = component->steps.data[i];
+    return read_huffman(component->dc, true, &plane->dc) &&
+           read_huffman(component->ac, false, &plane->ac);
+}
+
+/* Copies up to the next marker, without the 00 that follows each coded FF. */
+static bool begin_interval(Work *work, uint8_t closing_marker) {
+    const uint8_t *from = work->unread.data, *end = from + work->unread.size;
+    uint8_t *to = work->interval;
+    do {
+        const uint8_t *found = memchr(from, 0xFF, (size_t)(end - from));
+        if (!found || end - found < 2) return false;
+        memcpy(to, from, (size_t)(found - from + 1));
+        to += found - from + 1;
+        from = found + 2;
+    } while (from[-1] == 0);
+    work->unread = (Bytes){from, end - from};
+    work->interval_end = to - 1;
+    memset(work->interval_end, 0, MOST_BLOCK_BYTES);
+    work->bits = (Bits){.next = work->interval};
+    for (int c = 0; c < 3; c++) work->planes[c].last_dc = 0;
+    return from[-1] == closing_marker;
+}
+
+static bool begin_mcu(Work *work, ptrdiff_t number) {
+    ptrdiff_t total = work->mcu_rows * work->mcu_columns;
+    ptrdiff_t length = work->scan->restart_interval ? work->scan->restart_interval : total;
+    if (number % length) return true;
+    bool is_last = total - number <= length;
+    return begin_interval(work, is_last ? END_OF_IMAGE : FIRST_RESTART + number / length % 8);
+}
+
+static bool transform_batch(Work *work) {
+    bool in_range = true;
+    for (int i = 0; i < work->waiting; i += 2) {
+        Block *pair = work->batch + i;
+        if (i + 1 == work->waiting) pair[1] = pair[0];
+        in_range &= transform_two_blocks(pair, work->planes[0].rows.step);
+    }
+    work->waiting = 0;
+    return in_range;
+}
+
+static bool take_block(Work *work, Plane *plane, uint8_t *corner) {
+    Block *block = &work->batch[work->waiting++];
+    block->steps = plane->steps;
+    block->corner = corner;
+    Bits *bits = &work->bits;
+    if (!decode_block(bits, &plane->dc, &plane->ac, &plane->last_dc, block->coefficients))
+        return false;
+    bool overran = bits->next - bits->count / 8 > work->interval_end;
+    return !overran && (work->waiting < BATCH || transform_batch(work));
+}
+
+static bool decode_mcu_row(Work *work, ptrdiff_t row) {
+    uint8_t *tops[3];
+    for (int c = 0; c < 3; c++)
+        tops[c] = ring_row(&work->planes[c].rows, row * work->planes[c].down * BLOCK_SIDE);
+    for (ptrdiff_t column = 0; column < work->mcu_columns; column++) {
+        if (!begin_mcu(work, row * work->mcu_columns + column)) return false;
+        for (int c = 0; c < 3; c++) {
+            Plane *plane = &work->planes[c];
+            for (ptrdiff_t y = 0; y < plane->down; y++)
+                for (ptrdiff_t x = column * plane->across; x < (column + 1) * plane->across; x++)
+                    if (!take_block(work, plane, tops[c] + BLOCK_SIDE * (y * plane->rows.step + x)))
+                        return false;
+        }
+    }
+    return transform_batch(work);
+}
+
+static const uint8_t *chroma_row(const Work *work, const Plane *plane, ptrdiff_t y) {
+    const Picture *target = work->target;
+    ptrdiff_t down = work->scan->down, near = y / down;
+    if (work->scan->across == 1) return ring_row(&plane->rows, near);
+    ptrdiff_t far = y % 2 ? smaller(near + 1, (target->height - 1) / 2) : larger(near - 1, 0);
+    upsample_row(ring_row(&plane->rows, near), down == 2 ? ring_row(&plane->rows, far) : NULL,
+                 (target->width + 1) / 2, (uint16_t *)work->sums.first, plane->upsampled.first);
+    return plane->upsampled.first;
+}
+
+static Status run(Work *work) {
+    const Picture *target = work->target;
+    const Plane *planes = work->planes;
+    for (int c = 0; c < 3; c++) {
+        if (!planes[c].rows.first || !planes[c].upsampled.first) return OUT_OF_MEMORY;
+        if (!read_tables(&work->scan->components[c], &work->planes[c])) return DECLINED;
+    }
+    if (!work->sums.first || !work->interval) return OUT_OF_MEMORY;
+    for (ptrdiff_t row = 0, y = 0; row < work->mcu_rows; row++) {
+        if (!decode_mcu_row(work, row)) return DECLINED;
+        /* The last row of pixels waits for the chroma below it. */
+        ptrdiff_t end = (row + 1) * work->scan->down * BLOCK_SIDE - 1;
+        for (; y < (row + 1 < work->mcu_rows ? end : target->height); y++) {
+            const uint8_t *ycc[3] = {ring_row(&planes[0].rows, y), chroma_row(work, &planes[1], y),
+                                     chroma_row(work, &planes[2], y)};
+            ycc_to_rgbx(ycc, target->data + y * target->row_step, target->width);
+        }
+    }
+    return DONE;
+}
+
+Status decode_jpeg(const Scan *scan, const Picture *target) {
+    /* libjpeg does not smooth chroma that is only one or two samples wide. */
+    if (!avx2_loops() || target->width <= 4) return DECLINED;
+    Work *work = calloc(1, sizeof(Work));
+    if (!work) return OUT_OF_MEMORY;
+    ptrdiff_t mcu_width = scan->across * BLOCK_SIDE, mcu_height = scan->down * BLOCK_SIDE;
+    ptrdiff_t row_bytes = round_up(target->width, mcu_width) + VECTOR_BYTES;
+    work->scan = scan;
+    work->target = target;
+    work->mcu_columns = round_up(target->width, mcu_width) / mcu_width;
+    work->mcu_rows = round_up(target->height, mcu_height) / mcu_height;
+    work->unread = scan->data;
+    work->interval = malloc((size_t)scan->data.size + MOST_BLOCK_BYTES);
+    work->sums = new_ring(1, row_bytes);
+    for (int c = 0; c < 3; c++) {
+        Plane *plane = &work->planes[c];
+        plane->across = c ? 1 : scan->across;
+        plane->down = c ? 1 : scan->down;
+        plane->rows = new_ring(2 * plane->down * BLOCK_SIDE, row_bytes);
+        plane->upsampled = new_ring(1, row_bytes);
+    }
+    Status status = run(work);
+    for (int c = 0; c < 3; c++) {
+        free(work->planes[c].rows.allocation);
+        free(work->planes[c].upsampled.allocation);
+    }
+    free(work->sums.allocation);
+    free(work->interval);
+    free(work);
+    return status;
+}
+
+#else
+
+Status decode_jpeg(const Scan *scan, const Picture *target) {
+    (void)scan, (void)target;
+    return DECLINED;
+}
+
+#endif
