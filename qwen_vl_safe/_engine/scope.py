@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,12 +43,12 @@ class OpenRecord:
     heard_all: bool = True  # False if one of its repairs may have gone to another record
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(NamedTuple):
     record: OpenRecord | None = None
     item: OpenItem | None = None
 
 
+_OUTERMOST = _Scope()
 _SCOPE: ContextVar[_Scope] = ContextVar("qwen_vl_safe_scope")
 # Of all threads. Each use is one atomic step, so there is no lock for a fork to meet.
 _open_records: set[OpenRecord] = set()
@@ -84,18 +84,18 @@ def loading_record() -> Iterator[OpenRecord]:
     record = OpenRecord(outer=_current().record)
     _open_records.add(record)
     try:
-        with _entered(replace(_current(), record=record)):
+        with _entered(_Scope(record, _current().item)):
             yield record
     finally:
         _open_records.discard(record)
 
 
 def loading(item: OpenItem) -> AbstractContextManager[None]:
-    return _entered(replace(_current(), item=item))
+    return _entered(_Scope(_current().record, item))
 
 
 def _current() -> _Scope:
-    return _SCOPE.get(_Scope())
+    return _SCOPE.get(_OUTERMOST)
 
 
 @contextmanager

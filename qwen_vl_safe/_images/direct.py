@@ -1,4 +1,4 @@
-"""Decodes a sound colour JPEG straight into an array that the resize kernel can read.
+"""Decodes a sound colour JPEG straight into the memory where its pixels are wanted.
 
 Pillow's own images are cleared first, come in blocks that must be copied out again, and are turned
 upright by another copy. For a camera's photo that is nearly as much work as the decoding.
@@ -13,7 +13,7 @@ import logging
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from qwen_vl_safe._images import jpeg_kernel
+from qwen_vl_safe._images.jpeg_kernel import PlainJpeg, matches_pillow, plain_jpeg
 from qwen_vl_safe._request.orientation import Pixels
 
 _logger = logging.getLogger("qwen_vl_safe")
@@ -28,9 +28,22 @@ def decode_to_array(image: Image.Image, data: bytes) -> Pixels | None:
     if not (is_pending_jpeg and image.mode == "RGB"):
         return None
     pixels = np.empty((image.height, image.width, 4), np.uint8)
-    if jpeg_kernel.decode_into(pixels, data):
+    if (plain := plain_jpeg(data)) and plain.decode_into(pixels):
         return pixels
     return _decoded(image.size, data, pixels) if _decodes_in_place() else None
+
+
+def preload(image: Image.Image, plain: PlainJpeg) -> bool:
+    """Load, by the kernel, an ``image`` that was just opened on that file. False if it is not."""
+    if not (type(image) is JpegImagePlugin.JpegImageFile and matches_pillow()):
+        return False
+    from qwen_vl_safe._resize.pillow_memory import shared_pixels
+
+    decoded = Image.new("RGB", image.size, None)
+    if (pixels := shared_pixels(decoded)) is None or not plain.decode_into(pixels):
+        return False
+    image.im, image.tile, image.readonly = decoded.im, [], 0  # as any format's plugin leaves them
+    return True
 
 
 def _decoded(size: tuple[int, int], data: bytes, pixels: Pixels) -> Pixels | None:

@@ -33,7 +33,8 @@ def salvage(data: bytes) -> Salvage | None:
 
 
 def _salvage(data: bytes) -> Salvage | None:
-    if data.endswith(END) and data.find(_ZEROS, first_scan_start(data)) < 0:
+    has_zeroed_scan = _ZEROS in data and data.find(_ZEROS, first_scan_start(data)) >= 0
+    if data.endswith(END) and not has_zeroed_scan:
         return None
     data = data.rstrip(b"\0")  # what a pre-allocated download leaves
     structure = walk(data)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import io
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +22,13 @@ from qwen_vl_safe._images.jpeg_structure import (
     SEQUENTIAL_HUFFMAN,
     START_OF_SCAN,
 )
+from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._resize.extension import why_unavailable
 
 Tables = tuple[bytes, bytes, bytes]  # a component's quantisation steps, DC codes and AC codes
 
-_QUANTISATION_TABLES, _RESTART_INTERVAL, _ADOBE = 0xDB, 0xDD, 0xEE
+_QUANTISATION_TABLES, _RESTART_INTERVAL, _EXIF, _ADOBE = 0xDB, 0xDD, 0xE1, 0xEE
 _METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
 _TABLE_NUMBERS = frozenset(kind | number for kind in (0, AC_TABLE) for number in range(4))
 _ADOBE_TRANSFORM_AT, _ADOBE_YCC = 11, b"\1"
@@ -33,6 +36,8 @@ _EVERY_COEFFICIENT = b"\0\x3f\0"  # how the header of a sequential scan ends
 _LUMA_SAMPLINGS = {0x11: (1, 1), 0x21: (2, 1), 0x22: (2, 2)}
 _FULL_MCU = 0x11  # the sampling of a component with one block in each MCU
 _LONGEST_SIDE = 65500  # libjpeg's limit
+# EXIF's orientation tag in either byte order, unless it holds one number, which says "upright".
+_TURNING_TAG = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
 
 
 class _Scan(NamedTuple):
@@ -46,37 +51,55 @@ class _Scan(NamedTuple):
     restart_interval: int
 
 
-def decode_into(pixels: Pixels, data: bytes) -> bool:
-    """Fill an RGBX array of the JPEG's size. False if that is left to Pillow."""
-    return matches_pillow() and _decode_into(pixels, data)
+class PlainJpeg(NamedTuple):
+    """A file with a header that the kernel can take. Its coded bits may still be damaged."""
+
+    data: bytes
+    size: Size
+    scan: _Scan
+    exif: bytes  # and whatever else shares its marker
+
+    def decode_into(self, pixels: Pixels) -> bool:
+        """Fill an RGB or RGBX array. False if that is left to Pillow."""
+        return pixels.shape[:2] == self.size and matches_pillow() and _run_kernel(self, pixels)
+
+    def may_be_turned(self) -> bool:
+        """False only if no reader of EXIF would turn it."""
+        return _TURNING_TAG.search(self.exif) is not None
 
 
 @functools.cache
 def matches_pillow() -> bool:
-    """Not so if Pillow is built on another libjpeg. Saturated noise hides no difference."""
+    """Not so if Pillow is built on another libjpeg."""
+    return matches(lambda data: np.asarray(Image.open(io.BytesIO(data))))
+
+
+def matches(decode: Callable[[bytes], Pixels]) -> bool:
+    """Whether the kernel gives that decoder's RGB. Saturated noise hides no difference."""
     if why_unavailable():
         return False
     noise = np.random.default_rng(0).integers(-64, 320, (37, 43, 3)).clip(0, 255).astype(np.uint8)
-    pixels = np.empty((37, 43, 4), np.uint8)
     for subsampling in ("4:4:4", "4:2:2", "4:2:0"):
         Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        right = np.asarray(Image.open(file))
-        if not (_decode_into(pixels, file.getvalue()) and np.array_equal(pixels[..., :3], right)):
+        jpeg, pixels = plain_jpeg(file.getvalue()), np.empty_like(noise)
+        if not (jpeg and _run_kernel(jpeg, pixels) and np.array_equal(pixels, decode(jpeg.data))):
             return False
     return True
 
 
-def _decode_into(pixels: Pixels, data: bytes) -> bool:
+def _run_kernel(jpeg: PlainJpeg, pixels: Pixels) -> bool:
     from qwen_vl_safe._resize import _kernels
 
-    scan = _plain_scan(data, *pixels.shape[:2])
-    return scan is not None and _kernels.decode_jpeg(data, *scan, pixels)
+    return _kernels.decode_jpeg(jpeg.data, *jpeg.scan, pixels)
 
 
-def _plain_scan(data: bytes, height: int, width: int) -> _Scan | None:
+def plain_jpeg(data: bytes) -> PlainJpeg | None:
+    """None for any other kind of file."""
+    if not data.startswith(jpeg_structure.SIGNATURE):
+        return None
     steps: dict[int, bytes] = {}
     codes: dict[int, bytes] = {}
-    frame, interval, expected = b"", 0, 2
+    frame, exif, interval, expected = b"", bytearray(), 0, 2
     for marker, position, start, end in jpeg_structure.header(data):
         payload = data[start:end]
         if position != expected:
@@ -88,11 +111,15 @@ def _plain_scan(data: bytes, height: int, width: int) -> _Scan | None:
             codes |= tables
         elif marker == _RESTART_INTERVAL and len(payload) == 2:
             interval = int.from_bytes(payload, "big")
-        elif marker in SEQUENTIAL_HUFFMAN and not frame and _is_ycc(payload, height, width):
+        elif marker in SEQUENTIAL_HUFFMAN and not frame and _is_ycc(payload):
             frame = payload
         elif marker == START_OF_SCAN and frame and _covers(payload, frame):
-            ycc = _tables(frame, payload, steps, codes)
-            return ycc and _Scan(end, *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
+            if (ycc := _tables(frame, payload, steps, codes)) is None:
+                return None
+            scan = _Scan(end, *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
+            return PlainJpeg(data, _size(frame), scan, bytes(exif))
+        elif marker == _EXIF:
+            exif += payload
         elif marker not in _METADATA or _names_other_colours(marker, payload):
             return None
     return None
@@ -104,12 +131,16 @@ def _whole_huffman_tables(payload: bytes) -> dict[int, bytes] | None:
     return dict(tables) if is_whole else None
 
 
-def _is_ycc(frame: bytes, height: int, width: int) -> bool:
+def _size(frame: bytes) -> Size:
+    return Size(int.from_bytes(frame[1:3], "big"), int.from_bytes(frame[3:5], "big"))
+
+
+def _is_ycc(frame: bytes) -> bool:
     """|bits|height|width|components|, and then |name|sampling|table| for each component."""
     return (
         len(frame) == 15
-        and max(height, width) <= _LONGEST_SIDE
-        and frame[:6] == bytes((8, *divmod(height, 256), *divmod(width, 256), 3))
+        and (frame[0], frame[5]) == (8, 3)
+        and all(0 < side <= _LONGEST_SIDE for side in _size(frame))
         and frame[6::3] in (b"\1\2\3", b"\0\1\2")
         and frame[7] in _LUMA_SAMPLINGS
         and frame[10] == frame[13] == _FULL_MCU

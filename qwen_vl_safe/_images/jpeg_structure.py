@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-END = b"\xff\xd9"
+SIGNATURE, END = b"\xff\xd8\xff", b"\xff\xd9"
 HUFFMAN_TABLES, START_OF_SCAN, _END_OF_IMAGE = 0xC4, 0xDA, 0xD9
 SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

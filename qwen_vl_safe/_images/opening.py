@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from qwen_vl_safe import errors
-from qwen_vl_safe._images import png
+from qwen_vl_safe._images import jpeg_structure, png
 from qwen_vl_safe._images.arrays import from_array
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
@@ -83,7 +83,7 @@ def open_blob(blob: Blob, deadline: Deadline) -> Image.Image:
     head, cursor = blob.read(0, 64), _WatchedCursor(blob, deadline)
     if identify.is_heif(head):
         return _open_heif(blob)
-    if head.startswith(b"\xff\xd8\xff"):  # Pillow reads a JPEG's header a few bytes at a time
+    if head.startswith(jpeg_structure.SIGNATURE):  # Pillow reads its header a few bytes at a time
         return Image.open(io.BufferedReader(cursor))
     try:
         image = Image.open(cursor)  # type: ignore[arg-type]

@@ -55,7 +55,7 @@ def decode_jpeg(
     target: NDArray[np.uint8],
     /,
 ) -> bool:
-    """The scan from ``start`` on, into RGBX. False if it declines: see ``csrc/jpeg.h``."""
+    """The scan from ``start`` on, into RGB or RGBX. False if it declines: see ``csrc/jpeg.h``."""
 
 def arrow_pixels(schema: object, array: object, /) -> tuple[int, int]:
     """The address and number of the RGBX pixels behind a pair of Arrow capsules."""

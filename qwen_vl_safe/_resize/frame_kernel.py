@@ -47,14 +47,15 @@ class FrameKernel:
 
     def resize_into(self, pixels: Pixels, out: NDArray[Any]) -> None:
         source, target = Size(*pixels.shape[:2]), Size(*out.shape[1:])
-        if not self.serves(source, target):
-            TorchFrames().resize_into(pixels, out)
-        elif source == target:  # the other kernel copies without a detour through floats
+        if source == target and max(source) <= _kernels.LONGEST_SIDE:
+            # The other kernel copies without a detour through floats.
             band = (0, source.height, 0, target.height)
             planar = out.transpose(1, 2, 0)
             _kernels.resize_as_pillow(self.instruction_set, pixels, planar, band, False)
-        else:
+        elif self.serves(source, target):
             self.run(pixels, out, rounded=True)
+        else:
+            TorchFrames().resize_into(pixels, out)
 
     def run(self, pixels: Pixels, out: NDArray[Any], rounded: bool) -> None:
         planar = out.transpose(1, 2, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -72,6 +73,7 @@ def _frame_kernel(options: Options) -> FrameResizer | None:
     return matching_kernel(_instruction_set())
 
 
+@functools.cache
 def _instruction_set() -> str:
     from qwen_vl_safe._resize import _kernels
 

@@ -23,7 +23,7 @@ def _regularize_images(call: Call) -> Any:
         return call(images=[image])["images"][0]
 
     def decode(file: WholeImage) -> Any:
-        image = regularize(file.data)
+        image = regularize(file.open())
         image.load()  # one that needs no resizing has only been opened
         return image
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import io
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from qwen_vl_safe.hosts.hooks import Call, Hook
 from qwen_vl_safe.hosts.sources import is_data_url, is_http, local_path, stored_image
 
 if TYPE_CHECKING:
+    from qwen_vl_safe.hosts.media.images import WholeImage
     from qwen_vl_safe.hosts.media.videos import AnyVideo
 
 _READ_BY_YT_DLP = ("www.youtube.com", "youtube.com")
@@ -20,24 +20,20 @@ _TORCHVISION_DROPS_VIDEO_IN = (0, 26)
 
 
 def _load_image(call: Call) -> Any:
-    from PIL import Image
-
     from qwen_vl_safe.hosts.media.images import load_image
 
     if not _takes_image(call):
         return call()
-    return load_image(call["image"], lambda file: call(image=Image.open(io.BytesIO(file.data))))
+    return load_image(call["image"], lambda file: call(image=file.open()))
 
 
 def _load_image_as_tensor(call: Call) -> Any:
-    """It decodes with another library than Pillow, but only if it is given a string."""
     from qwen_vl_safe.hosts.media.images import load_image
+    from qwen_vl_safe.hosts.media.tensors import decode_as
 
-    if not _takes_image(call):
+    if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
-    return load_image(
-        call["image"], lambda file: call(image=file.path or base64.b64encode(file.data).decode())
-    )
+    return load_image(call["image"], functools.partial(decode_as, call.function))
 
 
 def _takes_image(call: Call) -> bool:
@@ -52,13 +48,21 @@ def _decode_image_column(call: Call) -> Any:
     stored = stored_image(call["value"]) if isinstance(call["value"], dict) else None
     if stored is None or not call["self"].decode:
         return call()
+    from PIL import ExifTags, Image
+
+    from qwen_vl_safe._images.direct import preload
     from qwen_vl_safe.hosts.media.images import load_image
 
-    return load_image(
-        stored[0],
-        lambda file: call(value={"path": file.path, "bytes": None if file.path else file.data}),
-        name=stored[1],
-    )
+    def decode(file: WholeImage) -> Any:
+        if file.plain and getattr(call["self"], "mode", None) in (None, "RGB"):
+            image = Image.open(io.BytesIO(file.data))
+            # Without that tag, all that the host does is load it.
+            if ExifTags.Base.Orientation not in image.getexif() and preload(image, file.plain):
+                image.filename = file.path or ""
+                return image
+        return call(value={"path": file.path, "bytes": None if file.path else file.data})
+
+    return load_image(stored[0], decode, name=stored[1])
 
 
 def _fetch_videos(call: Call) -> Any:

@@ -36,7 +36,7 @@ def _load_image(source: Any, hosts_load: Callable[[object], Any]) -> Any:
     from qwen_vl_safe.hosts.media.images import load_image
 
     def decode(file: WholeImage) -> Any:
-        image = hosts_load(file.data)
+        image = hosts_load(file.open())
         image.load()  # an RGB one has only been opened
         return image
 

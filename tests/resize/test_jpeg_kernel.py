@@ -1,6 +1,7 @@
 """The JPEG kernel gives Pillow's pixels, or declines."""
 
 import io
+import pickle
 import random
 
 import av
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from qwen_vl_safe._images import jpeg_kernel, jpeg_structure
+from qwen_vl_safe._images.direct import preload
 from tests.resize.pictures import content, kernels, kinds, sizes
 from tests.support.calls import image
 
@@ -31,11 +33,11 @@ def saved(pixels, mode="RGB", **settings):
     return file.getvalue()
 
 
-def by_kernel(data, size=None):
+def by_kernel(data, size=None, channels=4):
     width, height = size or Image.open(io.BytesIO(data)).size
-    padded = np.full((height + 2, width + 2, 4), 77, np.uint8)
+    padded = np.full((height + 2, width + 2, channels), 77, np.uint8)
     pixels = padded[1:-1, 1:-1]
-    took = jpeg_kernel.decode_into(pixels, data)
+    took = (plain := jpeg_kernel.plain_jpeg(data)) and plain.decode_into(pixels)
     rgb, pixels[...] = pixels[..., :3].copy(), 77
     assert (padded == 77).all()
     return rgb if took else None
@@ -46,10 +48,10 @@ def is_pillows(pixels, data):
 
 
 @settings(max_examples=300)
-@given(sizes, kinds, encoder_settings)
-def test_sizes_and_settings(size, kind, chosen):
+@given(sizes, kinds, encoder_settings, st.sampled_from([3, 4]))
+def test_sizes_and_settings(size, kind, chosen, channels):
     data = saved(content(kind, *size), **chosen)
-    pixels = by_kernel(data)
+    pixels = by_kernel(data, channels=channels)
     assert is_pillows(pixels, data) if size.width >= NARROWEST else pixels is None
 
 
@@ -154,6 +156,28 @@ def test_loading_uses_it_unless_the_kernels_are_off(monkeypatch):
     assert results == [True]
 
 
+@pytest.mark.parametrize("byte_order", "<>")
+@pytest.mark.parametrize("tag", [None, *range(1, 9)])
+def test_which_files_may_be_turned(byte_order, tag):
+    (exif := Image.Exif()).update({0x010F: "a camera", **({0x0112: tag} if tag else {})})
+    exif.endian = byte_order
+    data = saved(content("ramps", 20, 30), exif=exif)
+    assert jpeg_kernel.plain_jpeg(data).may_be_turned() == (tag not in (None, 1))
+
+
+def test_a_preloaded_image_is_as_pillow_loads_it():
+    data = saved(content("noise", 20, 30), dpi=(72, 72))
+    ours, pillows = Image.open(io.BytesIO(data)), Image.open(io.BytesIO(data))
+    from qwen_vl_safe._resize.pillow_memory import shared_pixels  # it needs the kernels
+
+    lends = shared_pixels(Image.new("RGB", (30, 20))) is not None
+    assert preload(ours, jpeg_kernel.plain_jpeg(data)) == lends == (not ours.tile)
+    for each in (ours, pillows):
+        each.putpixel((0, 0), (1, 2, 3))
+    assert ours == pillows == pickle.loads(pickle.dumps(ours))
+    assert ours.tobytes("raw", "RGBX") == pillows.tobytes("raw", "RGBX")
+
+
 @pytest.mark.parametrize(
     ("spoilt", "message"),
     [
@@ -169,15 +193,15 @@ def test_loading_uses_it_unless_the_kernels_are_off(monkeypatch):
 )
 def test_bad_arguments(spoilt, message):
     data = saved(content("ramps", 20, 30))
-    scan = jpeg_kernel._plain_scan(data, 20, 30)._replace(**spoilt)
+    scan = jpeg_kernel.plain_jpeg(data).scan._replace(**spoilt)
     with pytest.raises((TypeError, ValueError), match=message):
         kernels.decode_jpeg(data, *scan, np.empty((20, 30, 4), np.uint8))
 
 
 def test_a_target_that_does_not_fit():
     data = saved(content("ramps", 20, 30))
-    scan = jpeg_kernel._plain_scan(data, 20, 30)
+    scan = jpeg_kernel.plain_jpeg(data).scan
     assert not kernels.decode_jpeg(data, *scan, np.empty((200, 300, 4), np.uint8))
-    for target in (np.empty((20, 30, 3), np.uint8), np.empty((20, 30, 4), np.float32)):
+    for target in (np.empty((20, 30, 4), np.uint8)[..., :3], np.empty((20, 30, 4), np.float32)):
         with pytest.raises(ValueError, match="RGBX"):
             kernels.decode_jpeg(data, *scan, target)

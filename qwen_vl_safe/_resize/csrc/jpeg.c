@@ -27,7 +27,7 @@ typedef struct {
     const Picture *target;
     ptrdiff_t mcu_columns, mcu_rows;
     Plane planes[3];
-    Ring sums;
+    Ring sums, rgbx;
     Bytes unread;
     uint8_t *interval, *interval_end;
     Bits bits;
@@ -125,7 +125,7 @@ static Status run(Work *work) {
         if (!planes[c].rows.first || !planes[c].upsampled.first) return OUT_OF_MEMORY;
         if (!read_tables(&work->scan->components[c], &work->planes[c])) return DECLINED;
     }
-    if (!work->sums.first || !work->interval) return OUT_OF_MEMORY;
+    if (!work->sums.first || !work->rgbx.first || !work->interval) return OUT_OF_MEMORY;
     for (ptrdiff_t row = 0, y = 0; row < work->mcu_rows; row++) {
         if (!decode_mcu_row(work, row)) return DECLINED;
         /* The last row of pixels waits for the chroma below it. */
@@ -133,7 +133,9 @@ static Status run(Work *work) {
         for (; y < (row + 1 < work->mcu_rows ? end : target->height); y++) {
             const uint8_t *ycc[3] = {ring_row(&planes[0].rows, y), chroma_row(work, &planes[1], y),
                                      chroma_row(work, &planes[2], y)};
-            ycc_to_rgbx(ycc, target->data + y * target->row_step, target->width);
+            uint8_t *out = target->data + y * target->row_step;
+            ycc_to_rgbx(ycc, is_rgbx(target) ? out : work->rgbx.first, target->width);
+            if (!is_rgbx(target)) rgbx_to_rgb(work->rgbx.first, out, target->width);
         }
     }
     return DONE;
@@ -152,7 +154,8 @@ Status decode_jpeg(const Scan *scan, const Picture *target) {
     work->mcu_rows = round_up(target->height, mcu_height) / mcu_height;
     work->unread = scan->data;
     work->interval = malloc((size_t)scan->data.size + MOST_BLOCK_BYTES);
-    work->sums = new_ring(1, row_bytes);
+    work->sums = new_ring(1, 2 * row_bytes);
+    work->rgbx = new_ring(1, 4 * row_bytes);
     for (int c = 0; c < 3; c++) {
         Plane *plane = &work->planes[c];
         plane->across = c ? 1 : scan->across;
@@ -166,6 +169,7 @@ Status decode_jpeg(const Scan *scan, const Picture *target) {
         free(work->planes[c].upsampled.allocation);
     }
     free(work->sums.allocation);
+    free(work->rgbx.allocation);
     free(work->interval);
     free(work);
     return status;

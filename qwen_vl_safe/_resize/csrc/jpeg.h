@@ -34,7 +34,7 @@ typedef struct {
     ptrdiff_t restart_interval; /* in MCUs; 0 if the scan is one interval */
 } Scan;
 
-/* Into RGBX. It declines every scan on a processor without AVX2. */
+/* Into RGB or RGBX. It declines every scan on a processor without AVX2. */
 Status decode_jpeg(const Scan *scan, const Picture *target);
 
 #endif

@@ -145,4 +145,13 @@ WITH_AVX2 void ycc_to_rgbx(const uint8_t *const shared[3], uint8_t *rgbx, ptrdif
     memcpy(rgbx + 4 * x, rest, (size_t)(4 * (width - x)));
 }
 
+WITH_AVX2 void rgbx_to_rgb(const uint8_t *rgbx, uint8_t *rgb, ptrdiff_t width) {
+    const __m128i colours = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+    ptrdiff_t x = 0;
+    for (; x + 6 <= width; x += 4) /* a store spills into two more pixels */
+        _mm_storeu_si128((void *)(rgb + 3 * x),
+                         _mm_shuffle_epi8(_mm_loadu_si128((const void *)(rgbx + 4 * x)), colours));
+    for (; x < width; x++) memcpy(rgb + 3 * x, rgbx + 4 * x, 3);
+}
+
 #endif

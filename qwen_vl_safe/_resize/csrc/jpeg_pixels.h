@@ -25,4 +25,6 @@ void upsample_row(const uint8_t *near, const uint8_t *far, ptrdiff_t count, uint
 
 void ycc_to_rgbx(const uint8_t *const ycc[3], uint8_t *rgbx, ptrdiff_t width);
 
+void rgbx_to_rgb(const uint8_t *rgbx, uint8_t *rgb, ptrdiff_t width);
+
 #endif

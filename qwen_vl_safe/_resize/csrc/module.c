@@ -181,6 +181,11 @@ static int as_component(PyObject *tables, void *result) {
                             as_bytes, &component->ac);
 }
 
+static bool is_interleaved(const Picture *picture) {
+    return !picture->is_float && picture->channel_step == 1 &&
+           (picture->pixel_step == picture->channels || picture->width == 1);
+}
+
 static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Scan scan;
     Component *ycc = scan.components;
@@ -194,7 +199,7 @@ static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments
     Picture target;
     Status status = DECLINED;
     if (borrow_array(target_object, "the target", 3, true, &array) && as_picture(&array, &target) &&
-        require(is_rgbx(&target) && !target.is_float, "the target must be RGBX") &&
+        require(is_interleaved(&target), "the target must be RGB or RGBX") &&
         require(start >= 0 && start <= scan.data.size, "the scan starts outside the data") &&
         require(1 <= scan.down && scan.down <= scan.across && scan.across <= 2,
                 "the sampling must be 1 x 1, 2 x 1 or 2 x 2") &&

@@ -9,10 +9,13 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from qwen_vl_safe._images import jpeg, png
+from qwen_vl_safe._images import jpeg, jpeg_structure, png
 from qwen_vl_safe._images.decode import decode_image, image_header_size
+from qwen_vl_safe._images.direct import preload
+from qwen_vl_safe._images.jpeg_kernel import PlainJpeg, plain_jpeg
 from qwen_vl_safe._images.salvage import NEUTRAL_GREY
 from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.limits import check_image_file, check_source_size
 from qwen_vl_safe._sources.describe import describe
 from qwen_vl_safe._sources.forms import is_inline, is_remote
 from qwen_vl_safe._sources.resolve import open_source
@@ -21,12 +24,20 @@ from qwen_vl_safe.hosts.media.items import PLACEHOLDER_SIDE, load_item
 from qwen_vl_safe.repairs import Repair
 
 _Decoded = TypeVar("_Decoded")
-_SALVAGERS = {b"\xff\xd8\xff": jpeg.salvage, png.SIGNATURE: png.salvage}
+_SALVAGERS = {jpeg_structure.SIGNATURE: jpeg.salvage, png.SIGNATURE: png.salvage}
 
 
 class WholeImage(NamedTuple):
     data: bytes
     path: str | None = None  # set if the file there holds just this
+    plain: PlainJpeg | None = None  # set if the kernel may decode it, which pays for our checks
+
+    def open(self) -> Image.Image:
+        """As Pillow opens it, and already loaded if the kernel can do that."""
+        image = Image.open(io.BytesIO(self.data))
+        if self.plain is not None:
+            preload(image, self.plain)
+        return image
 
 
 def load_image(
@@ -41,10 +52,12 @@ def load_image(
     def load(job: Job, repairs: list[Repair]) -> _Decoded:
         with open_source(source, job.options, job.deadline) as blob:
             data = blob.read()
-        failure = ""
-        if not _is_cut(data, job):
+        failure, plain = "", plain_jpeg(data)
+        if not _is_cut(data, plain, job):
             try:
-                return decode(WholeImage(data, _path_of(source)))
+                return decode(
+                    WholeImage(data, _path_of(source), plain if job.options.kernels else None)
+                )
             except Exception as error:  # decoders raise most builtin types on bad data
                 if is_machine_fault(error):
                     raise
@@ -67,11 +80,11 @@ def _path_of(source: str | bytes) -> str | None:
     return None if source.startswith("file://") else source
 
 
-def _is_cut(data: bytes, job: Job) -> bool:
+def _is_cut(data: bytes, plain: PlainJpeg | None, job: Job) -> bool:
     """Asked first, since some decoders fill a cut file's missing rows and say nothing."""
     for signature, salvage in _SALVAGERS.items():
         if data.startswith(signature):
-            image_header_size(data, job)  # holds it to the limits
+            _hold_to_limits(data, plain, job)
             try:
                 return salvage(data) is not None
             except (OSError, ValueError, SyntaxError) as error:
@@ -79,6 +92,15 @@ def _is_cut(data: bytes, job: Job) -> bool:
                     raise
                 return True  # mending it gives the typed error
     return False
+
+
+def _hold_to_limits(data: bytes, plain: PlainJpeg | None, job: Job) -> None:
+    if plain is None:
+        image_header_size(data, job)
+    else:
+        job.deadline.check("loading an image")
+        check_image_file(len(data), job.options)
+        check_source_size(plain.size, job.options)
 
 
 def _mend(data: bytes, job: Job, name: str, hosts_failure: str) -> tuple[WholeImage, Repair]:

@@ -22,6 +22,8 @@ _KNOWN_TO_SWSCALE = (0, _BT709, _UNSPECIFIED, 4, _BT601, 6, 7, _BT2020)
 # At an even height, swscale repeats their chroma samples, so it does not matter where those lie.
 _CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
+_this_thread = threading.local()
+
 
 class Converter:
     """Serves one video, from any number of threads.
@@ -34,8 +36,6 @@ class Converter:
     ) -> None:
         self.orientation: Orientation | None = None
         self._chroma_location, self._pyavs_own_colours = chroma_location, pyavs_own_colours
-        # PyAV's shared reformatter keeps threads alive, which hang a forked child.
-        self._local = threading.local()
 
     def observe(self, frame: av.VideoFrame) -> Orientation:
         if self.orientation is None:  # looked up once: side data makes a reference cycle
@@ -47,9 +47,7 @@ class Converter:
         return self.observe(frame).apply(rgb)
 
     def _to_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
-        if not hasattr(self._local, "reformatter"):
-            self._local.reformatter = VideoReformatter()
-        reformatter: VideoReformatter = self._local.reformatter
+        reformatter = _reformatter_for(frame, self._pyavs_own_colours)
         if self._pyavs_own_colours:
             return reformatter.reformat(frame, format="rgb24", **ONE_THREAD)
         _use_a_known_matrix(frame)
@@ -68,6 +66,19 @@ class Converter:
             # It heeds the frame's matrix only if the output's differs, though RGB has none.
             dst_colorspace=_BT709 if frame.colorspace == _BT601 else _BT601,
         )
+
+
+def _reformatter_for(frame: av.VideoFrame, pyavs_own_colours: bool) -> VideoReformatter:
+    """Kept while frames are of one kind: setting one up costs as much as converting a small frame.
+
+    PyAV's shared one keeps threads alive, which hang a forked child.
+    """
+    colours = (frame.colorspace, frame.color_range, pyavs_own_colours)
+    kind = (frame.format.name, frame.width, frame.height, colours)
+    if getattr(_this_thread, "kind", None) != kind:
+        _this_thread.kind, _this_thread.reformatter = kind, VideoReformatter()
+    reformatter: VideoReformatter = _this_thread.reformatter
+    return reformatter
 
 
 def _use_a_known_matrix(frame: av.VideoFrame) -> None:
