@@ -6,6 +6,7 @@ Names load on first use, so that child processes and the command line need not i
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -126,11 +127,16 @@ _UPSTREAM_HELPERS = (
 )
 
 
+@functools.cache
+def _submodule(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
 def _load_on_first_use(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(_submodule(_HOMES[name]), name)
     if name in (*__all__, *_UPSTREAM_HELPERS, "vision_process") or name.isupper():
-        module = importlib.import_module(f"{__name__}.vision_process")
+        module = _submodule("vision_process")
         if name == "vision_process":
             return module
         # As upstream's do, these stay the originals when vision_process is patched.

@@ -570,5 +570,5 @@ def _accepted_by(function: Callable[..., Any], **keywords: Any) -> dict[str, Any
 
 def _require_positive(**values: Any) -> None:
     for name, value in values.items():
-        if not (isinstance(value, Real) and 0 < float(value) < float("inf")):
+        if not (isinstance(value, (int, Real)) and 0 < float(value) < float("inf")):
             raise RequestError(f"{name} must be a number above 0, not {value!r}")

@@ -18,7 +18,6 @@ from qwen_vl_safe._engine.items import Item
 from qwen_vl_safe._images.decode import decode_image
 from qwen_vl_safe._request import parts
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._resize.resizer import image_resizer
 from qwen_vl_safe._runtime import kept
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.resolve import open_source
@@ -66,9 +65,8 @@ def stage_seconds(
 
     if not workload.is_file:
         source = workload.part[workload.kind]
-        as_array = image_resizer(loader.options).prefers_arrays
         for each in parts.frames_in(source) or [source]:
-            timed("decode", partial(decode_image, each, loader.job(1), lambda _: size, as_array))
+            timed("decode", partial(decode_image, each, loader.job(1), lambda stored: stored, True))
         timed(
             "resize",
             lambda: loader.handler_for(Item(workload.kind, workload.part)).load(loader.job(1)),

@@ -12,13 +12,14 @@ from PIL import ExifTags, Image
 
 from qwen_vl_safe._images import jpeg, opening, png, profiles
 from qwen_vl_safe._images.colour import to_rgb
-from qwen_vl_safe._images.direct import decode_to_array
+from qwen_vl_safe._images.direct import decode_resized, decode_to_array
 from qwen_vl_safe._images.reduced import decode_reduced
 from qwen_vl_safe._images.salvage import Salvage, fill_gaps
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
 from qwen_vl_safe._request.parts import unwrap
+from qwen_vl_safe._resize.resizer import image_kernel
 from qwen_vl_safe._sources.blob import MemoryBlob
 from qwen_vl_safe.errors import (
     is_machine_fault,
@@ -49,19 +50,21 @@ class Picture:
     orientation: Orientation = UPRIGHT
     salvage: Salvage | None = None
     damage: str = ""
-    pixels: Pixels | None = None  # upright RGBX; with these, ``image`` holds only the header
+    # With either of these, ``image`` holds only the header.
+    pixels: Pixels | None = None  # upright RGBX
+    resized: Image.Image | None = None
 
     @property
     def content(self) -> Image.Image | Pixels:
-        return self.image if self.pixels is None else self.pixels
+        return self.pixels if self.pixels is not None else self.resized or self.image
 
 
 def decode_image(
-    source: Any, job: Job, target_for: Callable[[Size], Size], as_array: bool = False
+    source: Any, job: Job, target_for: Callable[[Size], Size], for_resizing: bool = False
 ) -> Picture:
     """``target_for`` maps the upright size to the output's, and may refuse it.
 
-    With ``as_array``, a sound JPEG comes in ``Picture.pixels``.
+    ``for_resizing`` lets a sound JPEG come in ``Picture.pixels`` or ``Picture.resized``.
     """
     turns = _turns_by_exif(source, job)
     with opening.opened(source, job) as (image, blob):
@@ -81,9 +84,12 @@ def decode_image(
             image = decode_reduced(blob, orientation.size(size), orientation.size(target)) or image
         colour_managed = job.options.appearance == "displayed" and profiles.changes_colours(image)
         as_it_is = salvage is None and not colour_managed and job.rules.to_rgb is None
-        if as_array and as_it_is and data and (pixels := decode_to_array(image, data)) is not None:
-            _note_turning(orientation, job)
-            return Picture(image, target, orientation, pixels=orientation.apply(pixels))
+        if for_resizing and as_it_is and data and (kernel := image_kernel(job.options)):
+            if orientation == UPRIGHT and (resized := decode_resized(image, data, target, kernel)):
+                return Picture(image, target, resized=resized)
+            if (pixels := decode_to_array(image, data)) is not None:
+                _note_turning(orientation, job)
+                return Picture(image, target, orientation, pixels=orientation.apply(pixels))
         if blob is not None:
             image = opening.load(image, blob, job.deadline)
         if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now

@@ -9,12 +9,17 @@ from __future__ import annotations
 import functools
 import io
 import logging
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
 from qwen_vl_safe._images.jpeg_kernel import PlainJpeg, matches_pillow, plain_jpeg
+from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._resize.image_kernel import ImageKernel
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -24,13 +29,31 @@ def decode_to_array(image: Image.Image, data: bytes) -> Pixels | None:
 
     None for any other image, and after any trouble: loading it as usual then says what is wrong.
     """
-    is_pending_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile) and image.tile
-    if not (is_pending_jpeg and image.mode == "RGB"):
+    if not _is_pending_jpeg(image):
         return None
     pixels = np.empty((image.height, image.width, 4), np.uint8)
     if (plain := plain_jpeg(data)) and plain.decode_into(pixels):
         return pixels
     return _decoded(image.size, data, pixels) if _decodes_in_place() else None
+
+
+def decode_resized(
+    image: Image.Image, data: bytes, size: Size, kernel: ImageKernel
+) -> Image.Image | None:
+    """As ``decode_to_array`` and then the ``kernel``, in one pass. None if that cannot be."""
+    from qwen_vl_safe._resize.pillow_memory import shared_pixels
+
+    plain = plain_jpeg(data) if _is_pending_jpeg(image) else None
+    if (
+        plain is None
+        or plain.size != (image.height, image.width)
+        or max(size) > kernel.longest_side
+    ):
+        return None
+    resized = Image.new("RGB", (size.width, size.height), None)
+    if (pixels := shared_pixels(resized)) is None:
+        return None
+    return resized if plain.resize_into(pixels, kernel.down_first(plain.size, size)) else None
 
 
 def preload(image: Image.Image, plain: PlainJpeg) -> bool:
@@ -44,6 +67,14 @@ def preload(image: Image.Image, plain: PlainJpeg) -> bool:
         return False
     image.im, image.tile, image.readonly = decoded.im, [], 0  # as any format's plugin leaves them
     return True
+
+
+def _is_pending_jpeg(image: Image.Image) -> bool:
+    return (
+        isinstance(image, JpegImagePlugin.JpegImageFile)
+        and image.mode == "RGB"
+        and bool(image.tile)
+    )
 
 
 def _decoded(size: tuple[int, int], data: bytes, pixels: Pixels) -> Pixels | None:

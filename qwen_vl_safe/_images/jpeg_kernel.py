@@ -44,6 +44,7 @@ class _Scan(NamedTuple):
     """The kernel's arguments."""
 
     start: int
+    size: Size
     luma: Tables
     cb: Tables
     cr: Tables
@@ -55,13 +56,20 @@ class PlainJpeg(NamedTuple):
     """A file with a header that the kernel can take. Its coded bits may still be damaged."""
 
     data: bytes
-    size: Size
     scan: _Scan
     exif: bytes  # and whatever else shares its marker
 
+    @property
+    def size(self) -> Size:
+        return self.scan.size
+
     def decode_into(self, pixels: Pixels) -> bool:
-        """Fill an RGB or RGBX array. False if that is left to Pillow."""
+        """Fill an RGB or RGBX array of its size. False if that is left to Pillow."""
         return pixels.shape[:2] == self.size and matches_pillow() and _run_kernel(self, pixels)
+
+    def resize_into(self, rgbx: Pixels, down_first: bool) -> bool:
+        """As decoding and then the resize kernel, but the rows between them stay in the cache."""
+        return matches_pillow() and _run_kernel(self, rgbx, down_first)
 
     def may_be_turned(self) -> bool:
         """False only if no reader of EXIF would turn it."""
@@ -87,10 +95,10 @@ def matches(decode: Callable[[bytes], Pixels]) -> bool:
     return True
 
 
-def _run_kernel(jpeg: PlainJpeg, pixels: Pixels) -> bool:
+def _run_kernel(jpeg: PlainJpeg, pixels: Pixels, down_first: bool = False) -> bool:
     from qwen_vl_safe._resize import _kernels
 
-    return _kernels.decode_jpeg(jpeg.data, *jpeg.scan, pixels)
+    return _kernels.decode_jpeg(jpeg.data, *jpeg.scan, pixels, down_first)
 
 
 def plain_jpeg(data: bytes) -> PlainJpeg | None:
@@ -116,8 +124,8 @@ def plain_jpeg(data: bytes) -> PlainJpeg | None:
         elif marker == START_OF_SCAN and frame and _covers(payload, frame):
             if (ycc := _tables(frame, payload, steps, codes)) is None:
                 return None
-            scan = _Scan(end, *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
-            return PlainJpeg(data, _size(frame), scan, bytes(exif))
+            scan = _Scan(end, _size(frame), *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
+            return PlainJpeg(data, scan, bytes(exif))
         elif marker == _EXIF:
             exif += payload
         elif marker not in _METADATA or _names_other_colours(marker, payload):

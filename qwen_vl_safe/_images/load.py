@@ -17,14 +17,13 @@ from qwen_vl_safe.repairs import Repair
 
 
 def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repair]]:
-    resizer = image_resizer(job.options)
     picture = decode_image(
         request.source,
         job,
         lambda size: image_target(request.sizing, size, job),
-        as_array=resizer.prefers_arrays,
+        for_resizing=True,
     )
-    image = resizer.resize(picture.content, picture.target)
+    image = picture.resized or image_resizer(job.options).resize(picture.content, picture.target)
     image.info = picture.image.info.copy()
     drop_orientation(image)
     return image, truncation(picture, request.source)

@@ -104,6 +104,8 @@ def source_in(part: object, kind: Kind) -> Any:
 
 def unwrap(source: Any) -> Any:
     """The string, bytes or object inside a dict, a Path or a Hugging Face ``datasets`` video."""
+    if type(source) is str:
+        return source
     for _ in range(_DEEPEST_WRAPPING):  # what is left after that is refused as no source
         source = getattr(source, "_hf_encoded", source)
         if not isinstance(source, Mapping):

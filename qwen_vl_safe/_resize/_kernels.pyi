@@ -47,15 +47,17 @@ def write_patches(
 def decode_jpeg(
     data: bytes,
     start: int,
+    size: tuple[int, int],
     luma: tuple[bytes, bytes, bytes],
     cb: tuple[bytes, bytes, bytes],
     cr: tuple[bytes, bytes, bytes],
     sampling: tuple[int, int],
     restart_interval: int,
     target: NDArray[np.uint8],
+    down_first: bool,
     /,
 ) -> bool:
-    """The scan from ``start`` on, into RGB or RGBX. False if it declines: see ``csrc/jpeg.h``."""
+    """The scan from ``start``, at the target's size. False if it declines: see ``csrc/jpeg.h``."""
 
 def arrow_pixels(schema: object, array: object, /) -> tuple[int, int]:
     """The address and number of the RGBX pixels behind a pair of Arrow capsules."""

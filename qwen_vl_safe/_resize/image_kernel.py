@@ -77,7 +77,7 @@ def matching_kernel(instruction_set: str) -> ImageKernel | None:
 class ImageKernel:
     instruction_set: str
     down_first: PassOrder
-    prefers_arrays = True
+    longest_side = _kernels.LONGEST_SIDE
 
     def resize(self, still: Still, size: Size) -> Image.Image:
         only_copies = isinstance(still, Image.Image) and _size_of(still) == size

@@ -31,8 +31,6 @@ def unrounded(pixels: Pixels, size: Size) -> NDArray[np.float32]:
 
 
 class PillowImages:
-    prefers_arrays = False
-
     def resize(self, still: Still, size: Size) -> Image.Image:
         image = still if isinstance(still, Image.Image) else Image.fromarray(still[..., :3])
         return image.resize((size.width, size.height), Image.Resampling.BICUBIC)
@@ -54,8 +52,6 @@ class TorchFrames:
 
 class EightBit:
     """torch's 8-bit resize, for images and frames alike: a few times as fast, but not exact."""
-
-    prefers_arrays = False
 
     def resize(self, still: Still, size: Size) -> Image.Image:
         return Image.fromarray(self.resize_to_pixels(still, size)[..., :3])

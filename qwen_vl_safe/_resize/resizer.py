@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 from PIL import Image
@@ -14,13 +14,12 @@ from qwen_vl_safe._resize.extension import why_unavailable
 from qwen_vl_safe._resize.plain import EightBit, PillowImages, Still, TorchFrames
 from qwen_vl_safe.options import Options
 
+if TYPE_CHECKING:
+    from qwen_vl_safe._resize.image_kernel import ImageKernel
+
 
 class ImageResizer(Protocol):
     """Resizes RGB images as Pillow does. Safe on any number of threads."""
-
-    @property
-    def prefers_arrays(self) -> bool:
-        """Whether pixels in an array cost it less than the same in a Pillow image."""
 
     def resize(self, still: Still, size: Size) -> Image.Image:
         """Always a new image."""
@@ -38,7 +37,7 @@ class FrameResizer(Protocol):
 
 # The kernels beat the 8-bit resize, so where they serve, resize="fast" uses them too.
 def image_resizer(options: Options) -> ImageResizer:
-    return _image_kernel(options) or (EightBit() if options.resize == "fast" else PillowImages())
+    return image_kernel(options) or (EightBit() if options.resize == "fast" else PillowImages())
 
 
 def frame_resizer(options: Options) -> FrameResizer:
@@ -50,14 +49,14 @@ def describe_resizing(options: Options) -> str:
     if reason := (why_unavailable() if options.kernels else "the kernels are turned off"):
         return f"torch and Pillow: {reason}"
     kernels = f"compiled kernels ({_instruction_set()})"
-    images = kernels if _image_kernel(options) else "Pillow (no kernel matches this build)"
+    images = kernels if image_kernel(options) else "Pillow (no kernel matches this build)"
     frames = kernels if _frame_kernel(options) else "torch (no kernel matches this build)"
     if images == frames:
         return f"{kernels} for images and video"
     return f"{images} for images, {frames} for video"
 
 
-def _image_kernel(options: Options) -> ImageResizer | None:
+def image_kernel(options: Options) -> ImageKernel | None:
     if not options.kernels or why_unavailable():
         return None
     from qwen_vl_safe._resize.image_kernel import matching_kernel

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from types import FrameType
 
 _raised: list[BaseException] = []  # only the main thread handles signals
+# The public functions wrap these, and raise and catch several errors to look for a handler's enum.
+_signal = getattr(signal, "_signal", signal)
 
 
 @contextmanager
@@ -18,7 +20,7 @@ def keeping_interrupts() -> Iterator[None]:
     FFmpeg reads through Python callbacks, so that is where a signal handler often runs; and an
     exception cannot cross FFmpeg's C code, so PyAV drops it.
     """
-    handler = signal.getsignal(signal.SIGINT) if _on_main_thread() else None
+    handler = _signal.getsignal(signal.SIGINT) if _on_main_thread() else None
     if not callable(handler):
         yield
         return
@@ -31,11 +33,11 @@ def keeping_interrupts() -> Iterator[None]:
             raise
 
     try:
-        signal.signal(signal.SIGINT, noting)
+        _signal.signal(signal.SIGINT, noting)
         yield
     finally:
         try:
-            signal.signal(signal.SIGINT, handler)
+            _signal.signal(signal.SIGINT, handler)
         finally:
             raise_lost_interrupt()
 

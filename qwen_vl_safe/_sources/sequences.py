@@ -42,7 +42,7 @@ def _in_counting_order(name: str) -> tuple[list[str | int], str]:
 
 def open_pattern(path: str, options: Options) -> Blob | None:
     """The numbered files end to end, which FFmpeg reads as a video of 25 frames a second."""
-    if (found := _PATTERN.fullmatch(path)) is None or os.path.lexists(path):
+    if "%" not in path or (found := _PATTERN.fullmatch(path)) is None or os.path.lexists(path):
         return None
 
     def name(number: int) -> str:

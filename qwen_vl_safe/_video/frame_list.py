@@ -58,7 +58,7 @@ def load_frame_list(
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
         if fetch is None:
-            return decode_image(frames[position], job, target_for, as_array=resizer.prefers_arrays)
+            return decode_image(frames[position], job, target_for, for_resizing=True)
         image = fetch(frames[position], list_frame_factor(job) // job.rules.spatial_merge_size)
         return decode_image(image, job, lambda size: size)
 

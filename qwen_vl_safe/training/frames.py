@@ -186,7 +186,9 @@ def fetch_frames(
         MediaError: The video is missing, unreadable, or damaged beyond ``max_damage``.
         RequestError: An argument is wrong.
     """
-    if tolerance_s is not None and not (isinstance(tolerance_s, Real) and float(tolerance_s) >= 0):
+    if tolerance_s is not None and not (
+        isinstance(tolerance_s, (float, Real)) and float(tolerance_s) >= 0
+    ):
         raise RequestError(f"tolerance_s must be None or a number, 0 or more, not {tolerance_s!r}")
     times = _seconds(timestamps)
     loader = vision_process._loader(options=options, on_repair=on_repair)

@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from qwen_vl_safe import Options
 from qwen_vl_safe._images import jpeg_kernel, jpeg_structure
 from qwen_vl_safe._images.direct import preload
-from tests.resize.pictures import content, kernels, kinds, sizes
+from qwen_vl_safe._resize.resizer import image_kernel
+from tests.resize.pictures import content, kernels, kinds, size_pairs, sizes
 from tests.support.calls import image
 
 pytestmark = pytest.mark.skipif("avx2" not in kernels.instruction_sets(), reason="needs AVX2")
@@ -53,6 +55,23 @@ def test_sizes_and_settings(size, kind, chosen, channels):
     data = saved(content(kind, *size), **chosen)
     pixels = by_kernel(data, channels=channels)
     assert is_pillows(pixels, data) if size.width >= NARROWEST else pixels is None
+
+
+@settings(max_examples=300)
+@given(size_pairs(), kinds, encoder_settings)
+def test_decoding_and_resizing_in_one_pass(pair, kind, chosen):
+    source, target = pair
+    data = saved(content(kind, *source), **chosen)
+    down_first = image_kernel(Options(kernels=True)).down_first(source, target)
+    pixels = np.empty((*target, 4), np.uint8)
+    took = jpeg_kernel.plain_jpeg(data).resize_into(pixels, down_first)
+    assert took == (source.width >= NARROWEST)
+    assert not took or np.array_equal(
+        pixels[..., :3], Image.open(io.BytesIO(data)).resize(target[::-1])
+    )
+    assert not jpeg_kernel.plain_jpeg(data[:-4] + jpeg_structure.END).resize_into(
+        pixels, down_first
+    )
 
 
 @pytest.mark.parametrize("kind", ["noise", "extremes", "ramps", "stripes"])
@@ -183,6 +202,8 @@ def test_a_preloaded_image_is_as_pillow_loads_it():
     [
         ({"start": -1}, "outside"),
         ({"start": 1 << 40}, "outside"),
+        ({"size": (0, 30)}, "out of range"),
+        ({"size": (20, 1 << 40)}, "out of range"),
         ({"luma": [b"", b"", b""]}, "tuple"),
         ({"cb": (bytearray(64), b"", b"")}, "bytes"),
         ({"sampling": (1, 2)}, "sampling"),
@@ -195,13 +216,14 @@ def test_bad_arguments(spoilt, message):
     data = saved(content("ramps", 20, 30))
     scan = jpeg_kernel.plain_jpeg(data).scan._replace(**spoilt)
     with pytest.raises((TypeError, ValueError), match=message):
-        kernels.decode_jpeg(data, *scan, np.empty((20, 30, 4), np.uint8))
+        kernels.decode_jpeg(data, *scan, np.empty((20, 30, 4), np.uint8), False)
 
 
 def test_a_target_that_does_not_fit():
     data = saved(content("ramps", 20, 30))
     scan = jpeg_kernel.plain_jpeg(data).scan
-    assert not kernels.decode_jpeg(data, *scan, np.empty((200, 300, 4), np.uint8))
-    for target in (np.empty((20, 30, 4), np.uint8)[..., :3], np.empty((20, 30, 4), np.float32)):
+    rgbx = np.empty((20, 30, 4), np.uint8)
+    assert not kernels.decode_jpeg(data, *scan._replace(size=(200, 300)), rgbx, False)
+    for target in (rgbx[..., :3], rgbx.astype(np.float32), np.empty((21, 30, 3), np.uint8)):
         with pytest.raises(ValueError, match="RGBX"):
-            kernels.decode_jpeg(data, *scan, target)
+            kernels.decode_jpeg(data, *scan, target, False)

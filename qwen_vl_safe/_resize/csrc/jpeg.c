@@ -24,8 +24,8 @@ typedef struct {
 
 typedef struct {
     const Scan *scan;
-    const Picture *target;
-    ptrdiff_t mcu_columns, mcu_rows;
+    Status status;
+    ptrdiff_t mcu_columns, mcu_rows, next_mcu_row, next_row;
     Plane planes[3];
     Ring sums, rgbx;
     Bytes unread;
@@ -109,49 +109,74 @@ static bool decode_mcu_row(Work *work, ptrdiff_t row) {
 }
 
 static const uint8_t *chroma_row(const Work *work, const Plane *plane, ptrdiff_t y) {
-    const Picture *target = work->target;
-    ptrdiff_t down = work->scan->down, near = y / down;
-    if (work->scan->across == 1) return ring_row(&plane->rows, near);
-    ptrdiff_t far = y % 2 ? smaller(near + 1, (target->height - 1) / 2) : larger(near - 1, 0);
-    upsample_row(ring_row(&plane->rows, near), down == 2 ? ring_row(&plane->rows, far) : NULL,
-                 (target->width + 1) / 2, (uint16_t *)work->sums.first, plane->upsampled.first);
+    const Scan *scan = work->scan;
+    ptrdiff_t near = y / scan->down;
+    if (scan->across == 1) return ring_row(&plane->rows, near);
+    ptrdiff_t far = y % 2 ? smaller(near + 1, (scan->height - 1) / 2) : larger(near - 1, 0);
+    upsample_row(ring_row(&plane->rows, near), scan->down == 2 ? ring_row(&plane->rows, far) : NULL,
+                 (scan->width + 1) / 2, (uint16_t *)work->sums.first, plane->upsampled.first);
     return plane->upsampled.first;
 }
 
-static Status run(Work *work) {
-    const Picture *target = work->target;
+/* A Feed. Once it has declined, the rows are black. */
+static void next_row(void *state, uint8_t *rgbx) {
+    Work *work = state;
     const Plane *planes = work->planes;
-    for (int c = 0; c < 3; c++) {
-        if (!planes[c].rows.first || !planes[c].upsampled.first) return OUT_OF_MEMORY;
-        if (!read_tables(&work->scan->components[c], &work->planes[c])) return DECLINED;
+    ptrdiff_t y = work->next_row++;
+    /* The last row of an MCU needs the chroma below it. */
+    ptrdiff_t needed = smaller((y + 1) / (work->scan->down * BLOCK_SIDE), work->mcu_rows - 1);
+    while (work->status == DONE && work->next_mcu_row <= needed)
+        if (!decode_mcu_row(work, work->next_mcu_row++)) work->status = DECLINED;
+    if (work->status != DONE) {
+        memset(rgbx, 0, 4 * (size_t)work->scan->width);
+        return;
     }
-    if (!work->sums.first || !work->rgbx.first || !work->interval) return OUT_OF_MEMORY;
-    for (ptrdiff_t row = 0, y = 0; row < work->mcu_rows; row++) {
-        if (!decode_mcu_row(work, row)) return DECLINED;
-        /* The last row of pixels waits for the chroma below it. */
-        ptrdiff_t end = (row + 1) * work->scan->down * BLOCK_SIDE - 1;
-        for (; y < (row + 1 < work->mcu_rows ? end : target->height); y++) {
-            const uint8_t *ycc[3] = {ring_row(&planes[0].rows, y), chroma_row(work, &planes[1], y),
-                                     chroma_row(work, &planes[2], y)};
-            uint8_t *out = target->data + y * target->row_step;
-            ycc_to_rgbx(ycc, is_rgbx(target) ? out : work->rgbx.first, target->width);
-            if (!is_rgbx(target)) rgbx_to_rgb(work->rgbx.first, out, target->width);
-        }
-    }
-    return DONE;
+    const uint8_t *ycc[3] = {ring_row(&planes[0].rows, y), chroma_row(work, &planes[1], y),
+                             chroma_row(work, &planes[2], y)};
+    ycc_to_rgbx(ycc, rgbx, work->scan->width);
 }
 
-Status decode_jpeg(const Scan *scan, const Picture *target) {
+static Status at_own_size(Work *work, const Picture *target) {
+    for (ptrdiff_t y = 0; y < target->height && work->status == DONE; y++) {
+        uint8_t *out = target->data + y * target->row_step;
+        next_row(work, is_rgbx(target) ? out : work->rgbx.first);
+        if (!is_rgbx(target)) rgbx_to_rgb(work->rgbx.first, out, target->width);
+    }
+    return work->status;
+}
+
+/* The last window ends at the last row, so the whole scan is checked. */
+static Status resized(Work *work, const Picture *target, bool down_first) {
+    Feed feed = {next_row, work};
+    Picture source = {.height = work->scan->height, .width = work->scan->width, .feed = &feed};
+    Band whole = {0, source.height, 0, target->height};
+    Status status = resize_as_pillow(avx2_loops(), &source, target, whole, down_first);
+    return status == DONE ? work->status : status;
+}
+
+static Status run(Work *work, const Picture *target, bool down_first) {
+    const Scan *scan = work->scan;
+    for (int c = 0; c < 3; c++) {
+        Plane *plane = &work->planes[c];
+        if (!plane->rows.first || !plane->upsampled.first) return OUT_OF_MEMORY;
+        if (!read_tables(&scan->components[c], plane)) return DECLINED;
+    }
+    if (!work->sums.first || !work->rgbx.first || !work->interval) return OUT_OF_MEMORY;
+    bool resizes = target->height != scan->height || target->width != scan->width;
+    return resizes ? resized(work, target, down_first) : at_own_size(work, target);
+}
+
+Status decode_jpeg(const Scan *scan, const Picture *target, bool down_first) {
     /* libjpeg does not smooth chroma that is only one or two samples wide. */
-    if (!avx2_loops() || target->width <= 4) return DECLINED;
+    if (!avx2_loops() || scan->width <= 4) return DECLINED;
     Work *work = calloc(1, sizeof(Work));
     if (!work) return OUT_OF_MEMORY;
     ptrdiff_t mcu_width = scan->across * BLOCK_SIDE, mcu_height = scan->down * BLOCK_SIDE;
-    ptrdiff_t row_bytes = round_up(target->width, mcu_width) + VECTOR_BYTES;
+    ptrdiff_t row_bytes = round_up(scan->width, mcu_width) + VECTOR_BYTES;
     work->scan = scan;
-    work->target = target;
-    work->mcu_columns = round_up(target->width, mcu_width) / mcu_width;
-    work->mcu_rows = round_up(target->height, mcu_height) / mcu_height;
+    work->status = DONE;
+    work->mcu_columns = round_up(scan->width, mcu_width) / mcu_width;
+    work->mcu_rows = round_up(scan->height, mcu_height) / mcu_height;
     work->unread = scan->data;
     work->interval = malloc((size_t)scan->data.size + MOST_BLOCK_BYTES);
     work->sums = new_ring(1, 2 * row_bytes);
@@ -163,7 +188,7 @@ Status decode_jpeg(const Scan *scan, const Picture *target) {
         plane->rows = new_ring(2 * plane->down * BLOCK_SIDE, row_bytes);
         plane->upsampled = new_ring(1, row_bytes);
     }
-    Status status = run(work);
+    Status status = run(work, target, down_first);
     for (int c = 0; c < 3; c++) {
         free(work->planes[c].rows.allocation);
         free(work->planes[c].upsampled.allocation);
@@ -177,8 +202,8 @@ Status decode_jpeg(const Scan *scan, const Picture *target) {
 
 #else
 
-Status decode_jpeg(const Scan *scan, const Picture *target) {
-    (void)scan, (void)target;
+Status decode_jpeg(const Scan *scan, const Picture *target, bool down_first) {
+    (void)scan, (void)target, (void)down_first;
     return DECLINED;
 }
 

@@ -5,7 +5,7 @@
  *   interval a stretch of MCUs that ends at a marker, and can be decoded alone
  *
  * It reads no headers, and repairs nothing: at the first irregularity it declines, and the caller
- * leaves the file to Pillow. Where it writes depends on the target's size alone, never on the data.
+ * leaves the file to Pillow. Where it writes depends on the sizes alone, never on the data.
  */
 #ifndef JPEG_H
 #define JPEG_H
@@ -29,12 +29,14 @@ typedef struct {
 
 typedef struct {
     Bytes data; /* from the scan's first coded byte to the file's end */
+    ptrdiff_t height, width;
     Component components[3];
     ptrdiff_t across, down;     /* luma blocks in an MCU: 1 x 1, 2 x 1 or 2 x 2 */
     ptrdiff_t restart_interval; /* in MCUs; 0 if the scan is one interval */
 } Scan;
 
-/* Into RGB or RGBX. It declines every scan on a processor without AVX2. */
-Status decode_jpeg(const Scan *scan, const Picture *target);
+/* Into RGB or RGBX at the scan's own size, or into RGBX at any other, as resize_as_pillow gives it.
+ * It declines every scan on a processor without AVX2. */
+Status decode_jpeg(const Scan *scan, const Picture *target, bool down_first);
 
 #endif

@@ -16,12 +16,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Makes a picture's rows as RGBX, from the top down, so that it need never be in memory whole. */
+typedef struct {
+    void (*next_row)(void *state, uint8_t *rgbx);
+    void *state;
+} Feed;
+
 /* Steps are in bytes. A source is 8-bit, with any steps. A target is RGBX or planar. */
 typedef struct {
     uint8_t *data;
     ptrdiff_t height, width, channels;
     ptrdiff_t row_step, pixel_step, channel_step;
     bool is_float;
+    const Feed *feed; /* in place of the data and steps, for a source of resize_as_pillow */
 } Picture;
 
 /* Where a source and its target lie in two taller pictures that are resized a band at a time. */

@@ -30,8 +30,8 @@ static int loops_named(PyObject *name, void *result) {
 static bool as_picture(const Array *array, Picture *picture) {
     const ptrdiff_t *shape = array->shape + array->dimensions - 3;
     const ptrdiff_t *steps = array->steps + array->dimensions - 3;
-    *picture = (Picture){array->data, shape[0], shape[1], shape[2],
-                         steps[0],    steps[1], steps[2], array->is_float};
+    *picture = (Picture){array->data, shape[0], shape[1],        shape[2], steps[0],
+                         steps[1],    steps[2], array->is_float, NULL};
     /* NumPy may give any step for a dimension of one. */
     if (picture->width == 1)
         picture->pixel_step = picture->channels == 4 || array->is_float ? 4 : 1;
@@ -186,27 +186,38 @@ static bool is_interleaved(const Picture *picture) {
            (picture->pixel_step == picture->channels || picture->width == 1);
 }
 
+static bool suits_scan(const Picture *target, const Scan *scan) {
+    bool resizes = target->height != scan->height || target->width != scan->width;
+    return require(is_interleaved(target), "the target must be RGB or RGBX") &&
+           require(!resizes || is_rgbx(target), "a target of another size must be RGBX");
+}
+
 static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Scan scan;
     Component *ycc = scan.components;
     PyObject *target_object;
     ptrdiff_t start;
-    if (!PyArg_ParseTuple(arguments, "O&nO&O&O&(nn)nO", as_bytes, &scan.data, &start, as_component,
-                          ycc, as_component, ycc + 1, as_component, ycc + 2, &scan.across,
-                          &scan.down, &scan.restart_interval, &target_object))
+    int down_first;
+    if (!PyArg_ParseTuple(arguments, "O&n(nn)O&O&O&(nn)nOp", as_bytes, &scan.data, &start,
+                          &scan.height, &scan.width, as_component, ycc, as_component, ycc + 1,
+                          as_component, ycc + 2, &scan.across, &scan.down, &scan.restart_interval,
+                          &target_object, &down_first))
         return NULL;
     Array array = {0};
     Picture target;
     Status status = DECLINED;
     if (borrow_array(target_object, "the target", 3, true, &array) && as_picture(&array, &target) &&
-        require(is_interleaved(&target), "the target must be RGB or RGBX") &&
+        require(smaller(scan.height, scan.width) >= 1 &&
+                    larger(scan.height, scan.width) <= LONGEST_SIDE,
+                "the size is out of range") &&
+        suits_scan(&target, &scan) &&
         require(start >= 0 && start <= scan.data.size, "the scan starts outside the data") &&
         require(1 <= scan.down && scan.down <= scan.across && scan.across <= 2,
                 "the sampling must be 1 x 1, 2 x 1 or 2 x 2") &&
         require(scan.restart_interval >= 0, "the restart interval is negative")) {
         scan.data = (Bytes){scan.data.data + start, scan.data.size - start};
         PyThreadState *thread = PyEval_SaveThread();
-        status = decode_jpeg(&scan, &target);
+        status = decode_jpeg(&scan, &target, down_first);
         PyEval_RestoreThread(thread);
     }
     release_array(&array);

@@ -72,6 +72,9 @@ static ptrdiff_t convert_rows(const Reader *reader, ptrdiff_t top) {
 
 const uint8_t *read_row(Reader *reader, ptrdiff_t y) {
     if (is_rgbx(reader->source)) return reader->source->data + y * reader->source->row_step;
+    const Feed *feed = reader->source->feed;
+    while (feed && y >= reader->next)
+        feed->next_row(feed->state, ring_row(&reader->converted, reader->next++));
     if (y >= reader->next) reader->next = y + convert_rows(reader, y);
     return ring_row(&reader->converted, y);
 }

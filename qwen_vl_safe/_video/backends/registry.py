@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -68,6 +69,7 @@ def unavailable(name: str, reason: str) -> BackendUnavailableError:
     return BackendUnavailableError(f"{reason} (to use it: {BACKENDS[name].remedy})")
 
 
+@functools.cache
 def module_of(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"{__package__}.{BACKENDS[name].module}")

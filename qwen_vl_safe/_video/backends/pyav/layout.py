@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -62,12 +63,12 @@ class Layout:
         wanted       x     x                         x
         runs     [---------]                     [---]
         """
-        packets = self.packet_of[list(frames)]
+        packets = list(map(self.packet_of.item, frames))
+        starts = map(operator.sub, packets, map(self.timeline.depth.item, frames))
         # A decoder that may reorder, in a file that shows no reordering: read on, to be sure.
         lookahead = 2 if self.table.may_reorder and not self.reorders else 0
         runs: list[DecodeRun] = []
-        needs = zip(self.start_of(packets).tolist(), packets.tolist(), frames, strict=True)
-        for start, packet, frame in sorted(needs):
+        for start, packet, frame in sorted(zip(starts, packets, frames, strict=True)):
             stop = min(packet + lookahead, len(self.table) - 1)
             if runs and start <= max(runs[-1].start, runs[-1].stop - lookahead):
                 runs[-1].wanted[packet] = frame

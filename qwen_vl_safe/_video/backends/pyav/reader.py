@@ -21,7 +21,6 @@ from qwen_vl_safe._request.orientation import Orientation
 from qwen_vl_safe._runtime.threads import Crew
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.backends.protocol import Deliver, ReadSettings
-from qwen_vl_safe._video.backends.pyav import versions
 from qwen_vl_safe._video.backends.pyav.converter import Converter
 from qwen_vl_safe._video.backends.pyav.counting import FrameCounter
 from qwen_vl_safe._video.backends.pyav.displayed import DisplayedConverter
@@ -48,13 +47,12 @@ class PyAVReader:
 
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
         self._settings = settings
-        self._known_chroma_location: str | None = None
         self._streams = Streams(blob, settings)
         self.index = self._streams.index
         self.converter = (
-            DisplayedConverter(self.index.look, self._chroma_location)
+            DisplayedConverter(self.index.look, self._streams.chroma_location)
             if settings.options.appearance == "displayed"
-            else Converter(self._chroma_location, settings.pyavs_own_colours)
+            else Converter(self._streams.chroma_location, settings.pyavs_own_colours)
         )
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
@@ -98,12 +96,6 @@ class PyAVReader:
 
     def close(self) -> None:
         self._streams.close()
-
-    def _chroma_location(self) -> str:
-        if self._known_chroma_location is None:
-            with self._streams.borrow() as stream:
-                self._known_chroma_location = versions.chroma_location(stream.video)
-        return self._known_chroma_location
 
     def _read_quickly(
         self, runs: list[DecodeRun], on_frame: OnFrame

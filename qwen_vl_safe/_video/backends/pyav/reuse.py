@@ -12,7 +12,7 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime.kept import Shelf
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.backends.protocol import ReadSettings
-from qwen_vl_safe._video.backends.pyav import repeats
+from qwen_vl_safe._video.backends.pyav import repeats, versions
 from qwen_vl_safe._video.backends.pyav.displayed import Look
 from qwen_vl_safe._video.backends.pyav.layout import Layout, lay_out
 from qwen_vl_safe._video.backends.pyav.scan import list_packets
@@ -54,6 +54,7 @@ class Streams:
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
         self._blob, self._settings = blob, settings
         self._idle: list[OpenStream] = []
+        self._chroma_location: str | None = None
         identity = blob.identity()
         # A decoder is opened with the limit on pixels in it, and chosen for the appearance.
         options = settings.options
@@ -81,6 +82,12 @@ class Streams:
             self._idle.append(stream)
         else:
             stream.close()
+
+    def chroma_location(self) -> str:
+        if self._chroma_location is None:
+            with self.borrow() as stream:
+                self._chroma_location = versions.chroma_location(stream.video)
+        return self._chroma_location
 
     def close(self) -> None:
         if self._key and self._idle:

@@ -22,6 +22,7 @@ from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS, TAKES_OPTIO
 from qwen_vl_safe.errors import EmptyVideoError
 
 _PROBE_PIXELS = 1 << 27  # bounds the frame that FFmpeg decodes before any header can be checked
+_READ_BYTES = 1 << 16  # each read is a call back into Python
 # The start of a video parameter set. The byte in brackets holds the number of temporal layers.
 _HEVC_PARAMETER_SET = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
 
@@ -89,6 +90,7 @@ class OpenStream:
                 # With no protocol allowed, nothing in the file can make FFmpeg open another.
                 container_options={"protocol_whitelist": "none"},
                 options=probe_options,
+                buffer_size=_READ_BYTES,
                 **LENIENT_TAGS,
             )
         except av.FFmpegError:
