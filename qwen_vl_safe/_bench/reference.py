@@ -20,7 +20,7 @@ def front_to_back(path: str, indices: set[int], size: Size) -> dict[int, torch.T
         stream: Any = container.streams.best("video")
         for index, frame in enumerate(container.decode(stream)):
             if index in indices:
-                pixels = torch.from_numpy(converter.pixels(frame)[..., :3].copy()).permute(2, 0, 1)
+                pixels = torch.from_numpy(converter.pixels(frame).copy()).permute(2, 0, 1)
                 resized = interpolate(pixels[None].float(), size)
                 found[index] = resized[0].clamp(0, 255).round().byte()
             if len(found) == len(indices):

@@ -81,7 +81,8 @@ def decode_image(
             refuse_past(job.options.max_damage, salvage.lost, damage)
             image = opening.open_blob(blob := MemoryBlob(salvage.data), job.deadline)
         elif blob is not None and job.options.resize == "fast" and image.format in ("JPEG", "MPO"):
-            image = decode_reduced(blob, orientation.size(size), orientation.size(target)) or image
+            sizes = orientation.size(size), orientation.size(target)
+            image = decode_reduced(blob, *sizes, job.options.kernels) or image
         colour_managed = job.options.appearance == "displayed" and profiles.changes_colours(image)
         as_it_is = salvage is None and not colour_managed and job.rules.to_rgb is None
         if for_resizing and as_it_is and data and (kernel := image_kernel(job.options)):

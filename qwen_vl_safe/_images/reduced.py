@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from qwen_vl_safe._images.jpeg_kernel import matches_pillow, plain_jpeg
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._sources.blob import Blob
 
@@ -36,7 +37,9 @@ _MOST_DENSITY = 10  # photographs have about 6; past this, unpacking the bits is
 _SAMPLED_ROWS = 48
 
 
-def decode_reduced(blob: Blob, stored: Size, target: Size) -> Image.Image | None:
+def decode_reduced(
+    blob: Blob, stored: Size, target: Size, kernels: bool = False
+) -> Image.Image | None:
     """None if the picture has to be decoded in full to stay within fast mode's error.
 
     A reduced decode that proves too coarse wastes more time than a good one saves. So one is begun
@@ -49,7 +52,8 @@ def decode_reduced(blob: Blob, stored: Size, target: Size) -> Image.Image | None
         for each in _REDUCTIONS
         if shrink / each.scale >= each.least_margin and math.gcd(*stored) % each.scale == 0
     ]
-    if not possible:
+    # The kernel decodes in full as fast as Pillow does at an eighth.
+    if not possible or (kernels and matches_pillow() and plain_jpeg(blob.read())):
         return None
     image = Image.open(blob.cursor())  # type: ignore[arg-type]
     density = _density(image, blob.size)

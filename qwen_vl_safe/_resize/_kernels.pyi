@@ -59,5 +59,15 @@ def decode_jpeg(
 ) -> bool:
     """The scan from ``start``, at the target's size. False if it declines: see ``csrc/jpeg.h``."""
 
+def yuv_to_rgb(
+    y: NDArray[np.uint8],
+    u: NDArray[np.uint8],
+    v: NDArray[np.uint8],
+    factors: tuple[int, ...],
+    target: NDArray[np.uint8],
+    /,
+) -> bool:
+    """False if it declines. ``csrc/yuv.h`` has the planes' sizes and the factors."""
+
 def arrow_pixels(schema: object, array: object, /) -> tuple[int, int]:
     """The address and number of the RGBX pixels behind a pair of Arrow capsules."""

@@ -46,6 +46,9 @@ class FrameKernel:
     unfused_block: int
 
     def resize_into(self, pixels: Pixels, out: NDArray[Any]) -> None:
+        if (planes := pixels.transpose(2, 0, 1)).shape == out.shape and planes.flags.c_contiguous:
+            np.copyto(out, planes)
+            return
         source, target = Size(*pixels.shape[:2]), Size(*out.shape[1:])
         if source == target and max(source) <= _kernels.LONGEST_SIDE:
             # The other kernel copies without a detour through floats.

@@ -43,5 +43,14 @@ class Canvas:
         for slot in slots[1:]:
             self.array[slot] = self.array[slots[0]]
 
+    def take(self, slots: list[int], pixels: Pixels) -> None:
+        """As ``paint``, for pixels that no one else needs. A lone frame may be kept as it is."""
+        whole = pixels.transpose(2, 0, 1)[None]
+        is_alike = (whole.shape, whole.dtype) == (self.array.shape, self.array.dtype)
+        if is_alike and whole.flags.carray:
+            self.array = whole
+        else:
+            self.paint(slots, pixels)
+
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.array)

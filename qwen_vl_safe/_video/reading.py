@@ -92,6 +92,6 @@ class _Output:
         with self._lock:
             if self.canvas is None:
                 self.canvas = self._make_canvas(len(self._frame_in_slot), size)
-        self.canvas.paint(self._slots_of_frame[index], pixels)
+        self.canvas.take(self._slots_of_frame[index], pixels)
         for slot in self._slots_of_frame[index]:
             self._frame_in_slot[slot] = index

@@ -131,7 +131,7 @@ def test_public_files_agree_with_a_front_to_back_decode(public_media):
             converter.orientation = UPRIGHT  # the turn is worked out apart, below
             for total, frame in enumerate(container.decode(stream), 1):
                 if total - 1 in metadata["frames_indices"]:
-                    expected = np.rot90(converter.pixels(frame)[..., :3], frame.rotation // 90)
+                    expected = np.rot90(converter.pixels(frame), frame.rotation // 90)
                     ours = (
                         frames[metadata["frames_indices"].index(total - 1)].permute(1, 2, 0).numpy()
                     )

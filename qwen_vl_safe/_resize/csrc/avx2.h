@@ -16,4 +16,7 @@ INLINE __m256i load_halves(const void *low, const void *high) {
                                    _mm_loadu_si128(high), 1);
 }
 
+/* Sixteen bytes as 16-bit numbers. */
+INLINE __m256i widened(const void *bytes) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(bytes)); }
+
 #endif

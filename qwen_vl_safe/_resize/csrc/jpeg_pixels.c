@@ -112,10 +112,6 @@ WITH_AVX2 void upsample_row(const uint8_t *restrict near, const uint8_t *restric
     }
 }
 
-INLINE __m256i widened(const uint8_t *bytes) {
-    return _mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)bytes));
-}
-
 /* libjpeg's factors have 16 bits. These shorter ones round alike for every value of chroma. */
 INLINE void convert_sixteen(const uint8_t *const ycc[3], ptrdiff_t x, uint8_t *rgbx) {
     const __m256i grey = _mm256_set1_epi16(128), y = widened(ycc[0] + x);

@@ -37,6 +37,8 @@ struct Loops {
     const char *name;
 
     void (*rgb_to_rgbx)(const uint8_t *rgb, uint8_t *rgbx, ptrdiff_t from, ptrdiff_t to);
+    void (*planes_to_rgbx)(const uint8_t *red, ptrdiff_t plane, uint8_t *rgbx, ptrdiff_t from,
+                           ptrdiff_t to);
     void (*rgbx_to_bytes)(const uint8_t *rgbx, uint8_t *const planes[3], ptrdiff_t from,
                           ptrdiff_t to);
     void (*rgbx_to_floats)(const uint8_t *rgbx, uint8_t *const planes[3], ptrdiff_t from,

@@ -87,6 +87,18 @@ AVX2 void rgb_to_rgbx(const uint8_t *rgb, uint8_t *rgbx, ptrdiff_t x, ptrdiff_t 
     portable_loops.rgb_to_rgbx(rgb, rgbx, x, to);
 }
 
+AVX2 void planes_to_rgbx(const uint8_t *red, ptrdiff_t plane, uint8_t *rgbx, ptrdiff_t x,
+                         ptrdiff_t to) {
+    for (; x + 16 <= to; x += 16) {
+        __m256i green = _mm256_slli_epi16(widened(red + x + plane), 8);
+        __m256i rg = _mm256_or_si256(widened(red + x), green), bx = widened(red + x + 2 * plane);
+        __m256i first = _mm256_unpacklo_epi16(rg, bx), second = _mm256_unpackhi_epi16(rg, bx);
+        store(rgbx + 4 * x, _mm256_permute2x128_si256(first, second, 0x20));
+        store(rgbx + 4 * x + 32, _mm256_permute2x128_si256(first, second, 0x31));
+    }
+    portable_loops.planes_to_rgbx(red, plane, rgbx, x, to);
+}
+
 AVX2 void rgbx_to_bytes(const uint8_t *rgbx, uint8_t *const planes[3], ptrdiff_t x, ptrdiff_t to) {
     for (; x + 32 <= to; x += 32) {
         __m256i v[4];
@@ -310,6 +322,7 @@ const Loops *avx2_loops(void) {
     static const Loops loops = {
         .name = "avx2",
         .rgb_to_rgbx = rgb_to_rgbx,
+        .planes_to_rgbx = planes_to_rgbx,
         .rgbx_to_bytes = rgbx_to_bytes,
         .rgbx_to_floats = rgbx_to_floats,
         .fixed_across = fixed_across,

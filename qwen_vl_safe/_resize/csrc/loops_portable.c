@@ -16,6 +16,14 @@ static void rgb_to_rgbx(const uint8_t *restrict rgb, uint8_t *restrict rgbx, ptr
     }
 }
 
+static void planes_to_rgbx(const uint8_t *restrict red, ptrdiff_t plane, uint8_t *restrict rgbx,
+                           ptrdiff_t from, ptrdiff_t to) {
+    for (ptrdiff_t x = from; x < to; x++) {
+        const uint8_t pixel[4] = {red[x], red[x + plane], red[x + 2 * plane], 0};
+        memcpy(rgbx + 4 * x, pixel, 4);
+    }
+}
+
 static void rgbx_to_bytes(const uint8_t *restrict rgbx, uint8_t *const planes[3], ptrdiff_t from,
                           ptrdiff_t to) {
     uint8_t *red = planes[0], *green = planes[1], *blue = planes[2];
@@ -157,6 +165,7 @@ static void flush(void) {}
 const Loops portable_loops = {
     .name = "portable",
     .rgb_to_rgbx = rgb_to_rgbx,
+    .planes_to_rgbx = planes_to_rgbx,
     .rgbx_to_bytes = rgbx_to_bytes,
     .rgbx_to_floats = rgbx_to_floats,
     .fixed_across = fixed_across,

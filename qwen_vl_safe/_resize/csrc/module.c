@@ -3,6 +3,7 @@
 #include "arrays.h"
 #include "jpeg.h"
 #include "rows.h"
+#include "yuv.h"
 
 #include <string.h>
 
@@ -225,6 +226,44 @@ static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments
     return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
 }
 
+static bool borrow_plane(PyObject *plane, int number, const Picture *target, Array *array,
+                         Yuv *yuv) {
+    if (!borrow_array(plane, "a plane", 2, false, array)) return false;
+    ptrdiff_t scale = number ? 2 : 1;
+    yuv->planes[number] = array->data;
+    yuv->row_steps[number] = array->steps[0];
+    return require(!array->is_float && array->steps[1] == 1, "a plane must hold rows of uint8") &&
+           require(scale * array->shape[0] == target->height &&
+                       scale * array->shape[1] == target->width,
+                   "a plane's size does not fit the target");
+}
+
+static PyObject *py_yuv_to_rgb(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *planes[3], *target_object;
+    Yuv yuv;
+    if (!PyArg_ParseTuple(arguments, "OOO(hhhhhh)O", planes, planes + 1, planes + 2, &yuv.black,
+                          &yuv.luma, &yuv.v_to_red, &yuv.u_to_green, &yuv.v_to_green,
+                          &yuv.u_to_blue, &target_object))
+        return NULL;
+    Array arrays[4] = {{0}};
+    Picture target;
+    Status status = DECLINED;
+    bool fits =
+        borrow_array(target_object, "the target", 3, true, &arrays[3]) &&
+        as_picture(&arrays[3], &target) &&
+        require(is_planar(&target) && !target.is_float, "the target must be planar uint8") &&
+        require(target.width >= YUV_LEAST_WIDTH, "the target is too narrow");
+    for (int i = 0; fits && i < 3; i++)
+        fits = borrow_plane(planes[i], i, &target, &arrays[i], &yuv);
+    if (fits) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = yuv_to_rgb(&yuv, &target);
+        PyEval_RestoreThread(thread);
+    }
+    for (int i = 0; i < 4; i++) release_array(&arrays[i]);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     const Loops *avx2 = avx2_loops();
     return avx2 ? Py_BuildValue("(ss)", avx2->name, portable_loops.name)
@@ -236,6 +275,7 @@ static PyMethodDef functions[] = {
     {"resize_as_torch", py_resize_as_torch, METH_VARARGS, NULL},
     {"write_patches", py_write_patches, METH_VARARGS, NULL},
     {"decode_jpeg", py_decode_jpeg, METH_VARARGS, NULL},
+    {"yuv_to_rgb", py_yuv_to_rgb, METH_VARARGS, NULL},
     {"arrow_pixels", arrow_pixels, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

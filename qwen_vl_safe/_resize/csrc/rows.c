@@ -42,11 +42,6 @@ static inline void gather_rows(const Reader *reader, ptrdiff_t top, ptrdiff_t co
     }
 }
 
-static void interleave(const uint8_t *restrict red, ptrdiff_t channel_step, ptrdiff_t width,
-                       uint8_t *restrict rgbx) {
-    for (ptrdiff_t x = 0; x < width; x++) copy_pixel(rgbx + 4 * x, red + x, channel_step);
-}
-
 /* Returns how many rows it converted. Constant arguments give each usual layout its own loop. */
 static ptrdiff_t convert_rows(const Reader *reader, ptrdiff_t top) {
     const Picture *source = reader->source;
@@ -57,7 +52,7 @@ static ptrdiff_t convert_rows(const Reader *reader, ptrdiff_t top) {
         return 1;
     }
     if (source->pixel_step == 1) {
-        interleave(row, source->channel_step, source->width, out);
+        reader->loops->planes_to_rgbx(row, source->channel_step, out, 0, source->width);
         return 1;
     }
     ptrdiff_t count = smaller(GATHERED_ROWS, source->height - top);

@@ -78,8 +78,8 @@ class IsolatedReader:
             self._child.send(request, self._deadline, doing, descriptor)
             while (reply := self._child.receive(self._deadline, doing))[0] == "frame":
                 assert deliver is not None
-                _, self.size, self.orientation, index, pixels = reply
-                deliver(index, pixels)
+                _, self.size, self.orientation, index, packed, axes = reply
+                deliver(index, packed.transpose(axes))
         except ChildDiedError as death:
             raise BackendCrashError(f"it crashed ({death})") from death
         self._reusable = True

@@ -74,8 +74,6 @@ class Reader(Protocol):
     def read(self, indices: Sequence[int], deliver: Deliver) -> None:
         """Deliver these frames (distinct, ascending), upright, in any order, from any thread.
 
-        They are RGB, and may have a fourth channel, which means nothing.
-
         A frame that cannot be delivered, or was delivered and then proved damaged, must be
         marked lost in ``timeline``. A new ``numbering`` there voids all that was delivered.
         """

@@ -19,7 +19,9 @@ def serve(parent: Parent) -> None:
     reader: Reader
 
     def deliver(index: int, pixels: Pixels) -> None:
-        parent.send(("frame", reader.size, reader.orientation, index, np.ascontiguousarray(pixels)))
+        axes = np.argsort(np.abs(pixels.strides))[::-1]  # as in memory: reordering them is slow
+        packed = np.ascontiguousarray(pixels.transpose(axes))
+        parent.send(("frame", reader.size, reader.orientation, index, packed, np.argsort(axes)))
 
     with ExitStack() as stack:
         for (command, *arguments), descriptor in parent.requests():

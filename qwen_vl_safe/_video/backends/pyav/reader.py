@@ -52,7 +52,9 @@ class PyAVReader:
         self.converter = (
             DisplayedConverter(self.index.look, self._streams.chroma_location)
             if settings.options.appearance == "displayed"
-            else Converter(self._streams.chroma_location, settings.pyavs_own_colours)
+            else Converter(
+                self._streams.chroma_location, settings.pyavs_own_colours, settings.options.kernels
+            )
         )
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None

@@ -19,7 +19,7 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
         reader.settle()
         first: dict[int, Pixels] = {}
         if not reader.timeline.lost[0]:
-            reader.read([0], lambda index, pixels: first.update({index: pixels[..., :3]}))
+            reader.read([0], first.__setitem__)
         index, layout, table = reader.index, reader.layout, reader.layout.table
         packets = np.arange(len(table))
         closed_gops = np.array_equal(
