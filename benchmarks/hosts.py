@@ -21,7 +21,7 @@ from pathlib import Path
 IMAGES = {"0.3 MP JPEG": "small.jpg", "2 MP JPEG": "photo.jpg", "0.9 MP PNG": "picture.png"}
 CLIP = "720p H.264, 6 s"
 ROBOT_FOLDER, ROBOT_FRAMES, ROBOT_FPS = Path("build/bench-media/repeated"), 60_000, 30
-ROUNDS, LEAST_CPU_S = 3, 0.2
+ROUNDS, LEAST_CPU_S = 7, 0.15
 
 
 def make_media(folder):
@@ -43,12 +43,16 @@ def each_image(load):
 
 
 def transformers_loads():
+    import datasets
     import transformers
 
     images = transformers.Qwen2VLImageProcessor(patch_size=16)
     videos = transformers.Qwen3VLVideoProcessor()
     return {
         **each_image(images.fetch_images),
+        "0.3 MP JPEG in a datasets column": partial(
+            datasets.Image().decode_example, {"path": "small.jpg", "bytes": None}
+        ),
         "2 MP JPEG to pixel_values": lambda: images("photo.jpg", return_tensors="pt"),
         CLIP: lambda: videos.fetch_videos("clip.mp4", videos.sample_frames),
         f"{CLIP} to pixel_values": lambda: videos("clip.mp4", return_tensors="pt"),
@@ -149,7 +153,9 @@ def measure(host):
         child.join()
     for title in loads:
         theirs, ours = (statistics.median(times[title, adapted]) for adapted in (False, True))
-        print(f"| {host} | {title} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |")
+        ratios = [a / b for a, b in zip(times[title, True], times[title, False], strict=True)]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        print(f"| {host} | {title} | {theirs:.1f} | {ours:.1f} | {ratio} |")
 
 
 def main():
@@ -161,7 +167,7 @@ def main():
         return measure(arguments.here)
     environments = Path(os.environ.get("HOST_ENVS", ".venv-hosts")).absolute()
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_ZOO_DISABLE_GPU_INIT="1", SVT_LOG="1")
-    print("| Host | Load | Its own, CPU ms | Adapted, CPU ms | Ratio |\n|---|---|--:|--:|--:|")
+    print("| Host | Load | Its own, ms | Adapted, ms | Ratio (range) |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         make_media(Path(folder))
         for host in arguments.hosts or HOSTS:

@@ -100,7 +100,7 @@ class Options:
         threads: How many to use. None picks a number that suits the process.
         timeout_s: Seconds for one item, its download included.
         resize: "fast" trades upstream's exact bits for speed.
-        kernels: False leaves resizing and patching to torch and Pillow. The bits are the same.
+        kernels: False leaves their work to Pillow, FFmpeg and torch. The bits are the same.
         dtype: Of a video's tensor. The values are the same.
         frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
         exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.

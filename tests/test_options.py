@@ -5,6 +5,7 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime import threads
+from qwen_vl_safe.options import from_environment
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,12 @@ def test_a_default_that_gives_way_differs_from_the_same_value_chosen(monkeypatch
     assert dataclasses.replace(default, threads=2) == safe.Options(threads=2)
     monkeypatch.setenv(f"QWEN_VL_SAFE_{name.upper()}", "1" if value is True else ",".join(value))
     assert safe.Options() == safe.Options(**{name: value})
+
+
+def test_a_call_without_options_follows_the_environment(monkeypatch):
+    monkeypatch.delenv("QWEN_VL_SAFE_MAX_DAMAGE", raising=False)
+    usual = from_environment()
+    monkeypatch.setenv("QWEN_VL_SAFE_MAX_DAMAGE", "0.125")
+    assert from_environment().max_damage == 0.125
+    monkeypatch.delenv("QWEN_VL_SAFE_MAX_DAMAGE")
+    assert from_environment() == usual

@@ -69,5 +69,8 @@ def yuv_to_rgb(
 ) -> bool:
     """False if it declines. ``csrc/yuv.h`` has the planes' sizes and the factors."""
 
+def decode_base64(text: str, /) -> bytes | None:
+    """Whole groups of four digits. None if there is anything else in it, even padding."""
+
 def arrow_pixels(schema: object, array: object, /) -> tuple[int, int]:
     """The address and number of the RGBX pixels behind a pair of Arrow capsules."""

@@ -7,6 +7,7 @@ import os
 import re
 
 from qwen_vl_safe._request.limits import check_download
+from qwen_vl_safe._resize.extension import why_unavailable
 from qwen_vl_safe._sources import identify
 from qwen_vl_safe.errors import DecodeError
 from qwen_vl_safe.options import Options
@@ -37,15 +38,25 @@ def is_inline(name: str) -> bool:
 
 def inline_bytes(text: str, options: Options) -> bytes:
     check_download(len(text) * 3 // 4, options)
+    decode = _without_the_gil if options.kernels and not why_unavailable() else _from_base64
     if not text.startswith("data:"):
-        return _from_base64(text)
+        return decode(text)
     header, _, payload = text.partition(",")
     if header.lower().endswith("base64"):
-        return _from_base64(payload)
+        return decode(payload)
     # Quoted-printable is the same scheme with another escape, and its decoder is written in C.
     return binascii.a2b_qp(
         payload.encode(errors="replace").replace(b"=", b"=3D").replace(b"%", b"=")
     )
+
+
+def _without_the_gil(text: str) -> bytes:
+    """``binascii`` holds it, and takes a fifth as long as the JPEG inside, so threads queue up."""
+    from qwen_vl_safe._resize import _kernels
+
+    last_group = max(0, len(text) - 1) // 4 * 4  # it may be padded, or cut
+    start = _kernels.decode_base64(text[:last_group]) if text.isascii() else None
+    return _from_base64(text) if start is None else start + _from_base64(text[last_group:])
 
 
 def _from_base64(text: str) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from PIL import Image
@@ -23,6 +24,7 @@ from qwen_vl_safe._request.targets import (
 from qwen_vl_safe._resize.resizer import image_resizer
 from qwen_vl_safe._runtime.threads import map_in_threads
 from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe._sources.resolve import is_downloaded
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.concealment import (
     Cut,
@@ -68,25 +70,26 @@ def load_frame_list(
         video_target(sizing, size, count, job, unpadded=len(frames))
         return size
 
-    start, leader = _first_good(frames, failures, job, lambda at: decode(at, first_target))
+    workers = min(job.threads, job.rules.max_num_workers_fetch_video)
+    as_leader = partial(decode, target_for=first_target)
+    early = _head_start(frames, workers, as_leader) if fetch is None else {}
+    start, leader = _first_good(frames, failures, job, lambda at: early.get(at) or as_leader(at))
     size = video_target(sizing, leader.target, count, job, unpadded=len(frames))
     canvas = Canvas(count, size, job.options.dtype, job)
 
     def paint(position: int) -> None:
-        picture = leader
-        if position != start:
-            found = _attempt(
+        picture = early.pop(position, leader if position == start else None)
+        if picture is None or picture.target != leader.target:
+            picture = _attempt(
                 frames, position, failures, lambda at: decode(at, lambda _: leader.target)
             )
-            if found is None:
-                return
-            picture = found
+        if picture is None:
+            return
         # Upstream resizes twice: as an image, and then as a frame of the video.
         canvas.paint([position], resizer.resize_to_pixels(picture.content, picture.target))
         if picture.salvage is not None:
             cuts[position] = cut_of(picture, size)
 
-    workers = min(job.threads, job.rules.max_num_workers_fetch_video)
     map_in_threads(paint, range(start, len(frames)), workers)
     refuse_if_too_few(frames, failures, job)
     repairs = conceal(canvas, frames, failures, cuts)
@@ -158,6 +161,27 @@ def _attempt(
     except MediaError as error:
         error.args = (f"frame {position}, {describe(frames[position])}: {error}",)
         raise
+
+
+def _head_start(
+    frames: Sequence[Any], workers: int, decode: Callable[[int], Picture]
+) -> dict[int, Picture]:
+    """A frame for each thread, as if each were the first, so that none waits for the size."""
+    positions = range(min(workers, len(frames)))
+    sources = [frames[position] for position in positions]
+    if workers == 1 or not all(
+        isinstance(s, str | bytes) and not is_downloaded(s) for s in sources
+    ):
+        return {}  # the others may not bear a second reading
+
+    def attempt(position: int) -> Picture | None:
+        try:
+            return decode(position)
+        except MediaError:  # it is read again in its turn, and any error is then dealt with
+            return None
+
+    pictures = map_in_threads(attempt, positions, workers)
+    return {position: picture for position, picture in enumerate(pictures) if picture is not None}
 
 
 def _first_good(

@@ -167,6 +167,20 @@ def test_a_mended_image_is_turned_as_the_whole_one_is(
     assert media.files_named(ledger, "repair") == {"turned.jpg"}
 
 
+@pytest.mark.parametrize("name", ["load_image", "load_image_as_tensor"])
+@pytest.mark.parametrize("tag", [None, 1, 3, 6])
+def test_a_jpeg_comes_back_in_the_hosts_form(tmp_path, adapt, name, tag):
+    if not hasattr(image_utils, name):
+        pytest.skip("this release lacks it")
+    (exif := Image.Exif()).update({0x0112: tag} if tag else {})
+    media.picture(0).save(path := str(tmp_path / "photo.jpg"), exif=exif)
+    theirs = getattr(image_utils, name)(path)
+    adapt()
+    ours = getattr(image_utils, name)(path)
+    assert type(ours) is type(theirs) and np.array_equal(ours, theirs)
+    assert ours.stride() == theirs.stride() if torch.is_tensor(ours) else ours.info == theirs.info
+
+
 def test_urls_and_base64(processor, files, adapt, server):
     data = (files / "photo.jpg").read_bytes()
     theirs = inputs_for(processor, files / "photo.jpg")

@@ -83,6 +83,15 @@ def test_sizes_follow_the_first_frame(jpeg):
     assert codes_of(loaded.frames) == [0, 1] and loaded.frames.shape[2:] == (112, 168)
 
 
+@pytest.mark.parametrize("first", ["whole", "unreadable"])
+def test_threads_change_nothing_about_which_frame_sets_the_size(jpeg, first):
+    Image.new("RGB", (2100, 10)).save(file := io.BytesIO(), "JPEG")
+    sliver = file.getvalue()  # it would be refused if it were the first
+    frames = [jpeg(0) if first == "whole" else b"junk", jpeg(1, (320, 200)), sliver, jpeg(3)]
+    one, four = (video(frames, {"threads": threads}) for threads in (1, 4))
+    assert torch.equal(one.frames, four.frames) and one.repairs == four.repairs
+
+
 @pytest.mark.parametrize(("sizes", "expected"), [("pypi", (384, 640)), ("github", (352, 640))])
 def test_both_releases_sizes(sizes, expected):
     frames = [Image.new("RGB", (640, 360))]

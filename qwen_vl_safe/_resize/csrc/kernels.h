@@ -67,4 +67,7 @@ Status resize_as_torch(const Loops *loops, const Picture *source, const Picture 
 void write_patches(const Picture *first_frame, ptrdiff_t frames, ptrdiff_t frame_step,
                    const float *table, PatchShape shape, float *out);
 
+/* Groups of four digits to three bytes each. False if any character is no digit. */
+bool decode_base64(const uint8_t *text, ptrdiff_t groups, uint8_t *out);
+
 #endif

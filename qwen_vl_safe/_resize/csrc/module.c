@@ -264,6 +264,21 @@ static PyObject *py_yuv_to_rgb(PyObject *Py_UNUSED(module), PyObject *arguments)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
 }
 
+static PyObject *py_decode_base64(PyObject *Py_UNUSED(module), PyObject *text) {
+    Py_ssize_t length;
+    const char *digits = PyUnicode_AsUTF8AndSize(text, &length);
+    if (!digits || !require(length % 4 == 0, "the text must hold whole groups")) return NULL;
+    PyObject *result = PyBytes_FromStringAndSize(NULL, length / 4 * 3);
+    if (!result) return NULL;
+    uint8_t *out = (uint8_t *)PyBytes_AsString(result);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_plain = decode_base64((const uint8_t *)digits, length / 4, out);
+    PyEval_RestoreThread(thread);
+    if (is_plain) return result;
+    Py_DECREF(result);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     const Loops *avx2 = avx2_loops();
     return avx2 ? Py_BuildValue("(ss)", avx2->name, portable_loops.name)
@@ -276,6 +291,7 @@ static PyMethodDef functions[] = {
     {"write_patches", py_write_patches, METH_VARARGS, NULL},
     {"decode_jpeg", py_decode_jpeg, METH_VARARGS, NULL},
     {"yuv_to_rgb", py_yuv_to_rgb, METH_VARARGS, NULL},
+    {"decode_base64", py_decode_base64, METH_O, NULL},
     {"arrow_pixels", arrow_pixels, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
