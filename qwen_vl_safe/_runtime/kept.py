@@ -5,13 +5,19 @@ Nothing here owns a descriptor or a thread, so a forked child can go on using it
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
+
+_EVICTIONS_PER_TRIM = 256
+_evictions = itertools.count(1)
 
 
 class Shelf(Generic[_Value]):
@@ -57,6 +63,8 @@ class Shelf(Generic[_Value]):
                 held -= gone[-1][1]
         for old, _ in gone:
             self._release(old)
+            if next(_evictions) % _EVICTIONS_PER_TRIM == 0:
+                _trim_heap()
 
     def clear(self) -> None:
         with self._lock:
@@ -71,6 +79,12 @@ _SHELVES: list[Shelf[Any]] = []
 def clear() -> None:
     for shelf in _SHELVES:
         shelf.clear()
+
+
+def _trim_heap() -> None:
+    """Kept values lie scattered in the heap, and glibc gives back the gaps only if asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _renew_locks() -> None:

@@ -22,11 +22,11 @@ static ptrdiff_t any_side(void) { return up_to(up_to(4) == 1 ? 9 : 200); }
 /* Noise, stored in one of the layouts that have their own loop. */
 static Picture new_source(ptrdiff_t height, ptrdiff_t width) {
   const Picture layouts[] = {
-      {NULL, height, width, 3, 3 * width, 3, 1, false},
-      {NULL, height, width, 4, 4 * width, 4, 1, false},
-      {NULL, height, width, 3, width, 1, height * width, false},
-      {NULL, height, width, 3, 3, 3 * height, 1, false},
-      {NULL, height, width, 4, 4, 4 * height, 1, false},
+      {NULL, height, width, 3, 3 * width, 3, 1, false, NULL},
+      {NULL, height, width, 4, 4 * width, 4, 1, false, NULL},
+      {NULL, height, width, 3, width, 1, height * width, false, NULL},
+      {NULL, height, width, 3, 3, 3 * height, 1, false, NULL},
+      {NULL, height, width, 4, 4, 4 * height, 1, false, NULL},
   };
   Picture source = layouts[up_to(5) - 1];
   source.data = malloc(height * width * source.channels);

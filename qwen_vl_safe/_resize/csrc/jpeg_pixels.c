@@ -69,8 +69,8 @@ INLINE bool are_in_range(const __m256i rows[BLOCK_SIDE]) {
 }
 
 INLINE void store_two_rows(__m128i samples, uint8_t *upper, ptrdiff_t row_step) {
-    _mm_storeu_si64(upper, samples);
-    _mm_storeu_si64(upper + row_step, _mm_unpackhi_epi64(samples, samples));
+    _mm_storel_epi64((void *)upper, samples);
+    _mm_storel_epi64((void *)(upper + row_step), _mm_unpackhi_epi64(samples, samples));
 }
 
 WITH_AVX2 bool transform_two_blocks(Block blocks[2], ptrdiff_t row_step) {
