@@ -3,7 +3,7 @@
     python -m benchmarks.hosts [HOST...]
 
 It uses the environments that `make hosts` leaves in $HOST_ENVS, and the package installed there.
-Each measurement is a fresh fork of a process that has imported the host; the two sides take turns.
+Each side is a fork of one process that has imported the host, and the two take turns on each load.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from pathlib import Path
 IMAGES = {"0.3 MP JPEG": "small.jpg", "2 MP JPEG": "photo.jpg", "0.9 MP PNG": "picture.png"}
 CLIP = "720p H.264, 6 s"
 ROBOT_FOLDER, ROBOT_FRAMES, ROBOT_FPS = Path("build/bench-media/repeated"), 60_000, 30
-ROUNDS, LEAST_CPU_S = 7, 0.15
+ROUNDS, LEAST_CPU_S = 15, 0.1
 
 
 def make_media(folder):
@@ -126,34 +126,35 @@ HOSTS = {
 }
 
 
-def time_loads(loads, adapted, results):
+def time_loads(loads, adapted, parent):
     if adapted:
         import qwen_vl_safe
 
         os.environ["QWEN_VL_SAFE_LEDGER"] = "ledger"
         qwen_vl_safe.install(hosts="all")
-    for load in loads.values():
-        load()
+    for title in iter(parent.recv, None):  # until the parent ends
         calls, start = 0, time.process_time()
         while (spent := time.process_time() - start) < LEAST_CPU_S:
-            load()
+            loads[title]()
             calls += 1
-        results.send(spent / calls * 1000)
+        parent.send(spent / calls * 1000)
 
 
 def measure(host):
-    loads, forking = HOSTS[host][1](), multiprocessing.get_context("fork")
-    times = {(title, adapted): [] for title in loads for adapted in (False, True)}
-    for adapted in (False, True) * ROUNDS:
-        receiver, sender = forking.Pipe(duplex=False)
-        (child := forking.Process(target=time_loads, args=(loads, adapted, sender))).start()
-        sender.close()
-        for title in loads:
-            times[title, adapted].append(receiver.recv())
-        child.join()
+    loads, forking, sides = HOSTS[host][1](), multiprocessing.get_context("fork"), {}
+    for adapted in (False, True):
+        sides[adapted], theirs = forking.Pipe()
+        forking.Process(target=time_loads, args=(loads, adapted, theirs), daemon=True).start()
+        theirs.close()
+
+    def time_once(title, adapted):
+        sides[adapted].send(title)
+        return sides[adapted].recv()
+
     for title in loads:
-        theirs, ours = (statistics.median(times[title, adapted]) for adapted in (False, True))
-        ratios = [a / b for a, b in zip(times[title, True], times[title, False], strict=True)]
+        rounds = [[time_once(title, adapted) for adapted in sides] for _ in range(1 + ROUNDS)][1:]
+        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [adapted / own for own, adapted in rounds]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
         print(f"| {host} | {title} | {theirs:.1f} | {ours:.1f} | {ratio} |")
 

@@ -133,6 +133,7 @@ def plain_jpeg(data: bytes) -> PlainJpeg | None:
     return None
 
 
+@functools.lru_cache(maxsize=16)  # most files have the standard's tables
 def _whole_huffman_tables(payload: bytes) -> dict[int, bytes] | None:
     tables = list(jpeg_structure.huffman_tables(payload))
     is_whole = all(16 < len(table) == 16 + sum(table[:16]) <= 16 + 256 for _, table in tables)

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timezone
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from qwen_vl_safe._records import jsonlines, overlap
@@ -76,14 +77,18 @@ class LoadCount:
         self._path = _new_file_in(folder, ".loaded")
         self._file: io.FileIO | None = None
         self._items, self._has_failed = 0, False
+        self._second, self._line_start = -1, b""
         self._lock = threading.Lock()
 
     def add(self, items: int) -> None:
         with self._lock:
             self._items += items
-            line = _stamped_line({"event": "loaded", "items": self._items, "pid": os.getpid()})
+            if self._second != (now := int(monotonic())):  # the stamp says no more than that
+                stamped = _stamped_line({"event": "loaded", "pid": os.getpid()})
+                self._second, self._line_start = now, stamped.removesuffix(b"}\n")
+            line = self._line_start + b', "items": %d}' % self._items
             try:
-                self._overwrite(line.rstrip().ljust(_COUNT_LINE_BYTES - 1) + b"\n")
+                self._overwrite(line.ljust(_COUNT_LINE_BYTES - 1) + b"\n")
             except OSError as error:
                 if not self._has_failed:
                     _logger.error("cannot count loaded items in the ledger: %s", error)

@@ -31,7 +31,9 @@ def load_item(
 
     A host cannot take a part out of its prompt, so ``on_unreadable="drop"`` raises here.
     """
-    loader = replace(vision_process._loader(), rendering=rendering)
+    loader = vision_process._loader()
+    if rendering is not None:
+        loader = replace(loader, rendering=rendering)
     item = Item(kind, {kind: source})
     continued = None if counted else loader.job(thread_budget(loader.options.threads))
     with loader.single(item, continued) as (job, repairs):
