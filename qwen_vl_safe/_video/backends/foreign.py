@@ -18,10 +18,9 @@ from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._request.orientation import UPRIGHT, Pixels
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.backends.guarded import guarding
+from qwen_vl_safe._video.backends.likeness import look_alike
 from qwen_vl_safe._video.backends.protocol import CannotReadError, Deliver, ReadSettings, Survey
 from qwen_vl_safe._video.timeline import in_order_timeline
-
-_CONVERSION_LATITUDE = 4.0  # of 255; honest conversions of 10-bit video differ by up to 3
 
 
 class Library(Protocol):
@@ -55,13 +54,6 @@ def _survey(blob: Blob, settings: ReadSettings) -> Survey | None:
             return survey(blob, settings)
     except CannotReadError:  # then the library is on its own
         return None
-
-
-def _alike(pixels: Pixels, expected: Pixels) -> bool:
-    if pixels.shape != expected.shape:
-        return False
-    difference = pixels[::4, ::4].astype(np.int16) - expected[::4, ::4]
-    return bool(np.abs(difference).mean() <= _CONVERSION_LATITUDE)
 
 
 class ForeignReader:
@@ -109,7 +101,7 @@ class ForeignReader:
         wanted = set(indices)
         for index, pixels in self._frames(sorted(wanted if expected is None else wanted | {0})):
             upright = self._turn.apply(pixels)
-            if index == 0 and expected is not None and not _alike(upright, expected):
+            if index == 0 and expected is not None and not look_alike(upright, expected):
                 raise CannotReadError("its first frame has other content or colours than it should")
             if index in wanted:
                 deliver(index, upright)

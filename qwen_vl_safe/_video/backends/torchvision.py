@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
 import torch
 import torchvision.io
 
@@ -17,8 +16,6 @@ from qwen_vl_safe._video.backends.protocol import CannotReadError, Reader, ReadS
 
 # It keeps each frame decoded, converted and stacked, all at once.
 _BYTES_PER_PIXEL = 1.5 + 3 + 3
-# It converts with PyAV too, so few values may be further from ours, unless a tag was ignored.
-_COLOUR_LATITUDE, _MOST_SHARE_BEYOND = 8, 0.01
 
 
 def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
@@ -53,16 +50,8 @@ class _TorchVision:
             video = torchvision.io.read_video(descriptor_path(self._blob), pts_unit="sec")[0]
         if len(video) != self._frames:  # it hides decoding errors
             raise CannotReadError(f"it returns {len(video)} frames of {self._frames}")
-        self._check_colours(self._survey.orientation.apply(video[0].numpy()))
         for frame in video:
             yield frame.numpy
-
-    def _check_colours(self, first: Pixels) -> None:
-        expected = self._survey.first_frame
-        if expected is not None and expected.shape == first.shape:
-            beyond = np.abs(first.astype(np.int16) - expected) > _COLOUR_LATITUDE
-            if beyond.mean() > _MOST_SHARE_BEYOND:
-                raise CannotReadError("its colours are wrong; before av 17 it ignores their tags")
 
     def seek(self, index: int, seconds: float) -> None:
         """It cannot seek by frame."""
