@@ -35,11 +35,11 @@ class Canvas:
     def __init__(self, frames: int, size: Size, dtype: str, job: Job) -> None:
         check_output(frames, size, np.dtype(dtype).itemsize, job.options)
         self.array = np.empty((frames, 3, *size), dtype)
-        self._resizer = frame_resizer(job.options)
+        self._options = job.options
 
     def paint(self, slots: list[int], pixels: Pixels) -> None:
         """Threads may paint different slots at once."""
-        self._resizer.resize_into(pixels, self.array[slots[0]])
+        frame_resizer(self._options).resize_into(pixels, self.array[slots[0]])
         for slot in slots[1:]:
             self.array[slot] = self.array[slots[0]]
 

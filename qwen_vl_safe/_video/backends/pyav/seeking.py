@@ -29,6 +29,8 @@ _SEEKS_BY_DTS = ("mpegts", "mpeg")
 def packets_from(stream: OpenStream, layout: Layout, start: int) -> Packets:
     if layout.table.parameters_change:
         stream.rewind()
+    else:  # nothing asks a packet whether it is a keyframe
+        stream.stop_parsing()
     if not (start == 0 and stream.at_start):
         gop = int(layout.keyframes.searchsorted(start))
         targets = (int(layout.keyframes[max(0, gop - back)]) for back in _KEYFRAMES_BACK)

@@ -23,6 +23,7 @@ from qwen_vl_safe.errors import EmptyVideoError
 
 _PROBE_PIXELS = 1 << 27  # bounds the frame that FFmpeg decodes before any header can be checked
 _READ_BYTES = 1 << 16  # each read is a call back into Python
+_NO_PARSE = av.container.Flags.no_parse.value
 # The start of a video parameter set. The byte in brackets holds the number of temporal layers.
 _HEVC_PARAMETER_SET = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
 
@@ -154,6 +155,11 @@ class OpenStream:
             self.container.seek(timestamp, stream=self.video, any_frame=any_frame)
         finally:
             self._input.raise_failure()
+
+    def stop_parsing(self) -> None:
+        """AV1's parser only flags keyframes, and is set up anew after each seek."""
+        if self.codec == "av1":
+            self.container.flags |= _NO_PARSE
 
     def use_threads(self, count: int) -> None:
         if count > 1:
