@@ -92,24 +92,29 @@ def cache_rows(every, rounds: int) -> Iterator[Row]:
 def one_frame_rows(folder: Path, rounds: int) -> Iterator[Row]:
     from torchcodec.decoders import VideoDecoder
 
-    calls, reads = {}, 100
+    def ours(path: str, indices: list[int]) -> list[torch.Tensor]:
+        return [
+            safe.fetch_frames(path, [n / ROBOT_FPS], 1e-4, options=ONE_THREAD).data for n in indices
+        ]
+
+    def theirs(decoder: VideoDecoder, indices: list[int]) -> list[torch.Tensor]:
+        return [decoder.get_frames_at([n]).data for n in indices]
+
+    def turn(read: Callable[[list[int]], object], frames: int) -> object:
+        """Frames of its own, so that neither side warms a cache for the other."""
+        return read(chance.sample(range(frames), reads))
+
+    # Turns are short, since a shared machine's speed drifts within seconds.
+    calls, reads, chance = {}, 20, random.Random(0)
     for frames in (6000, 60_000):
-        path = str(repeated_media.robot_video(folder, frames))
-        indices = random.Random(0).sample(range(frames), reads)
+        path = repeated_media.robot_video(folder, frames)
+        path.read_bytes()  # into the page cache
         decoder = VideoDecoder(path, seek_mode="approximate", num_ffmpeg_threads=1)  # as LeRobot's
-
-        def ours(path=path, indices=indices):
-            return [
-                safe.fetch_frames(path, [n / ROBOT_FPS], 1e-4, options=ONE_THREAD).data
-                for n in indices
-            ]
-
-        def theirs(decoder=decoder, indices=indices):
-            return [decoder.get_frames_at([n]).data for n in indices]
-
-        assert all(map(torch.equal, ours(), theirs()))
-        calls |= {f"ours{frames}": ours, f"theirs{frames}": theirs}
-    ms = {name: 1000 * s / reads for name, s in cpu_seconds(2 * rounds, **calls).items()}
+        sides = {"ours": partial(ours, str(path)), "theirs": partial(theirs, decoder)}
+        indices = chance.sample(range(frames), 100)
+        assert all(map(torch.equal, sides["ours"](indices), sides["theirs"](indices)))
+        calls |= {f"{name}{frames}": partial(turn, read, frames) for name, read in sides.items()}
+    ms = {name: 1000 * s / reads for name, s in cpu_seconds(40 * rounds, **calls).items()}
     ours, theirs, shorter = ms["ours60000"], ms["theirs60000"], ms["ours6000"]
     yield (
         "One AV1 frame of 60,000, over an open torchcodec decoder",
@@ -125,27 +130,28 @@ def one_frame_rows(folder: Path, rounds: int) -> Iterator[Row]:
     )
 
 
+def second_range_seconds(path: Path) -> float:
+    kept.clear()
+    safe.fetch_video({"video": path, "video_end": 0.2}, 16, options=ONE_THREAD)
+    start = time.process_time()
+    safe.fetch_video({"video": path, "video_start": 42, "video_end": 47}, 16, options=ONE_THREAD)
+    return time.process_time() - start
+
+
 def second_range_rows(folder: Path, clip: Path, rounds: int) -> Iterator[Row]:
     for name, suffix, muxer in (
         ("MKV", "mkv", {}),
         ("TS", "ts", {}),
         ("fragmented MP4", "mp4", FRAGMENTED),
     ):
-        times = []
-        for loops in (3, 30):
-            path = repeated_media.repeated(
+        paths = [
+            repeated_media.repeated(
                 clip, folder / f"{clip.parent.name}_x{loops}.{suffix}", loops, muxer
             )
-            times.append([])
-            for _ in range(rounds):
-                kept.clear()
-                safe.fetch_video({"video": path, "video_end": 0.2}, 16, options=ONE_THREAD)
-                start = time.process_time()
-                safe.fetch_video(
-                    {"video": path, "video_start": 42, "video_end": 47}, 16, options=ONE_THREAD
-                )
-                times[-1].append(time.process_time() - start)
-        short, long = map(statistics.median, times)
+            for loops in (3, 30)
+        ]
+        turns = [[second_range_seconds(path) for path in paths] for _ in range(3 * rounds)]
+        short, long = map(statistics.median, zip(*turns, strict=True))
         yield (
             f"A second 5 s of {name}: 10 minutes over 1",
             "at most 1.15",
