@@ -44,6 +44,15 @@ def write_patches(
 ) -> None:
     """``shape`` is the patch size, the merge size and the temporal patch size."""
 
+def write_image_patches(
+    image: NDArray[np.uint8],
+    normalisation: tuple[tuple[float, float], ...],
+    shape: tuple[int, int, int],
+    target: NDArray[np.float32],
+    /,
+) -> bool:
+    """As ``write_patches``, by each channel's mean and deviation. False if it declines."""
+
 def decode_jpeg(
     data: bytes,
     start: int,

@@ -17,6 +17,7 @@ from qwen_vl_safe._runtime.threads import map_in_threads
 Frames = NDArray[np.uint8]  # time x height x width x channel, with any strides
 Visual = Image.Image | Frames  # an image is RGB, and counts as one frame
 Floats = NDArray[np.float32]
+Normalisation = tuple[tuple[float, float], ...]  # each channel's mean and deviation, of 255
 
 _VALUES_PER_THREAD = 1 << 22  # less is done before a thread has started
 
@@ -46,8 +47,23 @@ class PatchShape(NamedTuple):
         return math.ceil(frames / self.depth), height // self.side, width // self.side
 
 
-def patches(visuals: Sequence[Visual], table: Floats, shape: PatchShape, threads: int) -> Floats:
-    """A row for each patch of each visual. ``table[channel, value]`` is what a value becomes."""
+def table_of(normalisation: Normalisation) -> Floats:
+    means, deviations = np.array(normalisation, np.float32).T[..., None]
+    table: Floats = (np.arange(256, dtype=np.float32) - means) / deviations
+    return table
+
+
+def patches(
+    visuals: Sequence[Visual],
+    table: Floats,
+    shape: PatchShape,
+    threads: int,
+    normalisation: Normalisation | None = None,
+) -> Floats:
+    """A row for each patch of each visual. ``table[channel, value]`` is what a value becomes.
+
+    A ``normalisation`` must give that table. With it, images are written by vector arithmetic.
+    """
     counts = [math.prod(shape.grid(visual)) for visual in visuals]
     out = np.empty((sum(counts), shape.values), np.float32)
     pieces: list[tuple[Visual, Floats]] = []
@@ -62,8 +78,13 @@ def patches(visuals: Sequence[Visual], table: Floats, shape: PatchShape, threads
         visual, rows = piece
         for frames in _in_bands(visual, shape):
             count = math.prod(shape.grid(frames))
-            _kernels.write_patches(frames, table, shape, rows[:count])
-            rows = rows[count:]
+            target, rows = rows[:count], rows[count:]
+            if not (
+                normalisation
+                and len(frames) == 1
+                and _kernels.write_image_patches(frames[0], normalisation, shape, target)
+            ):
+                _kernels.write_patches(frames, table, shape, target)
 
     map_in_threads(write, pieces, min(threads, out.size // _VALUES_PER_THREAD))
     return out

@@ -23,7 +23,7 @@ from qwen_vl_safe._runtime.threads import serial_torch, thread_budget
 from qwen_vl_safe.errors import is_machine_fault, summary_of
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._resize.patch_kernel import Floats, Frames, PatchShape, Visual
+    from qwen_vl_safe._resize.patch_kernel import Floats, Frames, Normalisation, PatchShape, Visual
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -104,6 +104,7 @@ def _as_visual(item: Any) -> Visual:
 class _StandIn:
     shape: PatchShape
     table: Floats
+    normalisation: Normalisation | None
     names: tuple[str, str]  # of the values and of the grids
     gives_tensors: bool
     result_type: type
@@ -112,7 +113,7 @@ class _StandIn:
         from qwen_vl_safe._resize.patch_kernel import patches
 
         threads = min(torch.get_num_threads(), thread_budget(None))  # at most the processor's
-        values = patches(visuals, self.table, self.shape, threads)
+        values = patches(visuals, self.table, self.shape, threads, self.normalisation)
         grids = np.array([self.shape.grid(visual) for visual in visuals], np.int64)
         convert = torch.from_numpy if self.gives_tensors else np.asarray
         return dict(zip(self.names, (convert(values), convert(grids)), strict=True))
@@ -166,7 +167,21 @@ def _learn(usage: _Usage, shape: PatchShape) -> _StandIn:
         names = ("pixel_values_videos", "video_grid_thw")
     values = result[names[0]]
     table = np.asarray(values).reshape(256, shape.merge**2, 3, -1)[:, 0, :, 0].T.copy()
-    return _StandIn(shape, table, names, isinstance(values, torch.Tensor), type(result))
+    gives_tensors = isinstance(values, torch.Tensor)
+    return _StandIn(shape, table, _normalisation(usage, table), names, gives_tensors, type(result))
+
+
+def _normalisation(usage: _Usage, table: Floats) -> Normalisation | None:
+    """The processor's means and deviations, if they give the table to the last bit."""
+    from qwen_vl_safe._resize.patch_kernel import table_of
+
+    names = ("image_mean", "image_std", "rescale_factor")
+    mean, deviation, factor = (_setting(usage.part, usage.settings, name) for name in names)
+    if not (np.all(deviation) and factor) or mean is None:
+        return None
+    scaled = (np.full(3, each, np.float32) * np.float32(1 / factor) for each in (mean, deviation))
+    normalisation = tuple(zip(*(each.tolist() for each in scaled), strict=True))
+    return normalisation if table_of(normalisation).tobytes() == table.tobytes() else None
 
 
 def _matches_on_noise(usage: _Usage, stand_in: _StandIn) -> bool:

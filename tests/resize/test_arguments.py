@@ -33,9 +33,14 @@ def patches(frames=SOURCE[None], table=TABLE, shape=(5, 2, 2), target=None):
     kernels.write_patches(frames, table, shape, target)
 
 
+def image_patches(image=SOURCE, shape=(5, 2, 2), target=None):
+    target = np.zeros((24, 150), np.float32) if target is None else target
+    kernels.write_image_patches(image, ((0, 1),) * 3, shape, target)
+
+
 def test_the_arguments_that_the_others_spoil_are_good_and_are_let_go():
     before = sys.getrefcount(SOURCE)
-    for call in (as_torch, as_pillow, patches):
+    for call in (as_torch, as_pillow, patches, image_patches):
         call()
     with pytest.raises(ValueError):
         as_torch(block=3)
@@ -93,6 +98,10 @@ def test_bad_pictures(resize, spoilt, message):
         (patches, {"target": np.zeros((24, 150), np.uint8)}, "row for each patch"),
         (patches, {"target": np.zeros((24, 150), np.float32)[::-1]}, "contiguous"),
         (patches, {"frames": np.broadcast_to(SOURCE, (1 << 50, 20, 30, 3))}, "row for each"),
+        (image_patches, {"image": SOURCE.astype(np.float32)}, "must hold uint8"),
+        (image_patches, {"shape": (0, 2, 2)}, "out of range"),
+        (image_patches, {"shape": (4, 2, 2)}, "divide"),
+        (image_patches, {"target": np.zeros((23, 150), np.float32)}, "row for each patch"),
     ],
 )
 def test_bad_settings(call, spoilt, message):

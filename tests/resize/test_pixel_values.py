@@ -92,6 +92,7 @@ def image_processors():
         {"return_tensors": "np"},
         {"return_tensors": "pt", "image_mean": [0.1, 0.2, 0.3], "image_std": [0.9, 0.5, 0.7]},
         {"do_normalize": False},
+        {"image_mean": 0.3, "image_std": 0.7, "rescale_factor": 1 / 256},
         {"patch_size": 8, "merge_size": 1, "temporal_patch_size": 1},
     ],
 )
@@ -104,6 +105,18 @@ def test_settings_and_forms(kind, keywords, form):
     ours, count = used_the_kernel(lambda: preprocess(part, part, media[form], keywords))
     assert_same(ours, part(media[form], **keywords))
     assert count == 1
+
+
+@pytest.mark.parametrize("family", tiny_qwen.PATCH_SIZES)
+def test_the_usual_processors_need_no_table_for_an_image(family, monkeypatch):
+    part, keywords = make_processor(family).image_processor, {"do_resize": False}
+    picture = image(*[2 * part.patch_size] * 2)
+    preprocess(part, part, picture, keywords)
+    calls, patches = [], patch_kernel.patches
+    monkeypatch.setattr(patch_kernel, "patches", lambda *a: calls.append(a) or patches(*a))
+    assert_same(preprocess(part, part, picture, keywords), part(picture, **keywords))
+    if not transformers.__version__.startswith("4."):  # whose default rescales in doubles
+        assert calls[0][-1] is not None
 
 
 def test_a_changed_processor_is_tried_afresh():

@@ -1,5 +1,5 @@
-/* The kernels, but for jpeg.h and yuv.h. They know nothing of Python, and trust their arguments:
- * module.c checks them.
+/* The kernels, but for image_patches.h, jpeg.h and yuv.h. They know nothing of Python, and trust
+ * their arguments: module.c checks them.
  *
  * A resize makes each output pixel a weighted sum of nearby input pixels, in two passes: across
  * each row, and down each column.

@@ -1,6 +1,7 @@
 /* The kernels as a Python module: checks every argument, then works without the GIL.
  * _kernels.pyi documents the functions. */
 #include "arrays.h"
+#include "image_patches.h"
 #include "jpeg.h"
 #include "rows.h"
 #include "yuv.h"
@@ -165,6 +166,30 @@ static PyObject *py_write_patches(PyObject *Py_UNUSED(module), PyObject *argumen
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *py_write_image_patches(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *image_object, *out_object;
+    Normalisation rgb[3];
+    PatchShape shape;
+    if (!PyArg_ParseTuple(arguments, "O((ff)(ff)(ff))(nnn)O", &image_object, &rgb[0].mean,
+                          &rgb[0].deviation, &rgb[1].mean, &rgb[1].deviation, &rgb[2].mean,
+                          &rgb[2].deviation, &shape.side, &shape.merge, &shape.depth, &out_object))
+        return NULL;
+    Array pixels = {0}, out = {0};
+    Picture image;
+    Status status = DECLINED;
+    if (borrow_array(image_object, "the source", 3, false, &pixels) &&
+        borrow_array(out_object, "the target", 2, true, &out) && as_source(&pixels, &image) &&
+        patches_fit(&image, 1, shape, &out) &&
+        require(!arrays_overlap(&pixels, &out), "the target overlaps the source")) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = write_image_patches(&image, rgb, shape, (float *)out.data);
+        PyEval_RestoreThread(thread);
+    }
+    release_array(&pixels);
+    release_array(&out);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
+}
+
 /* A converter for PyArg_ParseTuple. Only bytes will do, since they cannot change meanwhile. */
 static int as_bytes(PyObject *object, void *result) {
     char *data;
@@ -289,6 +314,7 @@ static PyMethodDef functions[] = {
     {"resize_as_pillow", py_resize_as_pillow, METH_VARARGS, NULL},
     {"resize_as_torch", py_resize_as_torch, METH_VARARGS, NULL},
     {"write_patches", py_write_patches, METH_VARARGS, NULL},
+    {"write_image_patches", py_write_image_patches, METH_VARARGS, NULL},
     {"decode_jpeg", py_decode_jpeg, METH_VARARGS, NULL},
     {"yuv_to_rgb", py_yuv_to_rgb, METH_VARARGS, NULL},
     {"decode_base64", py_decode_base64, METH_O, NULL},
