@@ -30,7 +30,8 @@ from qwen_vl_safe._bench.workload import Workload
 from qwen_vl_safe.cli.progress import Progress
 
 LONG_ROUNDS = 3  # one round of the 10-minute clip takes half a minute
-QUICK_ROUNDS_FACTOR = 3  # short rounds are the noisiest, and more of them cost little
+# Short rounds are the noisiest, and more of them cost little.
+IMAGE_ROUNDS_FACTOR, LIST_ROUNDS_FACTOR = 9, 3
 # The first use of the package and of its main backend, after torch is loaded.
 IMPORT_PROBE = """
 import time, torch
@@ -98,8 +99,10 @@ def main() -> None:
         if not (names := [each for each in names if re.search(arguments.contenders, each)]):
             parser.error(f"no contender on {name!r} matches {arguments.contenders!r}")
         rounds = min(arguments.rounds, LONG_ROUNDS) if name == LONG else arguments.rounds
-        if chosen[name].kind == "image" or (name in workloads.LISTS and threads > 1):
-            rounds *= QUICK_ROUNDS_FACTOR
+        if chosen[name].kind == "image":
+            rounds *= IMAGE_ROUNDS_FACTOR
+        elif name in LISTS and threads > 1:
+            rounds *= LIST_ROUNDS_FACTOR
         on_step = partial(progress.show, done)
         run.results.append(measure(chosen[name], threads, rounds, names, on_step))
         run.save(arguments.output / "results.json")  # an interrupted run keeps what it measured
