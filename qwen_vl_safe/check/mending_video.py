@@ -16,6 +16,7 @@ import torch
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video import files, picking
+from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS
 from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.errors import DecodeError, MediaError, is_machine_fault, summary_of
 
@@ -55,7 +56,7 @@ def _as_decode_error() -> Iterator[None]:
 def _copy_packets(source: Any, target: Path, frames: int, job: Job) -> None:
     """Keeps the longest run of packets that shows at most ``frames`` frames, with no gap."""
     with open_source(source, job.options, job.deadline) as blob:
-        with av.open(blob.cursor(), "r") as container:
+        with av.open(blob.cursor(), "r", **LENIENT_TAGS) as container:
             stamps: list[Any] = [
                 p.pts for p in container.demux(video=0) if p.size and not p.is_discard
             ]
@@ -70,7 +71,10 @@ def _copy_packets(source: Any, target: Path, frames: int, job: Job) -> None:
         whole = whole[whole <= late_gaps[0]] if len(late_gaps) else whole
         if not len(whole):
             raise DecodeError("no run of its packets is whole")
-        with av.open(blob.cursor(), "r") as container, av.open(str(target), "w", "mp4") as out:
+        with (
+            av.open(blob.cursor(), "r", **LENIENT_TAGS) as container,
+            av.open(str(target), "w", "mp4") as out,
+        ):
             picture = container.streams.video[0]
             sounds = [s for s in container.streams.audio if s.codec_context.name == "aac"]
             copies = {s.index: out.add_stream_from_template(s, True) for s in (picture, *sounds)}
@@ -106,9 +110,10 @@ def _encode(video: files.VideoFile, timeline: Timeline, target: Path, job: Job) 
     at_once = max(1, _BYTES_AT_ONCE // (3 * height * width))
     with av.open(str(target), "w", "mp4") as out:
         stream = out.add_stream("h264", rate, _QUALITY)
-        stream.height, stream.width, stream.codec_context.time_base = height, width, tick
-        stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        stream.codec_context.thread_count = job.threads
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.time_base = height, width, tick
+        encoder.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        encoder.thread_count = job.threads
         pts = -1
         for first in range(0, len(timeline), at_once):
             indices = list(range(first, min(first + at_once, len(timeline))))

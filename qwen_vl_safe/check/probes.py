@@ -12,6 +12,7 @@ from PIL import Image
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._sources.resolve import open_source
+from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS
 from qwen_vl_safe.errors import DecodeError, is_machine_fault, summary_of
 
 
@@ -29,13 +30,13 @@ class VideoHeader(NamedTuple):
 def video_header(source: Any, job: Job) -> VideoHeader:
     with open_source(source, job.options, job.deadline) as blob:
         try:
-            with av.open(blob.cursor(), "r") as container:
+            with av.open(blob.cursor(), "r", **LENIENT_TAGS) as container:
                 stream = container.streams.video[0]
                 base = stream.time_base or 0
                 packets = 0 if stream.frames else sum(p.size > 0 for p in container.demux(stream))
                 fps = float(stream.average_rate or stream.guessed_rate or 1)
                 return VideoHeader(
-                    Size(stream.height, stream.width),
+                    Size(stream.codec_context.height, stream.codec_context.width),
                     stream.frames,
                     packets,
                     fps,

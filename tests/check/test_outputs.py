@@ -69,6 +69,17 @@ def packets(path):
         return [bytes(packet) for packet in container.demux(video=0) if packet.size]
 
 
+def test_a_title_in_latin_1_does_not_cost_a_cut_video_its_own_packets(tmp_path, videos):
+    whole = Path(videos("cut90_faststart.mp4")).read_bytes()
+    assert whole.count(b"Lavf") == 1  # the muxer's tag
+    (tmp_path / "cut.mp4").write_bytes(whole.replace(b"Lavf", b"caf\xe9"))
+    dataset = write(tmp_path / "data.jsonl", [{"video": "cut.mp4"}])
+    folders = {"write_clean": tmp_path / "clean", "write_repaired": tmp_path / "repaired"}
+    list(safe.check_dataset(dataset, workers=1, **folders))
+    (copy,) = folders["write_repaired"].glob("*.mp4")
+    assert packets(copy)[:50] == packets(videos("cut90_faststart.mp4"))[:50]
+
+
 def test_repaired_copies(folder, videos):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     media, exif = folder / "media", Image.Exif()

@@ -42,7 +42,7 @@ def test_the_container_tells_and_shows_what_pyav_does(videos, name):
     assert sampled(ours, [0, 77])[1] == frames
 
 
-@pytest.mark.parametrize("name", ["cut50_faststart.mp4", "cut_edit_list.mp4"])
+@pytest.mark.parametrize("name", ["cut50_faststart.mp4", "cut_edit_list.mp4", "latin1_title.mp4"])
 def test_a_header_that_is_wrong_is_put_right(videos, name):
     (stream,) = (container := Container(videos(name))).streams
     with safe.open_video(videos(name)) as video:

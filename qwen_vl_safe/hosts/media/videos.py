@@ -14,6 +14,7 @@ import torch
 
 from qwen_vl_safe._images.salvage import NEUTRAL_GREY
 from qwen_vl_safe._request.job import Rendering
+from qwen_vl_safe._video.backends.pyav.versions import LENIENT_TAGS
 from qwen_vl_safe.errors import is_machine_fault
 from qwen_vl_safe.hosts.media.items import PLACEHOLDER_SIDE, load_item
 from qwen_vl_safe.training.frames import Frames, Video, open_video
@@ -95,7 +96,7 @@ def header_of(video: AnyVideo, path: str) -> Header:
 
 def _claimed_header(path: str) -> Header | None:
     try:
-        with open(path, "rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+        with open(path, "rb") as file, av.open(file, "r", **LENIENT_TAGS) as container:
             rated = [stream for stream in container.streams.video if stream.average_rate]
             if rated:  # cover art has no rate
                 first = rated[0]
