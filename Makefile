@@ -12,7 +12,7 @@ demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -50,7 +50,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e .
 	touch $@
 
+# Most of these libraries' modules are never imported, and compiling them all is slow.
 .venv/.test: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c .ci/current.txt -e '.[test,lint]'
-	$(BIN)/python -m pip install --quiet --no-deps -r .ci/templates.txt
+	$(BIN)/python -m pip install --quiet --no-compile -c .ci/current.txt -e '.[test,lint]'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps -r .ci/templates.txt
 	touch $@
