@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WARM_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard qwen_vl_safe/_resize/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard qwen_vl_safe/_kernels/csrc/*)
 # The tests start hundreds of Pythons, and none should have to compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,6 +18,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy qwen_vl_safe/vision_process.py # its stub hides it from the line above
 	$(BIN)/lint-imports
 
 bench: .venv/.test

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = Path("qwen_vl_safe/_resize/csrc")
+SOURCE = Path("qwen_vl_safe/_kernels/csrc")
 # A free-threaded Python has no stable ABI.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 kernels = Extension(
-    "qwen_vl_safe._resize._kernels",
+    "qwen_vl_safe._kernels._native",
     sources=sorted(path.as_posix() for path in SOURCE.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCE.glob("*.h")),
     define_macros=[("Py_LIMITED_API", "0x030A0000")] if STABLE_ABI else [],

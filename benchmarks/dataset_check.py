@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from qwen_vl_safe._bench import synthetic
-from qwen_vl_safe._bench.results import table
+from qwen_vl_safe._cli.bench import synthetic
+from qwen_vl_safe._cli.bench.results import table
 from qwen_vl_safe._request.geometry import Size
 
 SMALL_RUN, FILES = 20_000, 20_000

@@ -26,7 +26,7 @@ ROUNDS, LEAST_CPU_S = 15, 0.1
 
 def make_media(folder):
     from benchmarks.repeated_media import robot_video
-    from qwen_vl_safe._bench import synthetic
+    from qwen_vl_safe._cli.bench import synthetic
     from qwen_vl_safe._request.geometry import Size
 
     synthetic.texture(Size(480, 640)).save(folder / "small.jpg", quality=90)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import av
 
-from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._request.geometry import Size
 
 ROBOT_FPS, EPISODE_FRAMES = 30, 300

@@ -24,14 +24,14 @@ from torch.utils.data import DataLoader
 import qwen_vl_safe as safe
 from benchmarks import repeated_media, workloads
 from benchmarks.repeated_media import FRAGMENTED, ROBOT_FPS
-from qwen_vl_safe._bench import contenders
-from qwen_vl_safe._bench.results import table
-from qwen_vl_safe._runtime import kept
+from qwen_vl_safe._cli.bench import contenders
+from qwen_vl_safe._cli.bench.results import table
+from qwen_vl_safe._runtime import process_cache
 from tests.support.server import Server, stored
 
 Row = tuple[str, str, float, str]  # the work, the target, the figure, and what lies behind it
 
-ONE_THREAD = safe.Options(threads=1)
+ONE_THREAD = safe.Options(threads=1, cache_dir=None)
 FIVE_SECONDS = {"video_start": 302.0, "video_end": 307.0}
 LATENCY_S, FRAME_URLS = 0.1, 32
 
@@ -54,7 +54,7 @@ def cache_rows(every, rounds: int) -> Iterator[Row]:
         with tempfile.TemporaryDirectory(dir="build") as folder:
 
             def load(cache: str | None, workload=workload, folder=folder):
-                kept.clear()
+                process_cache.clear()
                 options = safe.Options(threads=1, cache_dir=cache and Path(folder, cache))
                 return safe.fetch_video(workload.part, workload.patch_size, options=options)
 
@@ -131,7 +131,7 @@ def one_frame_rows(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 def second_range_seconds(path: Path) -> float:
-    kept.clear()
+    process_cache.clear()
     safe.fetch_video({"video": path, "video_end": 0.2}, 16, options=ONE_THREAD)
     start = time.process_time()
     safe.fetch_video({"video": path, "video_start": 42, "video_end": 47}, 16, options=ONE_THREAD)

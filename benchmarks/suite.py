@@ -13,8 +13,7 @@ from pathlib import Path
 
 from benchmarks import tables, workloads
 from benchmarks.workloads import H264, LISTS, LONG, RANGES, SHORT
-from qwen_vl_safe._bench import chart, dataloader
-from qwen_vl_safe._bench.contenders import (
+from qwen_vl_safe._cli.bench.contenders import (
     FAST,
     FAST_UINT8,
     FLOOR,
@@ -24,10 +23,10 @@ from qwen_vl_safe._bench.contenders import (
     TOLERANT,
     names_for,
 )
-from qwen_vl_safe._bench.measure import measure
-from qwen_vl_safe._bench.results import Run
-from qwen_vl_safe._bench.workload import Workload
-from qwen_vl_safe.cli.progress import Progress
+from qwen_vl_safe._cli.bench.measure import measure, throughputs
+from qwen_vl_safe._cli.bench.results import Run, draw_chart
+from qwen_vl_safe._cli.bench.workload import Workload
+from qwen_vl_safe._cli.terminal import Progress
 
 LONG_ROUNDS = 3  # one round of the 10-minute clip takes half a minute
 # Short rounds are the noisiest, and more of them cost little.
@@ -37,7 +36,7 @@ IMPORT_PROBE = """
 import time, torch
 start = time.perf_counter()
 from qwen_vl_safe import process_vision_info
-import qwen_vl_safe._video.backends.pyav.reader
+import qwen_vl_safe._video.pyav.reader
 print(time.perf_counter() - start)
 """
 
@@ -107,9 +106,7 @@ def main() -> None:
         run.results.append(measure(chosen[name], threads, rounds, names, on_step))
         run.save(arguments.output / "results.json")  # an interrupted run keeps what it measured
         if (name, threads) == (H264[1], 1) and arguments.all and not arguments.contenders:
-            run.dataloader = dataloader.throughputs(
-                chosen[name], run.results[-1], run.machine["cores"]
-            )
+            run.dataloader = throughputs(chosen[name], run.results[-1], run.machine["cores"])
     progress.show(len(jobs))
     run.extras = {
         "footage": arguments.footage.name if arguments.footage else "generated",
@@ -120,7 +117,7 @@ def main() -> None:
     summary = "\n\n".join(tables.sections(run).values())
     (arguments.output / "results.md").write_text(report := f"{run.markdown()}\n{summary}\n")
     if tables.shown(run) and not arguments.contenders:
-        chart.draw(tables.shown(run), arguments.output / "results.png")
+        draw_chart(tables.shown(run), arguments.output / "results.png")
     print(f"{report}\nThe results are in {arguments.output}")
 
 

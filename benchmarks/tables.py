@@ -9,8 +9,7 @@ from pathlib import Path
 
 from benchmarks import targets
 from benchmarks.workloads import LONG, RANGES
-from qwen_vl_safe._bench import chart
-from qwen_vl_safe._bench.contenders import (
+from qwen_vl_safe._cli.bench.contenders import (
     FAST,
     FLOOR,
     ONE_THREAD,
@@ -19,8 +18,8 @@ from qwen_vl_safe._bench.contenders import (
     TOLERANT,
     TRANSFORMERS,
 )
-from qwen_vl_safe._bench.results import Run, table
-from qwen_vl_safe._bench.workload import INPUTS, Entry, Result
+from qwen_vl_safe._cli.bench.results import Run, draw_chart, table
+from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Result
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "docs/performance.md", ROOT / "benchmarks/README.md")
@@ -105,7 +104,7 @@ def publish(run: Run) -> None:
                 flags=re.DOTALL,
             )
         )
-    chart.draw(shown(run), CHART)
+    draw_chart(shown(run), CHART)
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
 from benchmarks.workloads import H264, LISTS, LONG, OTHER_CODECS, PHOTOS, RANGES, SHORT
-from qwen_vl_safe._bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, TOLERANT
-from qwen_vl_safe._bench.results import Run
-from qwen_vl_safe._bench.workload import INPUTS
+from qwen_vl_safe._cli.bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, TOLERANT
+from qwen_vl_safe._cli.bench.results import Run
+from qwen_vl_safe._cli.bench.workload import INPUTS
 
 HEADING = ("Work", "Target", "Measured", "Met")
 AT_720P = (*H264[:2], *OTHER_CODECS, LONG)

@@ -14,8 +14,8 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from qwen_vl_safe._bench import synthetic
-from qwen_vl_safe._bench.workload import Workload
+from qwen_vl_safe._cli.bench import synthetic
+from qwen_vl_safe._cli.bench.workload import Workload
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 

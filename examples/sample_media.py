@@ -4,9 +4,9 @@ import io
 
 from PIL import Image
 
-from qwen_vl_safe._bench import (
-    synthetic,
-)  # private: a program of your own would bring its own media
+from qwen_vl_safe._cli.bench import (
+    synthetic,  # private: a program of your own would bring its own media
+)
 from qwen_vl_safe._request.geometry import Size
 
 SIZE = Size(180, 320)

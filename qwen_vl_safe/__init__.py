@@ -10,7 +10,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe import _former_paths
+from qwen_vl_safe._pickling import register_former_paths as _register_former_paths
 from qwen_vl_safe._video.metadata import VideoKwargs, VideoMetadata
 from qwen_vl_safe.errors import (
     BackendUnavailableError,
@@ -31,14 +31,15 @@ from qwen_vl_safe.repairs import Repair
 
 if TYPE_CHECKING:
     from qwen_vl_safe import vision_process as vision_process
-    from qwen_vl_safe.check.findings import Finding
-    from qwen_vl_safe.check.scan import check_dataset
-    from qwen_vl_safe.hosts.adoption import install
-    from qwen_vl_safe.training.collator import Collator
-    from qwen_vl_safe.training.frames import Frames, Video, fetch_frames, open_video
-    from qwen_vl_safe.training.processor_inputs import prepare_inputs
-    from qwen_vl_safe.training.skipping import SafeDataset, safe_map
-    from qwen_vl_safe.training.vision_inputs import VisionInputs, count_vision_tokens, load_vision
+    from qwen_vl_safe._check.run import check_dataset
+    from qwen_vl_safe._datasets.findings import Finding
+    from qwen_vl_safe._frameworks.install import install
+    from qwen_vl_safe._inputs.collator import Collator
+    from qwen_vl_safe._inputs.prepare import prepare_inputs
+    from qwen_vl_safe._inputs.vision_inputs import VisionInputs, count_vision_tokens, load_vision
+    from qwen_vl_safe._loader.open_video import Frames, Video, fetch_frames, open_video
+    from qwen_vl_safe._skipping.dataset import SafeDataset
+    from qwen_vl_safe._skipping.stream import safe_map
     from qwen_vl_safe.vision_process import (
         calculate_video_frame_range as calculate_video_frame_range,
     )
@@ -99,20 +100,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "install": "hosts.adoption",
-    "Finding": "check.findings",
-    "check_dataset": "check.scan",
-    "Collator": "training.collator",
-    "Frames": "training.frames",
-    "Video": "training.frames",
-    "open_video": "training.frames",
-    "fetch_frames": "training.frames",
-    "prepare_inputs": "training.processor_inputs",
-    "SafeDataset": "training.skipping",
-    "safe_map": "training.skipping",
-    "VisionInputs": "training.vision_inputs",
-    "count_vision_tokens": "training.vision_inputs",
-    "load_vision": "training.vision_inputs",
+    "install": "_frameworks.install",
+    "Finding": "_datasets.findings",
+    "check_dataset": "_check.run",
+    "Collator": "_inputs.collator",
+    "Frames": "_loader.open_video",
+    "Video": "_loader.open_video",
+    "open_video": "_loader.open_video",
+    "fetch_frames": "_loader.open_video",
+    "prepare_inputs": "_inputs.prepare",
+    "SafeDataset": "_skipping.dataset",
+    "safe_map": "_skipping.stream",
+    "VisionInputs": "_inputs.vision_inputs",
+    "count_vision_tokens": "_inputs.vision_inputs",
+    "load_vision": "_inputs.vision_inputs",
 }
 _UPSTREAM_HELPERS = (
     "calculate_video_frame_range",
@@ -140,7 +141,7 @@ def _load_on_first_use(name: str) -> Any:
         if name == "vision_process":
             return module
         # As upstream's do, these stay the originals when vision_process is patched.
-        return module._OURS.get(name) or getattr(module, name)
+        return module._ORIGINALS.get(name) or getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -151,4 +152,4 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # a type checker would take any name, even a misspelt one, for a real one
     __getattr__ = _load_on_first_use
 
-_former_paths.register()
+_register_former_paths()

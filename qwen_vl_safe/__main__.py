@@ -1,5 +1,5 @@
 import sys
 
-from qwen_vl_safe.cli.main import main
+from qwen_vl_safe._cli.main import main
 
 sys.exit(main())

@@ -4,12 +4,13 @@ A DataLoader rebuilds a worker's error as ``cls(text)``, so every class takes on
 the class is the category, and the message holds everything else.
 """
 
-from __future__ import annotations
-
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
+
+from qwen_vl_safe._pickling import public
 
 # These patterns meet text of any length, so each takes linear time: a long scan either stops at
 # the next place where a match could start, or succeeds and is not repeated.
@@ -38,22 +39,27 @@ _MACHINE_ERRNOS = (
 )
 
 
+@public
 class VisionError(Exception):
     """Base of every error that this package raises."""
 
 
+@public
 class RequestError(VisionError, ValueError):
     """A function's argument or an option is wrong. Never skipped."""
 
 
+@public
 class BackendUnavailableError(VisionError):
     """The environment lacks something that the call needs. Never skipped."""
 
 
+@public
 class TooManyFailuresError(VisionError):
     """A skip helper's failure budget is spent."""
 
 
+@public
 class MediaError(VisionError):
     """This record is bad. The skip helpers catch it."""
 
@@ -62,30 +68,37 @@ class MediaError(VisionError):
     _cause: str | None = None
 
 
+@public
 class InvalidElementError(MediaError, ValueError):
     """A content part is malformed or asks the impossible."""
 
 
+@public
 class MediaNotFoundError(MediaError, FileNotFoundError):
     """The file or URL does not exist."""
 
 
+@public
 class EmptyVideoError(MediaError, ValueError):
     """There are no frames: an empty list, no video stream, or an empty time range."""
 
 
+@public
 class DecodeError(MediaError, OSError):
     """The media is unreadable, or damaged beyond ``max_damage``."""
 
 
+@public
 class DownloadError(MediaError, OSError):
     """A remote source could not be fetched."""
 
 
+@public
 class LimitError(MediaError, ValueError):
     """A size, aspect ratio, host or folder was refused."""
 
 
+@public
 class MediaTimeoutError(MediaError, TimeoutError):
     """The item took longer than ``timeout_s``."""
 
@@ -105,6 +118,16 @@ def is_machine_fault(error: BaseException) -> bool:
         seen.add(id(link))
         link = earlier_error(link)
     return False
+
+
+def is_raised_by(error: BaseException, libraries: Collection[str]) -> bool:
+    """Whether the innermost frame of its traceback belongs to one of these packages.
+
+    Decoders report bad data with most builtin types, so an error's type cannot tell their verdict
+    on a file from a bug of ours. Where it was raised can.
+    """
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    return bool(modules) and modules[-1].partition(".")[0] in libraries
 
 
 def _ran_out(error: BaseException) -> bool:

@@ -1,9 +1,5 @@
 """The options of a call, and how the environment fills those left unset."""
 
-from __future__ import annotations
-
-import functools
-import logging
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -11,6 +7,8 @@ from dataclasses import InitVar, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from qwen_vl_safe._pickling import public
+from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import RequestError
 
 BACKEND_NAMES = ("pyav", "torchcodec", "decord", "torchvision")
@@ -37,13 +35,14 @@ _FLAG_WORDS = {
 
 
 class DefaultBackends(tuple[str, ...]):
-    """Marks an order that nobody chose, which FORCE_QWENVL_VIDEO_READER may therefore change."""
+    """Only stored pickles hold one, in place of ``backends`` that were left unset."""
 
     __slots__ = ()
 
 
 _NOT_GIVEN: Any = object()
-_latest: tuple[dict[Any, Any], Options] | None = None  # an environment, and its options
+# Left unset, these can be overruled: by FORCE_QWENVL_VIDEO_READER, and by a host's own orientation.
+_OVERRULABLE_DEFAULTS = {"backends": BACKEND_NAMES, "exif_orientation": True}
 
 
 def _flag(text: str) -> bool:
@@ -62,20 +61,16 @@ def _folders(text: str) -> tuple[str, ...]:
     return _names(text.replace(os.pathsep, ","))
 
 
-@functools.cache
-def _warn_of_empty_allow_list(variable: str) -> None:
-    logging.getLogger("qwen_vl_safe").warning(
-        '%s is empty, which counts as unset and allows everything; "," allows nothing', variable
-    )
-
-
 def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[[], Any]:
     variable = f"QWEN_VL_SAFE_{name.upper()}"
 
     def read() -> Any:
         text = os.environ.get(variable, "").strip()
         if not text and name.startswith("allowed_") and variable in os.environ:
-            _warn_of_empty_allow_list(variable)
+            warn_once(
+                f"{variable} is empty, which counts as unset and allows everything; "
+                '"," allows nothing'
+            )
         try:
             return parse(text) if text else default
         except (ValueError, KeyError, OverflowError) as error:
@@ -85,12 +80,14 @@ def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[
     return read
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@public
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Options:
     """How media is loaded. A field left unset comes from ``QWEN_VL_SAFE_<FIELD>``.
 
-    Equal options behave alike. So spelling out the default of ``backends`` or ``exif_orientation``
-    makes them differ from ``Options()``: a choice holds where the default would give way.
+    Setting ``backends`` or ``exif_orientation`` to its default value is not the same as leaving it
+    unset. If you set ``backends``, for example, FORCE_QWENVL_VIDEO_READER is ignored. So ``repr``
+    ends with those of the two that are unset, and options that print alike are equal.
 
     Attributes:
         max_damage: The share of an item that may be lost and still be repaired.
@@ -124,9 +121,7 @@ class Options:
     on_unreadable: Literal["raise", "placeholder", "drop"] = field(
         default_factory=_from_env("on_unreadable", "raise", str)
     )
-    backends: tuple[str, ...] = field(
-        default_factory=_from_env("backends", DefaultBackends(BACKEND_NAMES), _names)
-    )
+    backends: tuple[str, ...] = field(default_factory=_from_env("backends", _NOT_GIVEN, _names))
     isolate: bool = field(default_factory=_from_env("isolate", False, _flag))
     threads: int | None = field(default_factory=_from_env("threads", None, _whole))
     timeout_s: float = field(default_factory=_from_env("timeout_s", 300.0, float))
@@ -162,14 +157,18 @@ class Options:
     allowed_folders: tuple[str, ...] | None = field(
         default_factory=_from_env("allowed_folders", None, _folders)
     )
-    # Not a field, but ``dataclasses.replace`` hands it on, so that a copy is still the default.
-    _exif_by_default: InitVar[bool] = False
+    # Programs read the fields as a plain tuple and a plain bool, so neither can carry a mark of
+    # its own. This is no field, but ``dataclasses.replace`` hands it on to a copy.
+    _unset: InitVar[tuple[str, ...]] = ()
 
-    def __post_init__(self, _exif_by_default: bool) -> None:
-        if self.exif_orientation is _NOT_GIVEN:
-            object.__setattr__(self, "exif_orientation", True)
-            _exif_by_default = True
-        object.__setattr__(self, "_exif_by_default", _exif_by_default and self.exif_orientation)
+    def __post_init__(self, _unset: tuple[str, ...]) -> None:
+        unset = []
+        for name, default in _OVERRULABLE_DEFAULTS.items():
+            value = getattr(self, name)
+            if value is _NOT_GIVEN or (name in _unset and value == default):
+                object.__setattr__(self, name, default)
+                unset.append(name)
+        object.__setattr__(self, "_unset", tuple(unset))
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
         for name in ("isolate", "kernels", "exif_orientation"):
@@ -204,16 +203,26 @@ class Options:
     def __hash__(self) -> int:
         return hash(self._key())
 
+    def __repr__(self) -> str:
+        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self))
+        return f"{type(self).__qualname__}({', '.join(shown)}, _unset={vars(self)['_unset']!r})"
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A field that is newer than the pickle counts as left unset."""
         for each in fields(self):
             if each.name not in state and callable(each.default_factory):
                 vars(self)[each.name] = each.default_factory()
-        vars(self).update({"_exif_by_default": state["exif_orientation"], **state})
+        vars(self).update(state)
+        if "_unset" not in state:  # earlier releases marked each of the two in its own way
+            was_unset = {
+                "backends": isinstance(self.backends, DefaultBackends),
+                "exif_orientation": vars(self).pop("_exif_by_default", self.exif_orientation),
+            }
+            unset = tuple(name for name in was_unset if was_unset[name])
+            vars(self).update(backends=tuple(self.backends), _unset=unset)
 
     def _key(self) -> tuple[object, ...]:
-        values = [getattr(self, each.name) for each in fields(self)]
-        return (*values, is_chosen(self, "backends"), is_chosen(self, "exif_orientation"))
+        return (*(getattr(self, each.name) for each in fields(self)), vars(self)["_unset"])
 
     def _require(self, name: str, is_valid: bool, expected: str) -> None:
         if not is_valid:
@@ -225,7 +234,7 @@ class Options:
     def _freeze(self, name: str) -> None:
         """Store one name, or any collection of them, as a tuple of strings."""
         value = getattr(self, name)
-        if value is None or isinstance(value, DefaultBackends):
+        if value is None or value is BACKEND_NAMES:
             return
         one_name = isinstance(value, (str, os.PathLike)) or not isinstance(value, Iterable)
         items = [value] if one_name else list(value)
@@ -233,21 +242,9 @@ class Options:
         object.__setattr__(self, name, tuple(dict.fromkeys(map(os.fspath, items))))
 
 
-def from_environment() -> Options:
-    """``Options()``, made anew only when a variable has changed."""
-    global _latest
-    # Reading each variable through ``os.environ`` takes a tenth as long as decoding a small photo.
-    variables = getattr(os.environ, "_data", os.environ)
-    if _latest is None or _latest[0] != variables:
-        _latest = dict(variables), Options()
-    return _latest[1]
-
-
 def is_chosen(options: Options, name: Literal["backends", "exif_orientation"]) -> bool:
-    """Whether an argument or a variable set the field. Only these two defaults ever give way."""
-    if name == "backends":
-        return not isinstance(options.backends, DefaultBackends)
-    return not vars(options)["_exif_by_default"]
+    """Whether an argument or a variable set the field."""
+    return name not in vars(options)["_unset"]
 
 
 def _number(value: object) -> float:

@@ -1,11 +1,10 @@
 """The record of a repair, and the rule for how much may be repaired."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import DecodeError
 
 RepairKind = Literal[
@@ -13,6 +12,7 @@ RepairKind = Literal[
 ]
 
 
+@public
 @dataclass(frozen=True)
 class Repair:
     """Something done to an item so that it could be used.

@@ -12,28 +12,33 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Real
-from typing import Any, Literal, overload
+from typing import Any
 
-import torch
 from PIL import Image
 
-from qwen_vl_safe._engine import foreign, scope
-from qwen_vl_safe._engine.items import Item, items_in, warn_of_false_times
-from qwen_vl_safe._engine.loader import Loader
-from qwen_vl_safe._images.colour import to_rgb as to_rgb
+from qwen_vl_safe._image.colour import to_rgb as to_rgb
+from qwen_vl_safe._loader import patched
+from qwen_vl_safe._loader.handlers import Item, items_in, warn_of_false_times
+from qwen_vl_safe._loader.making import (
+    current_rules,
+    make_loader,
+    replacement_for,
+    require_positive,
+    unforced_reader,
+)
+from qwen_vl_safe._pickling import public
 from qwen_vl_safe._request import geometry
-from qwen_vl_safe._request.geometry import Rules
 from qwen_vl_safe._request.geometry import ceil_by_factor as ceil_by_factor
 from qwen_vl_safe._request.geometry import floor_by_factor as floor_by_factor
 from qwen_vl_safe._request.geometry import round_by_factor as round_by_factor
-from qwen_vl_safe._request.parts import Kind, kind_of, vision_parts
+from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe._request.parts import kind_of, vision_parts
 from qwen_vl_safe._request.requests import VideoFileRequest, parse, parse_count, parse_time_range
-from qwen_vl_safe._video.backends.registry import is_installed
+from qwen_vl_safe._video.backends import is_installed
 from qwen_vl_safe._video.clip import Clip
-from qwen_vl_safe._video.metadata import VideoKwargs, VideoMetadata
-from qwen_vl_safe.errors import InvalidElementError, RequestError
-from qwen_vl_safe.options import BACKEND_NAMES, Options, from_environment, is_chosen
+from qwen_vl_safe._video.metadata import VideoKwargs
+from qwen_vl_safe.errors import InvalidElementError
+from qwen_vl_safe.options import BACKEND_NAMES, Options
 from qwen_vl_safe.repairs import OnRepair
 
 MAX_RATIO = 200
@@ -60,12 +65,8 @@ VIDEO_TOTAL_PIXELS = int(128000 * IMAGE_FACTOR**2 * 0.9)
 
 logger = logging.getLogger(__name__)
 
-_Images = list[Image.Image] | None
-_WithMetadata = tuple[torch.Tensor, VideoMetadata]
-_AnyVideo = torch.Tensor | _WithMetadata
-_AnyVideos = list[torch.Tensor] | list[_WithMetadata] | None
 
-
+@public
 def smart_resize(
     height: int,
     width: int,
@@ -86,10 +87,11 @@ def smart_resize(
         LimitError: The aspect ratio is above ``MAX_RATIO``.
         RequestError: A size is not above 0, or ``min_pixels`` is above ``max_pixels``.
     """
-    fitted = geometry.fit_to_grid(_rules(), height, width, factor, min_pixels, max_pixels)
+    fitted = geometry.fit_to_grid(current_rules(), height, width, factor, min_pixels, max_pixels)
     return fitted.height, fitted.width
 
 
+@public
 def smart_nframes(ele: Mapping[str, Any], total_frames: int, video_fps: float) -> int:
     """How many frames the element takes. Frames repeat if that is above ``total_frames``.
 
@@ -102,10 +104,11 @@ def smart_nframes(ele: Mapping[str, Any], total_frames: int, video_fps: float) -
         InvalidElementError: The part has both ``fps`` and ``nframes``, or asks for too few frames.
         RequestError: ``total_frames`` or ``video_fps`` is not above 0.
     """
-    _require_positive(total_frames=total_frames, video_fps=video_fps)
-    return geometry.frame_count(_rules(), parse_count(ele), total_frames, video_fps)
+    require_positive(total_frames=total_frames, video_fps=video_fps)
+    return geometry.frame_count(current_rules(), parse_count(ele), total_frames, video_fps)
 
 
+@public
 def calculate_video_frame_range(
     ele: Mapping[str, Any], total_frames: int, video_fps: float
 ) -> tuple[int, int, int]:
@@ -120,11 +123,12 @@ def calculate_video_frame_range(
         EmptyVideoError: The range holds no frame.
         RequestError: ``total_frames`` or ``video_fps`` is not above 0.
     """
-    _require_positive(total_frames=total_frames, video_fps=video_fps)
+    require_positive(total_frames=total_frames, video_fps=video_fps)
     first, last = geometry.frame_range(parse_time_range(ele), total_frames, video_fps)
     return first, last, last - first + 1
 
 
+@public
 def extract_vision_info(conversations: Any) -> list[dict[str, Any]]:
     """The image and video parts of one conversation, or of a list of them, in order.
 
@@ -138,6 +142,7 @@ def extract_vision_info(conversations: Any) -> list[dict[str, Any]]:
     return [part for _, part in vision_parts(conversations)]
 
 
+@public
 def fetch_image(
     ele: Mapping[str, Any],
     image_patch_size: int = 14,
@@ -160,100 +165,13 @@ def fetch_image(
         BackendUnavailableError: A library that the source needs is not installed.
         RequestError: An argument is wrong.
     """
-    loader = _loader(image_patch_size, options, on_repair, size_factor, can_drop=False)
+    loader = make_loader(image_patch_size, options, on_repair, size_factor, can_drop=False)
     image = loader.load([Item("image", ele)])[0].value
     assert isinstance(image, Image.Image)
     return image
 
 
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int = ...,
-    return_video_sample_fps: Literal[False] = ...,
-    return_video_metadata: Literal[False] = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> torch.Tensor: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int,
-    return_video_sample_fps: Literal[True],
-    return_video_metadata: Literal[False] = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> tuple[torch.Tensor, float]: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int = ...,
-    *,
-    return_video_sample_fps: Literal[True],
-    return_video_metadata: Literal[False] = ...,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> tuple[torch.Tensor, float]: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int,
-    return_video_sample_fps: Literal[False],
-    return_video_metadata: Literal[True],
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> _WithMetadata: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int = ...,
-    return_video_sample_fps: Literal[False] = ...,
-    *,
-    return_video_metadata: Literal[True],
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> _WithMetadata: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int,
-    return_video_sample_fps: Literal[True],
-    return_video_metadata: Literal[True],
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> tuple[_WithMetadata, float]: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int = ...,
-    *,
-    return_video_sample_fps: Literal[True],
-    return_video_metadata: Literal[True],
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> tuple[_WithMetadata, float]: ...
-@overload
-def fetch_video(
-    ele: Mapping[str, Any],
-    image_patch_size: int = ...,
-    return_video_sample_fps: bool = ...,
-    return_video_metadata: bool = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-    image_factor: int | None = ...,
-) -> _AnyVideo | tuple[_AnyVideo, float]: ...
+@public
 def fetch_video(
     ele: Mapping[str, Any],
     image_patch_size: int = 14,
@@ -280,7 +198,7 @@ def fetch_video(
         BackendUnavailableError: A library that the source needs is not installed.
         RequestError: An argument is wrong.
     """
-    loader = _loader(image_patch_size, options, on_repair, image_factor, can_drop=False)
+    loader = make_loader(image_patch_size, options, on_repair, image_factor, can_drop=False)
     loaded = loader.load([Item("video", ele)])
     warn_of_false_times(loaded)
     clip = loaded[0].value
@@ -289,86 +207,7 @@ def fetch_video(
     return (video, sample_fps) if return_video_sample_fps else video
 
 
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[False] = ...,
-    return_video_metadata: Literal[False] = ...,
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, list[torch.Tensor] | None]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[True],
-    return_video_metadata: Literal[False] = ...,
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, list[torch.Tensor] | None, VideoKwargs]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[False],
-    return_video_metadata: Literal[True],
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, list[_WithMetadata] | None]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[False] = ...,
-    *,
-    return_video_metadata: Literal[True],
-    image_patch_size: int = ...,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, list[_WithMetadata] | None]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[True],
-    return_video_metadata: Literal[True],
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, list[_WithMetadata] | None, VideoKwargs]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[True],
-    return_video_metadata: bool = ...,
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, _AnyVideos, VideoKwargs]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: Literal[False] = ...,
-    return_video_metadata: bool = ...,
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, _AnyVideos]: ...
-@overload
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: bool = ...,
-    return_video_metadata: bool = ...,
-    image_patch_size: int = ...,
-    *,
-    options: Options | None = ...,
-    on_repair: OnRepair | None = ...,
-) -> tuple[_Images, _AnyVideos] | tuple[_Images, _AnyVideos, VideoKwargs]: ...
+@public
 def process_vision_info(
     conversations: Any,
     return_video_kwargs: bool = False,
@@ -393,7 +232,7 @@ def process_vision_info(
         BackendUnavailableError: A library that the source needs is not installed.
         RequestError: An argument is wrong.
     """
-    loader = _loader(image_patch_size, options, on_repair, can_drop=False)
+    loader = make_loader(image_patch_size, options, on_repair, can_drop=False)
     fetchers = _replaced_fetchers(image_patch_size, return_video_metadata, options, on_repair)
     loader = replace(loader, replaced=replace(loader.replaced, fetchers=fetchers))
     loaded = loader.load(_items(conversations))
@@ -415,12 +254,11 @@ def process_vision_info(
 
 def _read_video(ele: Mapping[str, Any]) -> Any:
     """The sampled frames at source size, their metadata and their rate, by the usual chain."""
-    caller = getattr(inspect.currentframe(), "f_back", None)
-    with _loader().single(Item("video", ele)) as (job, repairs):
+    with make_loader().single(Item("video", ele)) as (job, repairs):
         request = parse(ele, "video")
         if not isinstance(request, VideoFileRequest):
             raise InvalidElementError("a video reader takes a file, not a list of frames")
-        result, made = foreign.read_for(caller, request, job)
+        result, made = patched.read_for(request, job)
         repairs += made
     return result
 
@@ -430,29 +268,26 @@ _read_video_decord = _read_video_torchvision = _read_video_torchcodec = _read_vi
 VIDEO_READER_BACKENDS: dict[str, Callable[..., Any]] = dict.fromkeys(BACKEND_NAMES, _read_video)
 
 
+@public
 def is_decord_available() -> bool:
     """Whether decord is installed."""
     return is_installed("decord")
 
 
+@public
 def is_torchcodec_available() -> bool:
     """Whether torchcodec is installed. It may still lack FFmpeg."""
     return is_installed("torchcodec")
 
 
+@public
 @functools.lru_cache(maxsize=1)
 def get_video_reader_backend() -> str:
     """The entry of ``VIDEO_READER_BACKENDS`` that upstream would call. It counts if replaced."""
-    return FORCE_QWENVL_VIDEO_READER or _unforced_reader()
+    return FORCE_QWENVL_VIDEO_READER or unforced_reader()
 
 
-def _unforced_reader() -> str:
-    if is_torchcodec_available():
-        return "torchcodec"
-    return "decord" if is_decord_available() else "torchvision"
-
-
-_OURS: dict[str, Any] = {
+_ORIGINALS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         smart_resize,
@@ -467,21 +302,16 @@ _OURS: dict[str, Any] = {
 }
 
 
-def _replaced(name: str) -> Any:
-    function = globals()[name]
-    return None if function is _OURS[name] else function
-
-
 def _replaced_fetchers(
     patch_size: int, with_metadata: bool, options: Options | None, on_repair: OnRepair | None
-) -> dict[Kind, foreign.Fetcher]:
-    fetchers: dict[Kind, foreign.Fetcher] = {}
+) -> dict[Kind, patched.Fetcher]:
+    fetchers: dict[Kind, patched.Fetcher] = {}
     upstreams_keywords: dict[Kind, dict[str, bool]] = {
         "image": {},
         "video": {"return_video_sample_fps": True, "return_video_metadata": with_metadata},
     }
     for kind, keywords in upstreams_keywords.items():
-        if (fetch := _replaced(f"fetch_{kind}")) is not None:
+        if (fetch := replacement_for(f"fetch_{kind}")) is not None:
             ours = _accepted_by(fetch, options=options, on_repair=on_repair)
             fetchers[kind] = functools.partial(
                 fetch, image_patch_size=patch_size, **keywords, **ours
@@ -489,66 +319,8 @@ def _replaced_fetchers(
     return fetchers
 
 
-def _rules() -> Rules:
-    return Rules(
-        max_ratio=MAX_RATIO,
-        spatial_merge_size=SPATIAL_MERGE_SIZE,
-        image_min_token_num=IMAGE_MIN_TOKEN_NUM,
-        image_max_token_num=IMAGE_MAX_TOKEN_NUM,
-        video_min_token_num=VIDEO_MIN_TOKEN_NUM,
-        video_max_token_num=VIDEO_MAX_TOKEN_NUM,
-        fps=FPS,
-        frame_factor=FRAME_FACTOR,
-        fps_min_frames=FPS_MIN_FRAMES,
-        fps_max_frames=FPS_MAX_FRAMES,
-        max_num_workers_fetch_video=MAX_NUM_WORKERS_FETCH_VIDEO,
-        model_seq_len=MODEL_SEQ_LEN,
-        smart_resize=_replaced("smart_resize"),
-        smart_nframes=_replaced("smart_nframes"),
-        calculate_video_frame_range=_replaced("calculate_video_frame_range"),
-        to_rgb=_replaced("to_rgb"),
-    )
-
-
-def _loader(
-    image_patch_size: int = 14,
-    options: Options | None = None,
-    on_repair: OnRepair | None = None,
-    factor: int | None = None,
-    can_drop: bool = True,
-) -> Loader:
-    if options is None:
-        outer = scope.open_item()
-        options = from_environment() if outer is None else outer.job.options
-    if not isinstance(options, Options):
-        raise RequestError(f"options must be an Options, not {type(options).__name__}")
-    if on_repair is not None and not callable(on_repair):
-        raise RequestError(f"on_repair must be callable, not {type(on_repair).__name__}")
-    _require_positive(image_patch_size=image_patch_size)
-    factor = int(image_patch_size * SPATIAL_MERGE_SIZE) if factor is None else factor
-    _require_positive(factor=factor)
-    backends, reader = _route(options)
-    replaced = foreign.Replacements(reader, _replaced("fetch_image"))
-    return Loader(options, _rules(), int(factor), backends, on_repair, replaced, can_drop)
-
-
-def _route(options: Options) -> tuple[tuple[str, ...], Callable[..., Any] | None]:
-    """The order of the backends, and the host program's own reader if it has set one."""
-    backends, name = tuple(options.backends), get_video_reader_backend()
-    forced = FORCE_QWENVL_VIDEO_READER
-    if forced and is_chosen(options, "backends"):
-        name = _unforced_reader()
-    elif forced in BACKEND_NAMES:
-        backends = tuple(sorted(backends, key=lambda backend: backend != forced))
-    if name not in VIDEO_READER_BACKENDS and name not in BACKEND_NAMES:
-        known = sorted({*VIDEO_READER_BACKENDS, *BACKEND_NAMES})
-        raise RequestError(f"FORCE_QWENVL_VIDEO_READER must be one of {known}, not {name!r}")
-    reader = VIDEO_READER_BACKENDS.get(name, _read_video)
-    return backends, None if reader is _read_video else reader
-
-
 def _items(conversations: Any) -> list[Item]:
-    extract = _replaced("extract_vision_info")
+    extract = replacement_for("extract_vision_info")
     if extract is None:
         return items_in(conversations)
     return [Item(kind_of(part) or "image", part) for part in extract(conversations)]
@@ -566,9 +338,3 @@ def _accepted_by(function: Callable[..., Any], **keywords: Any) -> dict[str, Any
     parameters = inspect.signature(function, follow_wrapped=False).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {k: v for k, v in keywords.items() if v is not None and (takes_any or k in parameters)}
-
-
-def _require_positive(**values: Any) -> None:
-    for name, value in values.items():
-        if not (isinstance(value, (int, Real)) and 0 < float(value) < float("inf")):
-            raise RequestError(f"{name} must be a number above 0, not {value!r}")

@@ -4,14 +4,16 @@ import json
 import os
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
-from qwen_vl_safe._bench.synthetic import keeping_scheduler
-from qwen_vl_safe._runtime import kept
+from qwen_vl_safe._cli.bench.synthetic import keeping_scheduler
+from qwen_vl_safe._runtime import process_cache
+from qwen_vl_safe._runtime.logs import forget_warnings
 from tests.support import awkward
 from tests.support.barcode import draw
 from tests.support.libraries import torchcodec_works
@@ -83,6 +85,22 @@ def upstream():
     return module
 
 
+@pytest.fixture(scope="session")
+def short_clips(tmp_path_factory):
+    """Small enough to decode whole. At 2 fps they give even and odd numbers of frames."""
+    folder, paths = tmp_path_factory.mktemp("short_clips"), []
+    for frames, rate, width, height in [(9, 5, 320, 180), (14, 5, 64, 96), (22, 6, 200, 200)]:
+        paths.append(str(folder / f"{frames}.mp4"))
+        with av.open(paths[-1], "w") as file:
+            stream = file.add_stream("libx264", rate=rate)
+            stream.width, stream.height = width, height
+            for index in range(frames):
+                pixels = np.full((height, width, 3), 10 * index, np.uint8)
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+            file.mux(stream.encode())
+    return paths
+
+
 @pytest.fixture
 def server():
     with Server() as running:
@@ -106,6 +124,7 @@ def _clean_environment(monkeypatch):
         if name.startswith("QWEN_VL_SAFE_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
-    kept.clear()
+    process_cache.clear()
+    forget_warnings()
     with keeping_scheduler():
         yield

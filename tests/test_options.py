@@ -5,7 +5,6 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime import threads
-from qwen_vl_safe.options import from_environment
 
 
 @pytest.mark.parametrize(
@@ -86,10 +85,25 @@ def test_a_default_that_gives_way_differs_from_the_same_value_chosen(monkeypatch
     assert safe.Options() == safe.Options(**{name: value})
 
 
-def test_a_call_without_options_follows_the_environment(monkeypatch):
-    monkeypatch.delenv("QWEN_VL_SAFE_MAX_DAMAGE", raising=False)
-    usual = from_environment()
-    monkeypatch.setenv("QWEN_VL_SAFE_MAX_DAMAGE", "0.125")
-    assert from_environment().max_damage == 0.125
-    monkeypatch.delenv("QWEN_VL_SAFE_MAX_DAMAGE")
-    assert from_environment() == usual
+def test_options_are_equal_exactly_if_they_print_alike():
+    default = safe.Options()
+    variants = [
+        default,
+        safe.Options(exif_orientation=True),
+        safe.Options(backends=default.backends),
+        safe.Options(backends=default.backends, exif_orientation=True),
+        dataclasses.replace(default, backends="decord"),
+        dataclasses.replace(default, exif_orientation=False),
+    ]
+    assert len(set(variants)) == len(set(map(repr, variants))) == len(variants)
+    assert [eval(repr(each), {"Options": safe.Options}) for each in variants] == variants
+    assert variants[-2:] == [safe.Options(backends="decord"), safe.Options(exif_orientation=False)]
+    assert default.exif_orientation is True and type(default.backends) is tuple
+
+
+def test_a_call_without_options_follows_the_environment(monkeypatch, jpeg):
+    cut = {"image": jpeg()[:-900]}
+    safe.fetch_image(cut)
+    monkeypatch.setenv("QWEN_VL_SAFE_MAX_DAMAGE", "0")
+    with pytest.raises(safe.DecodeError):
+        safe.fetch_image(cut)

@@ -57,7 +57,7 @@ def test_the_same_bits_with_a_compiler_and_without(
 ):
     install(origins[origin], site := tmp_path / "site", environment)
     code = (
-        "import sys, zlib, qwen_vl_safe as s, qwen_vl_safe._resize.resizer as r\n"
+        "import sys, zlib, qwen_vl_safe as s, qwen_vl_safe._image.resize as r\n"
         "frames = s.fetch_video({'video': sys.argv[1]})\n"
         "print(s.__file__, zlib.crc32(frames.numpy()), r.describe_resizing(s.Options()))"
     )

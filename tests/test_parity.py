@@ -14,7 +14,7 @@ from PIL import Image
 
 import qwen_vl_safe as safe
 from qwen_vl_safe import vision_process
-from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._request.geometry import Size
 from tests.support.calls import chat
 from tests.support.libraries import torchcodec_works

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 import qwen_vl_safe as safe
-from qwen_vl_safe.cli.main import main
+from qwen_vl_safe._cli.main import main
 
 LOADING = "*, options=None, on_repair=None"
 SKIPPING = "*, ledger=None, max_failure_rate=0.05, catch=()"

@@ -39,8 +39,8 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-latest, command: .ci/kernels sanitizers }
-          - { os: ubuntu-24.04-arm, command: .venv/bin/python -m pytest tests/resize }
-          - { os: macos-latest, command: .venv/bin/python -m pytest tests/resize }
+          - { os: ubuntu-24.04-arm, command: .venv/bin/python -m pytest tests/kernels }
+          - { os: macos-latest, command: .venv/bin/python -m pytest tests/kernels }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

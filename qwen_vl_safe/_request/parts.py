@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from qwen_vl_safe._request.stray_media import holds_media
+from qwen_vl_safe._request.kinds import KINDS, Kind
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
-Kind = Literal["image", "video"]
-
-_MEDIA_KEYS: dict[str, Kind] = {
-    "image": "image",
-    "image_url": "image",
-    "image_pil": "image",
-    "video": "video",
-    "video_url": "video",
-}
+_MEDIA_KEYS = {key: kind for kind, facts in KINDS.items() for key in facts.part_keys}
 _DEEPEST_WRAPPING = 32
 _JPEG_SEQUENCE = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
 _GENERIC_SOURCE_KEYS = ("path", "url", "base64", "bytes")
+
+
+_DATA_URIS = ("data:image/", "data:video/")
+_MIME_KEYS = ("mime_type", "mimeType", "media_type")
+# What a model wrote, or may write. An image's name in there is text.
+_TEXT_KEYS = ("text", "thinking", "input", "arguments", "parameters", "function")
+_AUDIO_TYPES = ("audio", "audio_url", "input_audio")
 
 
 class Place(NamedTuple):
@@ -74,7 +74,7 @@ def vision_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
                 place = Place(number, position, index)
                 if kind_of(part):
                     yield place, part
-                elif holds_media(part, _MEDIA_KEYS):
+                elif holds_media(part):
                     raise InvalidElementError(
                         f"{place} holds an image or video where a chat template would not see it; "
                         'give each its own part, such as {"type": "image", "image": ...}'
@@ -95,7 +95,7 @@ def source_in(part: object, kind: Kind) -> Any:
     """The part's image or video as the caller gave it, or None."""
     if not isinstance(part, Mapping):
         return None
-    own_keys = [key for key, of_kind in _MEDIA_KEYS.items() if of_kind == kind]
+    own_keys = KINDS[kind].part_keys
     keys = (*own_keys, *_GENERIC_SOURCE_KEYS)
     if part.get("bytes") is not None and all(part.get(key) is None for key in own_keys):
         return {"bytes": part["bytes"], "path": part.get("path")}
@@ -126,3 +126,37 @@ def frames_in(source: Any) -> Sequence[Any] | None:
         frames: Sequence[Any] = source
         return frames
     return None
+
+
+def holds_media(part: object) -> bool:
+    """Whether media lies, at any depth, in a part to which no chat template would give a slot."""
+    waiting, seen = [part], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            if value is not part and value.startswith(_DATA_URIS):
+                return True
+        elif isinstance(value, Image.Image) or getattr(value, "ndim", 0) in (3, 4):
+            return True
+        elif isinstance(value, (Mapping, list, tuple)) and id(value) not in seen:
+            seen.add(id(value))
+            if not isinstance(value, Mapping):
+                waiting += value
+            elif _is_media_part(value):
+                return True
+            elif _text(value.get("type")) not in _AUDIO_TYPES:
+                waiting += (inner for key, inner in value.items() if key not in _TEXT_KEYS)
+    return False
+
+
+def _is_media_part(value: Mapping[str, Any]) -> bool:
+    declared = _text(value.get("type"))
+    return (
+        any(value.get(key) is not None for key in (*_MEDIA_KEYS, "image_embeds"))
+        or declared in (*_MEDIA_KEYS, "input_image", "input_video")
+        or any(_text(value.get(key)).startswith(("image/", "video/")) for key in _MIME_KEYS)
+    )
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwen_vl_safe._request.parts import Kind, frames_in, source_in, unwrap
+from qwen_vl_safe._request.kinds import KINDS, Kind
+from qwen_vl_safe._request.parts import frames_in, source_in, unwrap
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 # A part with None removed and numbers parsed: what a replaced upstream function is called with.
@@ -133,8 +134,7 @@ def _sizing(part: Mapping[str, Any], kind: Kind) -> Sizing:
     """As upstream, it reads only the keys that count, so a bad value elsewhere does no harm."""
     if all(part.get(key) is not None for key in _NAMED_SIZE_KEYS):
         return Sizing(**_numbers(part, _NAMED_SIZE_KEYS))
-    budget_keys = ["min_pixels", "max_pixels"] + (["total_pixels"] if kind == "video" else [])
-    return Sizing(**_numbers(part, budget_keys))
+    return Sizing(**_numbers(part, KINDS[kind].budget_keys))
 
 
 def _count_keys(part: Mapping[str, Any]) -> Sequence[str]:

@@ -1,13 +1,19 @@
-"""The time that one item has left."""
+"""The time that one item has left, and waiting for a background thread within it."""
 
 from __future__ import annotations
 
 import copy
+import threading
 import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
 
 from qwen_vl_safe.errors import MediaTimeoutError
 
 _LONGEST_WAIT_S = 1e6  # sockets and locks refuse an infinite timeout
+
+_Result = TypeVar("_Result")
 
 
 class Deadline:
@@ -39,3 +45,22 @@ class Deadline:
     def check(self, doing: str) -> None:
         if self.passed():
             raise self.error(doing)
+
+
+def in_background(work: Callable[[], _Result]) -> futures.Future[_Result]:
+    outcome: futures.Future[_Result] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:  # handed to whoever waits for the result
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def result_by(outcome: futures.Future[_Result], deadline: Deadline, doing: str) -> _Result:
+    if not futures.wait([outcome], deadline.remaining()).done:
+        raise deadline.error(doing)
+    return outcome.result()

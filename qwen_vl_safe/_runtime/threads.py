@@ -63,7 +63,7 @@ def map_in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-class Crew:
+class WorkSharingPool:
     """A fixed number of threads shared by producers and the side work that they offload.
 
     Side work goes to an idle thread if there is one, and is otherwise done on the spot. So no

@@ -14,11 +14,11 @@ import zlib
 from typing import IO, NamedTuple
 
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._runtime.kept import Shelf
+from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._sources import local
 from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
 from qwen_vl_safe._sources.download import chunks_of, spool
-from qwen_vl_safe._sources.forms import is_remote
+from qwen_vl_safe._sources.names import is_remote
 from qwen_vl_safe.errors import (
     DownloadError,
     LimitError,
@@ -74,7 +74,7 @@ class _Archive:
         return file
 
 
-_ARCHIVES: Shelf[_Archive] = Shelf(most_entries=64, most_bytes=128 << 20)
+_ARCHIVES: BoundedCache[_Archive] = BoundedCache(most_entries=64, most_bytes=128 << 20)
 
 
 def open_member(member: Member, options: Options, deadline: Deadline) -> Blob:

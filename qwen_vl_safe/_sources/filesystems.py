@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from qwen_vl_safe._request.limits import check_download
-from qwen_vl_safe._runtime.background import in_background, result_by
-from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources.access import check_host, permitted_path
+from qwen_vl_safe._runtime.deadline import Deadline, in_background, result_by
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.download import (
     PASSING_STATUSES,
@@ -21,6 +19,7 @@ from qwen_vl_safe._sources.download import (
     spool,
     with_retries,
 )
+from qwen_vl_safe._sources.names import check_host, permitted_path
 from qwen_vl_safe._sources.ranged import FIRST_BYTES, RangedBlob, changed
 from qwen_vl_safe.errors import (
     BackendUnavailableError,
@@ -44,7 +43,7 @@ _VALIDATORS = (
 )
 
 
-def open_url(url: str, options: Options, deadline: Deadline, by_ranges: bool) -> Blob:
+def open_fsspec_url(url: str, options: Options, deadline: Deadline, by_ranges: bool) -> Blob:
     def attempt() -> Blob:
         filesystem, path = _locate(url, options)
         if _is_a_cache(filesystem):

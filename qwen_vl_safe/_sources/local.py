@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from qwen_vl_safe._sources.access import permitted_path
 from qwen_vl_safe._sources.blob import Blob, FileBlob
+from qwen_vl_safe._sources.names import permitted_path
 from qwen_vl_safe.errors import (
     DecodeError,
     InvalidElementError,

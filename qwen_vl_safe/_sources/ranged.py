@@ -10,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
+from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.limits import check_download
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources import identify
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.download import PassingFaultError, with_retries
 from qwen_vl_safe.errors import DownloadError
@@ -49,7 +49,7 @@ class RangedBlob(Blob):
     def __init__(self, remote: Remote, head: bytes, options: Options, deadline: Deadline) -> None:
         self._remote, self._options, self._deadline = remote, options, deadline
         self.size = remote.size
-        self._in_parts = self.size >= _LARGE_BYTES and identify.is_plain_mp4(head)
+        self._in_parts = self.size >= _LARGE_BYTES and sniffing.is_plain_mp4(head)
         if not self._in_parts:
             check_download(self.size, options)
         self._present = np.zeros(-(-self.size // BLOCK_BYTES), bool)

@@ -9,11 +9,12 @@ from typing import Any
 
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources import local, overlap, sequences
+from qwen_vl_safe._sources import local, prefetch
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
-from qwen_vl_safe._sources.forms import inline_bytes, is_inline, is_remote
-from qwen_vl_safe._sources.overlap import Wanted
-from qwen_vl_safe._sources.streams import copy_stream
+from qwen_vl_safe._sources.download import copy_stream
+from qwen_vl_safe._sources.frame_folders import open_pattern
+from qwen_vl_safe._sources.names import inline_bytes, is_inline, is_remote
+from qwen_vl_safe._sources.prefetch import Wanted
 from qwen_vl_safe.errors import InvalidElementError, MediaError
 from qwen_vl_safe.options import Options
 
@@ -43,10 +44,10 @@ def open_source(source: Any, options: Options, deadline: Deadline, is_video: boo
         return MemoryBlob(inline_bytes(source, options))
     if not is_remote(source):
         path = local.path_of(source)
-        numbered = sequences.open_pattern(path, options) if is_video else None
+        numbered = open_pattern(path, options) if is_video else None
         return numbered or local.open_file(path, options)
     wanted = Wanted(source, by_ranges=is_video)
-    return overlap.take(wanted, options, deadline) or _open_url(wanted, options, deadline)
+    return prefetch.take(wanted, options, deadline) or _open_url(wanted, options, deadline)
 
 
 def is_downloaded(source: Any) -> bool:
@@ -63,7 +64,7 @@ def downloading_ahead(
         for source, is_video in sources
         if is_downloaded(source) and not unwrap(source).startswith(("tar://", "zip://"))
     ]
-    return overlap.downloading(wanted, _open_ahead, options, width)
+    return prefetch.downloading(wanted, _open_ahead, options, width)
 
 
 def _open_ahead(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
@@ -79,10 +80,10 @@ def _open_ahead(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
 
 def _open_url(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
     # Imported here: requests is slow to load, and most runs never need it.
-    from qwen_vl_safe._sources import archives, filesystems, web
+    from qwen_vl_safe._sources import archives, filesystems, http
 
     if (member := archives.member_in(wanted.url)) is not None:
         return archives.open_member(member, options, deadline)
-    opener = web if wanted.url.lower().startswith(("http://", "https://")) else filesystems
-    blob: Blob = opener.open_url(wanted.url, options, deadline, wanted.by_ranges)
-    return blob
+    is_http = wanted.url.lower().startswith(("http://", "https://"))
+    opener = http.open_http if is_http else filesystems.open_fsspec_url
+    return opener(wanted.url, options, deadline, wanted.by_ranges)

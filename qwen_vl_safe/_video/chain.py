@@ -1,4 +1,18 @@
-"""Tries the backends in turn. Each starts afresh, so a result never mixes two."""
+"""The fallback chain: tries the backends in turn, until one reads the video.
+
+PyAV comes first by default, since only it can tell which frames of a damaged file are right. A
+backend that is not installed, or that cannot handle the file, is passed over and its reason is
+kept. The reasons end up in a ``backend_fallback`` repair, or in the error if no backend is left.
+Each backend starts afresh, so a result never mixes the frames of two.
+
+A ``MediaError`` ends the chain at once. It is a verdict on the file, such as too much damage, and a
+backend that cannot see the damage would only return wrong frames in silence. After a failure the
+remaining backends run in a child process, because a file that trips one decoder often hangs or
+crashes the next.
+
+A bug in our own code also lets the next backend try. But if none succeeds, the bug itself is
+raised, and never a ``MediaError``: the record would be skipped or greyed for a fault of ours.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +20,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_source_size
-from qwen_vl_safe._sources import identify
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends import registry
+from qwen_vl_safe._video import backends
 from qwen_vl_safe._video.backends.isolated import IsolatedReader
-from qwen_vl_safe._video.backends.protocol import (
+from qwen_vl_safe._video.protocol import (
+    BackendBugError,
     BackendCrashError,
     CannotReadError,
     Reader,
@@ -28,10 +43,12 @@ class Chain:
 
     def __init__(self, blob: Blob, job: Job) -> None:
         self._blob, self._job = blob, job
-        is_animation = identify.is_animated_webp(blob.read(0, 32))
+        is_animation = sniffing.is_animated_webp(blob.read(0, 32))
         self._remaining = deque(["pillow"] if is_animation else job.backends)
         self._reader: Reader | None = None
         self._first_failure: CannotReadError | None = None
+        self._bug: Exception | None = None
+        self._has_worked = False  # the current backend has, so its later errors are its own
         self._pyav_crashed = False
         self.passed_over: list[str] = []  # each earlier backend's reason
 
@@ -40,20 +57,32 @@ class Chain:
         return self._remaining[0]
 
     def run(self, use: Callable[[Reader], _Result]) -> _Result:
+        try:
+            return self._try_each(use)
+        except MediaError:
+            if self._bug is None or self._has_worked:
+                raise
+        raise self._bug
+
+    def _try_each(self, use: Callable[[Reader], _Result]) -> _Result:
         while self._remaining:
             try:
-                return use(self._reader or self._open())
+                result = use(self._reader or self._open())
+                self._has_worked = True
+                return result
             except BackendUnavailableError as error:
                 self._pass_over(error)
             except CannotReadError as error:
-                identify.refuse_unindexed_mp4(self._blob)
+                if isinstance(error, BackendBugError):
+                    self._bug = self._bug or error.bug
+                sniffing.refuse_unindexed_mp4(self._blob)
                 crashed = isinstance(error, BackendCrashError)
                 self._pyav_crashed |= crashed and self.backend == "pyav"
                 self._first_failure = self._first_failure or error
                 self._pass_over(error)
             except MediaError as error:
                 if isinstance(error, EmptyVideoError):  # half an index opens, and lists nothing
-                    identify.refuse_unindexed_mp4(self._blob)
+                    sniffing.refuse_unindexed_mp4(self._blob)
                 if self.passed_over:
                     error.args = ("; ".join([*self.passed_over, f"{self.backend}: {error}"]),)
                 raise
@@ -69,7 +98,7 @@ class Chain:
 
     def _open(self) -> Reader:
         job, name = self._job, self.backend
-        registry.screen(name, self._blob)
+        backends.screen(name, self._blob)
         settings = ReadSettings(
             job.options,
             job.threads,
@@ -78,13 +107,14 @@ class Chain:
             job.rendering.pyavs_own_colours,
         )
         # A file that one decoder has failed on is likely to hang or crash the next.
-        if job.options.isolate or registry.BACKENDS[name].always_isolated or self._first_failure:
+        if job.options.isolate or backends.BACKENDS[name].always_isolated or self._first_failure:
             self._reader = IsolatedReader(name, self._blob, settings)
         else:
-            self._reader = registry.open_here(name, self._blob, settings)
+            self._reader = backends.open_here(name, self._blob, settings)
         check_source_size(self._reader.size, job.options)
         return self._reader
 
     def _pass_over(self, reason: Exception) -> None:
         self.close()
+        self._has_worked = False
         self.passed_over.append(f"{self._remaining.popleft()}: {reason}")

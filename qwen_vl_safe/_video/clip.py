@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from qwen_vl_safe._image.resize import frame_resizer
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.orientation import Pixels
-from qwen_vl_safe._resize.resizer import frame_resizer
 from qwen_vl_safe._video.metadata import VideoMetadata
 
 

@@ -1,31 +1,113 @@
-"""A video file, read through any backend."""
+"""A video file, read through any backend: plan, read, and plan again around what proves lost."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.limits import video_target, warn_of_overrun
+from qwen_vl_safe._request.orientation import UPRIGHT, Pixels
 from qwen_vl_safe._request.requests import VideoFileRequest
-from qwen_vl_safe._request.targets import video_target, warn_of_overrun
-from qwen_vl_safe._sources import identify
-from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import open_source
-from qwen_vl_safe._video.backends.protocol import Reader
 from qwen_vl_safe._video.chain import Chain
 from qwen_vl_safe._video.clip import Canvas, Clip
-from qwen_vl_safe._video.damage import Note
-from qwen_vl_safe._video.mean_rate import planned_by_time
 from qwen_vl_safe._video.metadata import VideoMetadata
-from qwen_vl_safe._video.reading import CanvasMaker, Planner, read_planned
-from qwen_vl_safe._video.sampling import sample_evenly
-from qwen_vl_safe._video.timeline import Timeline
-from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe._video.protocol import CannotReadError, Reader
+from qwen_vl_safe._video.sampling import Selection, planned_by_time, sample_evenly
+from qwen_vl_safe._video.timeline import Note, Timeline
+from qwen_vl_safe.errors import DecodeError, MediaError
 from qwen_vl_safe.repairs import Repair
 
+Planner = Callable[[Timeline], Selection]
+CanvasMaker = Callable[[int, Size], Canvas]  # from the number of frames and the source's size
+
+_EMPTY = -1
+
+
 Chooser = Callable[[Timeline], Iterable[int]]
+
+
+class Reading(NamedTuple):
+    canvas: Canvas
+    selection: Selection
+    timeline: Timeline
+
+
+def read_planned(reader: Reader, plan: Planner, make_canvas: CanvasMaker, upright: bool) -> Reading:
+    output: _Output | None = None
+    while True:
+        selection = _plan_on_final_count(reader, plan)
+        timeline = reader.timeline
+        if output is None or not output.suits(timeline, selection):
+            output = _Output(reader, len(selection.indices), make_canvas, upright)
+        if needed := output.assign(selection.indices):
+            reader.read(needed, output.deliver)
+        is_filled = not output.assign(selection.indices)
+        if _tells_more(reader.timeline, timeline):
+            continue
+        if not is_filled or output.canvas is None:
+            raise CannotReadError("it did not return the frames that were asked for")
+        if reader.timeline is timeline:  # or else its times, or what it promised, have changed
+            return Reading(output.canvas, selection, timeline)
+
+
+def _tells_more(now: Timeline, before: Timeline) -> bool:
+    if now is before:
+        return False
+    return now.numbering != before.numbering or bool(now.lost.sum() > before.lost.sum())
+
+
+def _plan_on_final_count(reader: Reader, plan: Planner) -> Selection:
+    """A refusal must not rest on a count that decoding could still correct."""
+    try:
+        return plan(reader.timeline)
+    except MediaError:
+        reader.settle()
+        return plan(reader.timeline)
+
+
+class _Output:
+    """Knows which frame each slot holds. The canvas waits for a frame to tell its orientation."""
+
+    def __init__(
+        self, reader: Reader, frames: int, make_canvas: CanvasMaker, upright: bool
+    ) -> None:
+        self.canvas: Canvas | None = None
+        self._reader, self._make_canvas, self._upright = reader, make_canvas, upright
+        self._numbering = reader.timeline.numbering
+        self._frame_in_slot = [_EMPTY] * frames
+        self._slots_of_frame: dict[int, list[int]] = {}
+        self._lock = threading.Lock()
+
+    def suits(self, timeline: Timeline, selection: Selection) -> bool:
+        same_length = len(selection.indices) == len(self._frame_in_slot)
+        return same_length and timeline.numbering == self._numbering
+
+    def assign(self, indices: list[int]) -> list[int]:
+        """Set the frame for each slot, and return the frames that are still to be read."""
+        self._slots_of_frame = {}
+        for slot, index in enumerate(indices):
+            if self._frame_in_slot[slot] != index:
+                self._slots_of_frame.setdefault(index, []).append(slot)
+        return sorted(self._slots_of_frame)
+
+    def deliver(self, index: int, pixels: Pixels) -> None:
+        size = self._reader.size
+        if not self._upright:
+            orientation = self._reader.orientation or UPRIGHT
+            size, pixels = orientation.size(size), orientation.undo(pixels)
+        with self._lock:
+            if self.canvas is None:
+                self.canvas = self._make_canvas(len(self._frame_in_slot), size)
+        self.canvas.take(self._slots_of_frame[index], pixels)
+        for slot in self._slots_of_frame[index]:
+            self._frame_in_slot[slot] = index
 
 
 def load_file(request: VideoFileRequest, job: Job) -> tuple[Clip, list[Repair]]:
@@ -82,7 +164,7 @@ class VideoFile:
         self._chain = Chain(self.blob, job)
         self._fallbacks_reported = 0
         try:
-            identify.refuse_non_media(self.blob)
+            sniffing.refuse_non_media(self.blob)
         except BaseException:
             self.close()
             raise

@@ -1,8 +1,8 @@
 """The plain dicts that go to a transformers processor, which refuses any other key."""
 
-from __future__ import annotations
-
 from typing import TypedDict
+
+from qwen_vl_safe._pickling import public
 
 
 class _Timing(TypedDict):
@@ -11,6 +11,7 @@ class _Timing(TypedDict):
     total_num_frames: float
 
 
+@public
 class VideoMetadata(_Timing, total=False):
     """Where a video's sampled frames came from.
 
@@ -29,6 +30,7 @@ class _Sampled(TypedDict):
     do_sample_frames: bool
 
 
+@public
 class VideoKwargs(_Sampled, total=False):
     """Keywords for the processor. ``fps`` has each video's rate, unless metadata carries it."""
 

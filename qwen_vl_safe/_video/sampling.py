@@ -1,9 +1,15 @@
-"""Which frames to take. Pure functions of a timeline and a request."""
+"""Which frames to take: evenly spaced ones, or those that the caller names by index or time.
+
+These are pure functions of a timeline and a request.
+"""
 
 from __future__ import annotations
 
+import logging
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,20 +19,29 @@ from qwen_vl_safe._request.geometry import Rules, Size
 from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.requests import Sampling, VideoFileRequest
 from qwen_vl_safe._runtime.threads import serial_torch
-from qwen_vl_safe._video.damage import (
+from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._video.timeline import (
+    Indices,
     Note,
+    Timeline,
     damage_in_range,
     loss_notes,
     nearest_trustworthy,
     replaced_slots,
     replacement_notes,
 )
-from qwen_vl_safe._video.timeline import Indices, Timeline
-from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.errors import DecodeError, InvalidElementError
 from qwen_vl_safe.options import Options
 
 TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
 _SMALLEST_FRAME = Size(28, 28)
+
+
+_ROUNDING_S = 1e-9
+
+
+_TOLERATED_ERROR_S = 0.5
+_logger = logging.getLogger("qwen_vl_safe")
 
 
 @dataclass(frozen=True)
@@ -158,3 +173,96 @@ def move_to_cheaper(
         if ends_a_decode and depth[moved[slot]] > 0 and len(window := choices(slot)):
             moved[slot] = window[depth[window].argmin()]
     return moved
+
+
+def known_damage(timeline: Timeline, options: Options) -> list[Note]:
+    """Frames are asked for one by one, so the share that counts is the whole video's."""
+    return damage_in_range(timeline, 0, len(timeline) - 1, timeline.missing_tail, options)
+
+
+def by_index(timeline: Timeline, indices: Sequence[int], options: Options) -> Selection:
+    count = len(timeline)
+    for index in indices:
+        if not -count <= index < count:
+            raise InvalidElementError(f"there is no frame {index}; the video has {count} frames")
+    wanted = [index % count for index in indices]
+    selection = _intact(timeline, wanted)
+    if selection.notes:
+        known_damage(timeline, options)  # refuses too much; a cut was reported on opening
+    return selection
+
+
+def by_time(
+    timeline: Timeline, times: Sequence[float], tolerance_s: float | None, options: Options
+) -> Selection:
+    selection = _intact(timeline, [_nearest(timeline, time) for time in times])
+    past_the_cut = timeline.truncated and max(times) >= timeline.duration
+    if past_the_cut or selection.notes or timeline.repeated_bytes:
+        selection = replace(selection, notes=(*selection.notes, *known_damage(timeline, options)))
+    found = [timeline.seconds.item(index) for index in selection.indices]
+    worst = max(range(len(times)), key=lambda slot: abs(found[slot] - times[slot]))
+    if tolerance_s is not None and abs(found[worst] - times[worst]) > tolerance_s + _ROUNDING_S:
+        problem = (
+            f"the nearest usable frame to {times[worst]:.6g} s is at {found[worst]:.6g} s, "
+            f"beyond tolerance_s ({tolerance_s:g})"
+        )
+        damaged = past_the_cut or worst in selection.replaced_slots
+        raise InvalidElementError(f"{problem}; the video is damaged there" if damaged else problem)
+    return selection
+
+
+def _nearest(timeline: Timeline, time: float) -> int:
+    """A tie goes to the earlier frame."""
+    seconds = timeline.seconds.data
+    after = min(bisect_left(seconds, time), len(timeline) - 1)
+    before = max(after - 1, 0)
+    return before if time - seconds[before] <= abs(seconds[after] - time) else after
+
+
+def _intact(timeline: Timeline, indices: list[int]) -> Selection:
+    """These frames or their stand-ins. For a few intact ones, plain Python is the faster."""
+    count = len(timeline)
+    if not any(map(timeline.lost.item, indices)):
+        return Selection(indices, count, timeline.fps, (), frozenset())
+    wanted = np.array(indices, np.int64)
+    used = nearest_trustworthy(timeline, wanted, 0, count - 1)
+    notes = replacement_notes(timeline, wanted, used, 0, count - 1)
+    return Selection(used.tolist(), count, timeline.fps, tuple(notes), replaced_slots(wanted, used))
+
+
+# A variable-rate video, seen as if it were resampled to its mean rate.
+#
+# really     0 1 2 3 4 . . . . . 5 . . . . . 6 . . . .      seven frames
+# resampled  0     1     2     3     4     5     6          as many, evenly spaced
+# shows      0     3     4     4     5     5     6          the frame on screen at that time
+
+
+def resampled(timeline: Timeline) -> tuple[Timeline, Indices]:
+    """The even timeline, and the real frame that each of its frames shows."""
+    seconds = np.arange(len(timeline)) / timeline.fps
+    shown = np.searchsorted(timeline.seconds, seconds + TIME_SLACK_S, "right") - 1
+    even = replace(
+        timeline, seconds=seconds, lost=timeline.lost[shown], depth=timeline.depth[shown]
+    )
+    return even, shown
+
+
+def planned_by_time(plan: Callable[[Timeline], Selection], timeline: Timeline) -> Selection:
+    if not timeline.is_variable_rate:
+        return plan(timeline)
+    even, shown = resampled(timeline)
+    selection = plan(even)
+    return replace(selection, indices=shown[selection.indices].tolist(), labels=selection.indices)
+
+
+def warn_of_false_labels(clip: Clip, source: str) -> None:
+    """Processors take index / fps for a frame's time."""
+    if clip.evenly_timed or "video_backend" not in clip.metadata:
+        return
+    labels = np.array(clip.metadata["frames_indices"]) / clip.metadata["fps"]
+    if (error_s := np.abs(labels - clip.seconds).max()) > _TOLERATED_ERROR_S:
+        _logger.warning(
+            "%s: its frame rate varies, so index / fps is up to %.1f s from a frame's real time; "
+            'sample_by="time" (QWEN_VL_SAFE_SAMPLE_BY=time) gives even samples and true times',
+            *(source, error_s),
+        )

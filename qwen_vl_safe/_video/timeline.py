@@ -1,18 +1,40 @@
-"""The frames that a video shows, in the order shown. Every backend describes a file this way."""
+"""The frames that a video shows, in the order shown, and what it means when some are lost.
+
+A video file stores packets, not frames. They lie in the order in which they must be decoded, which
+is often not the order in which they are shown; some are never shown; and the header's count and
+rate may be wrong. So every backend first describes the file as a ``Timeline``: one entry for each
+frame that a player would show, with its time. A frame's index is its place in that list. Sampling
+works on the timeline alone, and knows nothing of files.
+
+Damage never shifts an index. A frame that is missing or spoiled keeps its place and is marked as
+lost, so frame 100 is the same picture whether or not frame 50 survives. Frames that a cut has taken
+from the end are only counted, in ``missing_tail``. If a sampled frame is lost, the nearest good one
+stands in and a note says so; if too many are lost, the video is refused.
+
+A timeline is the best knowledge so far. Decoding may show more frames to be lost, or show that the
+count was wrong. The reader then replaces its timeline, and the caller plans again.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.options import Options
+from qwen_vl_safe.repairs import RepairKind, refuse_past
 
 Indices = NDArray[np.int64]
 Seconds = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _VARIABLE_RATE_DRIFT_S = 0.1
+
+
+_LOST_WITH_A_CUT = 8  # B-frames, which are stored after the frame that they are shown before
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,3 +76,78 @@ def in_order_timeline(seconds: Seconds, duration: float) -> Timeline:
     """For a file that can be read only from its start."""
     count = len(seconds)
     return Timeline(seconds, duration, np.zeros(count, bool), np.arange(count))
+
+
+class Note(NamedTuple):
+    """A repair that does not know its source yet."""
+
+    kind: RepairKind
+    detail: str
+    lost: float = 0.0
+
+
+def damage_in_range(
+    timeline: Timeline, first: int, last: int, beyond: int, options: Options
+) -> list[Note]:
+    """Refuses too much damage, and notes a cut. ``beyond`` frames were promised past the end."""
+    return _repeat_notes(timeline, options) + _cut_notes(timeline, first, last, beyond, options)
+
+
+def _repeat_notes(timeline: Timeline, options: Options) -> list[Note]:
+    if not timeline.repeated_bytes:
+        return []
+    what = f"the file breaks off and repeats {timeline.repeated_bytes:,} of its bytes"
+    refuse_past(options.max_damage, 0.0, what)
+    return [Note("truncated", f"{what}, as a restarted download does; they are read once")]
+
+
+def _cut_notes(
+    timeline: Timeline, first: int, last: int, beyond: int, options: Options
+) -> list[Note]:
+    damaged = int(timeline.lost[first : last + 1].sum())
+    cut = timeline.truncated and last == len(timeline) - 1
+    if not (damaged or cut):
+        return []
+    promised = last - first + 1 + beyond
+    what = f"{damaged + beyond} of {promised} frames are missing or damaged"
+    refuse_past(options.max_damage, (damaged + beyond) / promised, what)
+    if not cut:
+        return []
+    detail = f"the file is cut off after {len(timeline)} frames ({timeline.duration:.2f} s)"
+    return [Note("truncated", detail, beyond / promised)]
+
+
+def replacement_notes(
+    timeline: Timeline, wanted: Indices, used: Indices, first: int, last: int
+) -> list[Note]:
+    replaced = int((wanted != used).sum())
+    if not replaced:
+        return []
+    detail = (
+        f"{replaced} of {len(used)} sampled frames were damaged; the nearest good ones stand in"
+    )
+    return [Note("frames_replaced", detail, float(timeline.lost[first : last + 1].mean()))]
+
+
+def loss_notes(timeline: Timeline, first: int, last: int) -> list[Note]:
+    """For known damage in a range that no sample fell into."""
+    lost = timeline.lost[first : last + 1]
+    # The last few frames before a cut are often lost with it, and the cut has a note of its own.
+    at_the_cut = max(0, last + 1 - len(timeline) + _LOST_WITH_A_CUT) if timeline.truncated else 0
+    if not lost[: max(0, len(lost) - at_the_cut)].any():
+        return []
+    detail = f"{lost.sum()} of {len(lost)} frames are missing or damaged; none of them was sampled"
+    return [Note("frames_replaced", detail, float(lost.mean()))]
+
+
+def nearest_trustworthy(timeline: Timeline, wanted: Indices, first: int, last: int) -> Indices:
+    if not timeline.lost[wanted].any():
+        return wanted
+    good = first + np.flatnonzero(~timeline.lost[first : last + 1])
+    if not len(good):
+        raise DecodeError("every frame is damaged")
+    return good[nearest_in(good, wanted)]
+
+
+def replaced_slots(wanted: Indices, used: Indices) -> frozenset[int]:
+    return frozenset(np.flatnonzero(wanted != used).tolist())

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from qwen_vl_safe.check.batches import WORKERS
+from qwen_vl_safe._check.batches import WORKERS
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,11 @@ import signal
 import pytest
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._datasets.findings import CleanSelection
+from qwen_vl_safe._datasets.json_files import TextFile
+from qwen_vl_safe._datasets.records import Flaw, Row
 from qwen_vl_safe._runtime import processes
-from qwen_vl_safe.check.rows import Flaw, Row
-from qwen_vl_safe.check.selection import Selection
-from qwen_vl_safe.check.text_files import TextFile
-from qwen_vl_safe.cli.main import main
 from tests.support.server import reply
 
 RECORDS = [
@@ -98,7 +98,7 @@ def test_every_good_record_is_kept_or_accounted_for(tmp_path, style):
                 assert swallowed or text.count("\n", 0, at) + 1 in named, text
                 assert swallowed or table.by_line or not broken, text
         bad = {number for number, row in enumerate(rows) if row.error}
-        table.write(out := io.BytesIO(), Selection(bad_records=bad), False)
+        table.write(out := io.BytesIO(), CleanSelection(bad_records=bad), False)
         assert parses(out.getvalue().decode(table.encoding), table.by_line)
 
 

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image, ImageCms
 
 import qwen_vl_safe as safe
-from qwen_vl_safe.check import report
-from qwen_vl_safe.cli.main import main
+from qwen_vl_safe._check import report
+from qwen_vl_safe._cli.main import main
 from tests.support.calls import ROOT, chat
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
@@ -29,7 +29,7 @@ def read(path):
 
 
 def test_lengths_are_those_of_prepare_inputs(folder, monkeypatch):
-    from tests.training.real_templates import make_processor, turn
+    from tests.inputs.real_templates import make_processor, turn
 
     (processor := make_processor("3")).save_pretrained(folder / "processor")
     image, video = {"image": "media/good.jpg"}, {"video": "media/good.mp4"}

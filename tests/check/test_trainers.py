@@ -1,4 +1,4 @@
-"""Each trainer's layout rules. tests/hosts/frameworks holds four of them to the real trainers."""
+"""Each trainer's layout rules. tests/frameworks/real holds four of them to the real trainers."""
 
 import json
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 
 import qwen_vl_safe as safe
-from qwen_vl_safe.check.trainers import trainer_for
+from qwen_vl_safe._check.settings import trainer_for
 
 
 def asking(content, key="messages", **columns):

@@ -8,11 +8,11 @@ from PIL import Image
 
 from benchmarks import tables
 from benchmarks.workloads import make_processor
-from qwen_vl_safe._bench import measure as measuring
-from qwen_vl_safe._bench.measure import measure
-from qwen_vl_safe._bench.results import Run
-from qwen_vl_safe._bench.workload import Workload
-from qwen_vl_safe.cli.main import main
+from qwen_vl_safe._cli.bench import measure as measuring
+from qwen_vl_safe._cli.bench.measure import measure
+from qwen_vl_safe._cli.bench.results import Run
+from qwen_vl_safe._cli.bench.workload import Workload
+from qwen_vl_safe._cli.main import main
 from tests.support.calls import ROOT, python
 from tests.support.libraries import backend_works, torchcodec_works
 
@@ -59,7 +59,7 @@ def test_preview_of_an_image_a_list_and_a_bad_file(images, tmp_path, capsys):
 
 def test_bench(videos, tmp_path, capsys, monkeypatch):
     # With more cores, it would start dozens of DataLoader workers.
-    monkeypatch.setattr("qwen_vl_safe._bench.results.usable_cores", lambda: 1)
+    monkeypatch.setattr("qwen_vl_safe._cli.bench.results.usable_cores", lambda: 1)
     arguments = [
         videos("plain.mp4"),
         "--rounds",
@@ -116,3 +116,9 @@ def test_every_table_has_its_place_in_the_docs():
     run = Run.load(ROOT / "tests/stored/bench-v1.json")
     pages = "".join(page.read_text() for page in tables.PAGES)
     assert set(re.findall(r"<!-- (\w+) -->", pages)) == {*tables.sections(run), "end"}
+
+
+def test_bench_never_times_a_cache_hit(videos, tmp_path, monkeypatch):
+    monkeypatch.setenv("QWEN_VL_SAFE_CACHE_DIR", str(tmp_path))
+    result = measure(Workload("clip", {"video": videos("plain.mp4")}), 1, 1, ["ours"])
+    assert result.entry("ours").cpu_s and not list(tmp_path.iterdir())

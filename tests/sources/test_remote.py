@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._sources.describe import describe
+from qwen_vl_safe._sources.names import describe
 from tests.support.calls import image, video
 from tests.support.server import Server, drip, reply, reset, stall
 

@@ -62,3 +62,10 @@ def python(*arguments, **keywords):
 
 def command(*arguments, **keywords):
     return python("-m", "qwen_vl_safe", *arguments, **keywords)
+
+
+def forbid(monkeypatch, owner, name):
+    """Fails the test if that is called. An Exception would only make another backend take over."""
+    import pytest  # the campaigns and workers that import this module start faster without it
+
+    monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail(f"{name} was called"))

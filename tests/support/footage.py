@@ -10,7 +10,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe._bench.synthetic import keeping_scheduler
+from qwen_vl_safe._cli.bench.synthetic import keeping_scheduler
 from tests.support.encoding import FPS
 
 ENCODERS = {

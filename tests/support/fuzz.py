@@ -15,7 +15,7 @@ from pathlib import Path
 from PIL import Image
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._bench.synthetic import keeping_scheduler
+from qwen_vl_safe._cli.bench.synthetic import keeping_scheduler
 from tests.support import awkward
 from tests.support.encoding import encode
 

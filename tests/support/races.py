@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._runtime import kept
+from qwen_vl_safe._runtime import process_cache
 from tests.support.encoding import encode
 
 OPTIONS = safe.Options(threads=1)
@@ -36,7 +36,7 @@ def hung_forks(path, tries):
         while not stopping.is_set():
             load(path)
             if chance.random() < 0.5:
-                kept.clear()
+                process_cache.clear()
 
     (loader := threading.Thread(target=keep_loading)).start()
     for _ in range(tries):
@@ -65,7 +65,7 @@ def lost_interrupts(path, tries):
     sys.unraisablehook = lambda _: None  # PyAV prints those that it drops
     for _ in range(tries):
         sent.clear()
-        kept.clear()
+        process_cache.clear()
         timer = threading.Timer(chance.random() / 100, os.kill, (os.getpid(), signal.SIGINT))
         try:
             timer.start()

@@ -1,5 +1,6 @@
 """One contract for every real library, and the chain that joins them."""
 
+import pickle
 import sys
 from functools import partial
 
@@ -9,10 +10,10 @@ import torch
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.blob import MemoryBlob
-from qwen_vl_safe._video.backends.foreign import ForeignReader
 from qwen_vl_safe._video.backends.isolated import IsolatedReader
-from qwen_vl_safe._video.backends.protocol import CannotReadError, ReadSettings
-from qwen_vl_safe._video.backends.pyav import reader as pyav_reader
+from qwen_vl_safe._video.backends.libraries import ForeignReader
+from qwen_vl_safe._video.protocol import BackendBugError, CannotReadError, ReadSettings
+from qwen_vl_safe._video.pyav import reader as pyav_reader
 from tests.support.barcode import codes_of, draw
 from tests.support.calls import video
 from tests.support.libraries import backend_works
@@ -136,12 +137,8 @@ def test_the_file_on_which_decord_hangs(public_media):
     assert expected.metadata["total_num_frames"] == 92
     if not backend_works("decord"):
         pytest.skip("needs decord")
-    try:
-        assert torch.equal(
-            video(path, {"backends": "decord", "timeout_s": 8}).frames, expected.frames
-        )
-    except safe.MediaTimeoutError as error:
-        assert "decord" in str(error)
+    # It hangs when it seeks or reads past the real end, and we ask it to do neither.
+    assert torch.equal(video(path, {"backends": "decord", "timeout_s": 60}).frames, expected.frames)
 
 
 @needs_fallback
@@ -179,3 +176,21 @@ def test_another_library_is_held_to_pyavs_first_frame(videos, wrong):
         with pytest.raises(CannotReadError, match="its first frame has other content"):
             reader.read([77], frames.__setitem__)
         assert not frames
+
+
+@pytest.mark.parametrize("on_unreadable", ["raise", "placeholder"])
+@pytest.mark.parametrize(
+    ("name", "backends"), [("plain.mp4", ("pyav",)), (None, BACKENDS)], ids=["alone", "all fail"]
+)
+def test_our_own_bug_is_raised_if_no_backend_takes_over(
+    videos, monkeypatch, on_unreadable, name, backends
+):
+    monkeypatch.setattr(pyav_reader, "Streams", lambda *_: 1 / 0)
+    source = videos(name) if name else bytes(range(1, 256)) * 20
+    with pytest.raises(ZeroDivisionError):
+        video(source, {"backends": backends, "on_unreadable": on_unreadable})
+
+
+def test_a_bug_keeps_its_type_across_processes():
+    sent = pickle.loads(pickle.dumps(BackendBugError(KeyError("slot"))))
+    assert type(sent.bug) is KeyError and str(sent) == "KeyError: 'slot'"

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._runtime.kept import Shelf
-from qwen_vl_safe._video.backends.pyav import reuse
+from qwen_vl_safe._runtime.process_cache import BoundedCache
+from qwen_vl_safe._video.pyav import index
 from tests.support.barcode import codes_of
-from tests.support.calls import video
+from tests.support.calls import forbid, video
 
 
 @pytest.mark.parametrize("name", ["plain.mp4", "plain.mkv", "open_gop.ts", "fragmented.mp4"])
@@ -17,8 +17,8 @@ def test_a_second_read_neither_indexes_nor_opens(videos, monkeypatch, name):
     descriptors = psutil.Process().num_fds()
     video(videos(name), {"threads": 1}, video_end=1)
     assert psutil.Process().num_fds() <= descriptors
-    monkeypatch.delattr(reuse, "list_packets")
-    monkeypatch.delattr(reuse, "OpenStream")
+    forbid(monkeypatch, index, "list_packets")
+    forbid(monkeypatch, index, "OpenStream")
     for start in (4, 2):
         loaded = video(videos(name), {"threads": 1}, video_start=start, video_end=start + 1)
         assert codes_of(loaded.frames) == loaded.indices and not loaded.repairs
@@ -50,7 +50,7 @@ def test_limits_apply_to_a_kept_file(videos, tmp_path):
 
 
 def test_a_shelf_is_bounded_in_entries_and_in_bytes():
-    shelf = Shelf(most_entries=3, most_bytes=100, release=(released := []).append)
+    shelf = BoundedCache(most_entries=3, most_bytes=100, release=(released := []).append)
     for key, size in zip("abcd", (10, 10, 10, 10), strict=True):
         shelf.put(key, key, size)
     assert [shelf.get(key) for key in "dcba"] == ["d", "c", "b", None]

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen_vl_safe import Options, vision_process
+from qwen_vl_safe import Options
+from qwen_vl_safe._loader.making import current_rules
 from qwen_vl_safe._request.requests import parse
-from qwen_vl_safe._video.backends.pyav.layout import DecodeRun, lay_out
-from qwen_vl_safe._video.backends.pyav.table import PacketTable
+from qwen_vl_safe._video.pyav.layout import DecodeRun, PacketTable, lay_out
 from qwen_vl_safe._video.sampling import sample_evenly
 
 OPEN_GOPS = [0, 3, 1, 2, 6, 4, 5, 9, 7, 8]  # I P B B | I B B P B B, as stored
@@ -69,7 +69,7 @@ def test_indices_are_spaced_in_float32(total, count):
     indices = sample_evenly(
         timeline,
         parse({"video": "a", "nframes": count}, "video"),
-        vision_process._rules(),
+        current_rules(),
         Options(),
     ).indices
     assert indices == torch.linspace(0, total - 1, count).round().long().tolist()
@@ -82,7 +82,7 @@ def test_tolerance_keeps_its_promises(interval, tolerance, pairs, start, end):
         parse(
             {"video": "a", "nframes": 2 * pairs, "video_start": start, "video_end": end}, "video"
         ),
-        vision_process._rules(),
+        current_rules(),
     )
     exact = sample_evenly(timeline, request, rules, Options()).indices
     moved = sample_evenly(timeline, request, rules, Options(frame_tolerance_s=tolerance)).indices

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._bench import synthetic
+from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import UPRIGHT
-from qwen_vl_safe._video.backends.pyav.converter import Converter
-from qwen_vl_safe._video.backends.pyav.versions import chroma_location
+from qwen_vl_safe._video.pyav.convert import Converter
+from qwen_vl_safe._video.pyav.versions import chroma_location
 from tests.support.barcode import codes_of, draw
 from tests.support.calls import chat, video
 from tests.support.encoding import encode, set_display_matrix

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._video.backends.pyav import versions
-from qwen_vl_safe._video.backends.pyav.converter import Converter
+from qwen_vl_safe._video.pyav import versions
+from qwen_vl_safe._video.pyav.convert import Converter
 from tests.support import footage
 from tests.support.calls import video
 from tests.support.encoding import FPS, boxes

@@ -8,11 +8,11 @@ from typing import Any
 
 import decord
 
+from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.orientation import Pixels
-from qwen_vl_safe._sources import identify
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends.foreign import ForeignReader, descriptor_path
-from qwen_vl_safe._video.backends.protocol import CannotReadError, Reader, ReadSettings, Survey
+from qwen_vl_safe._video.backends.libraries import ForeignReader, descriptor_path
+from qwen_vl_safe._video.protocol import CannotReadError, Reader, ReadSettings, Survey
 
 
 def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
@@ -23,7 +23,7 @@ class _Decord:
     def __init__(self, blob: Blob, survey: Survey | None) -> None:
         self._blob, self._surveyed = blob, survey is not None
         # It seeks even to reach the first frame, which lands late in a format without an index.
-        if not identify.is_indexed_container(blob.read(0, 16)):
+        if not sniffing.is_indexed_container(blob.read(0, 16)):
             raise CannotReadError("it misplaces frames in this container format")
         self.rotates = survey is None or survey.container == "mov"
         self._fps = 0.0

@@ -1,23 +1,33 @@
-"""A backend in a child process, behind the same protocol, so that a hang or a crash is an error."""
+"""A backend in a child process, behind the same protocol, so that a hang or a crash is an error.
+
+``IsolatedReader`` is the parent's side, and ``serve`` the child's.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
+
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._request.orientation import Orientation
-from qwen_vl_safe._runtime.processes import Child, ChildDiedError, ChildPool
-from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends.protocol import (
+from qwen_vl_safe._request.orientation import Orientation, Pixels
+from qwen_vl_safe._runtime.processes import Child, ChildDiedError, ChildPool, Parent
+from qwen_vl_safe._sources.blob import Blob, FileBlob
+from qwen_vl_safe._video import backends
+from qwen_vl_safe._video.protocol import (
     BackendCrashError,
+    CannotReadError,
     Deliver,
+    Reader,
     ReadSettings,
 )
 from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.errors import VisionError
 
-_POOL = ChildPool("qwen_vl_safe._video.backends.server", most_idle=4)
+_POOL = ChildPool("qwen_vl_safe._video.backends.isolated", most_idle=4)
 
 
 class IsolatedReader:
@@ -88,3 +98,34 @@ class IsolatedReader:
             raise error
         if reply[0] == "state":
             _, self.timeline, self.size, self.orientation = reply
+
+
+def serve(parent: Parent) -> None:
+    reader: Reader
+
+    def deliver(index: int, pixels: Pixels) -> None:
+        axes = np.argsort(np.abs(pixels.strides))[::-1]  # as in memory: reordering them is slow
+        packed = np.ascontiguousarray(pixels.transpose(axes))
+        parent.send(("frame", reader.size, reader.orientation, index, packed, np.argsort(axes)))
+
+    with ExitStack() as stack:
+        for (command, *arguments), descriptor in parent.requests():
+            try:
+                if command == "close":
+                    stack.close()
+                    parent.send(("closed",))
+                    continue
+                if command == "open":
+                    name, settings = arguments
+                    assert descriptor is not None
+                    blob = stack.enter_context(FileBlob(os.fdopen(descriptor, "rb", buffering=0)))
+                    reader = stack.enter_context(closing(backends.open_here(name, blob, settings)))
+                else:
+                    settings.deadline.end_with(arguments[0])
+                    if command == "settle":
+                        reader.settle()
+                    else:
+                        reader.read(arguments[1], deliver)
+                parent.send(("state", reader.timeline, reader.size, reader.orientation))
+            except (VisionError, CannotReadError, MemoryError, OSError) as error:
+                parent.send(("error", error))  # the last two: faults of the machine

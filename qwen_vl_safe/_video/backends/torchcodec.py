@@ -15,9 +15,9 @@ from torchcodec.decoders import VideoDecoder
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.threads import serial_torch
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends import registry
-from qwen_vl_safe._video.backends.foreign import ForeignReader
-from qwen_vl_safe._video.backends.protocol import Reader, ReadSettings, Survey
+from qwen_vl_safe._video import backends
+from qwen_vl_safe._video.backends.libraries import ForeignReader
+from qwen_vl_safe._video.protocol import Reader, ReadSettings, Survey
 from qwen_vl_safe.errors import summary_of
 
 _SAME_TIME_S = 1e-5
@@ -27,7 +27,7 @@ def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
     try:
         _core.get_ffmpeg_library_versions()  # it imports without FFmpeg, and fails only here
     except (RuntimeError, OSError, AttributeError) as error:
-        raise registry.unavailable(
+        raise backends.unavailable(
             "torchcodec", f"cannot load FFmpeg: {summary_of(error)}"
         ) from error
     return ForeignReader(blob, settings, partial(_TorchCodec, blob, _threads(settings)))

@@ -10,9 +10,9 @@ import torchvision.io
 
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends import registry
-from qwen_vl_safe._video.backends.foreign import ForeignReader, descriptor_path
-from qwen_vl_safe._video.backends.protocol import CannotReadError, Reader, ReadSettings, Survey
+from qwen_vl_safe._video import backends
+from qwen_vl_safe._video.backends.libraries import ForeignReader, descriptor_path
+from qwen_vl_safe._video.protocol import CannotReadError, Reader, ReadSettings, Survey
 
 # It keeps each frame decoded, converted and stacked, all at once.
 _BYTES_PER_PIXEL = 1.5 + 3 + 3
@@ -20,7 +20,7 @@ _BYTES_PER_PIXEL = 1.5 + 3 + 3
 
 def open_reader(blob: Blob, settings: ReadSettings) -> Reader:
     if not hasattr(torchvision.io, "read_video"):
-        raise registry.unavailable("torchvision", "this release has no read_video")
+        raise backends.unavailable("torchvision", "this release has no read_video")
     return ForeignReader(blob, settings, partial(_TorchVision, blob, settings))
 
 

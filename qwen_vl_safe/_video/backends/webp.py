@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qwen_vl_safe._images import opening
-from qwen_vl_safe._images.colour import to_rgb
+from qwen_vl_safe._image import opening
+from qwen_vl_safe._image.colour import to_rgb
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
 from qwen_vl_safe._request.orientation import UPRIGHT
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.backends.protocol import Deliver, Reader, ReadSettings
+from qwen_vl_safe._video.protocol import Deliver, Reader, ReadSettings
 from qwen_vl_safe._video.timeline import in_order_timeline
 from qwen_vl_safe.errors import EmptyVideoError
 

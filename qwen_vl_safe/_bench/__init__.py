@@ -1,1 +1,0 @@
-"""The measuring core behind ``qwen-vl-safe bench`` and the project's own benchmark suite."""

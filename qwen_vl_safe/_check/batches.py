@@ -1,0 +1,226 @@
+"""Checks batches of records in killable workers, here or on a Ray cluster.
+
+A hang or a crash is then one finding. Results come back in order.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from qwen_vl_safe._check.settings import CheckSettings
+from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, Totals, bucket
+from qwen_vl_safe._datasets.records import (
+    AudioTask,
+    DataFileTask,
+    EpisodesTask,
+    LengthTask,
+    MediaTask,
+    Problem,
+    Record,
+    Task,
+    Verdict,
+)
+from qwen_vl_safe._loader.handlers import Item
+from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.processes import Child, ChildDiedError, ChildPool
+from qwen_vl_safe._sources.names import describe
+from qwen_vl_safe.errors import (
+    BackendUnavailableError,
+    MediaTimeoutError,
+    RequestError,
+    VisionError,
+)
+
+WORKERS = ChildPool("qwen_vl_safe._check.worker", most_idle=4096)
+_KIND = "check"
+_START_S = 300.0  # importing torch from a cold network disk is slow
+_GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
+
+Answers = list[tuple[Task, Verdict]]
+
+
+Check = Callable[[list[Record]], BatchResult]
+Results = Generator[BatchResult, None, None]
+
+_BATCHES_AHEAD_PER_WORKER = 4
+
+
+def check_batch(records: Sequence[Record], exam: CheckSettings) -> BatchResult:
+    answers = _answers([record.tasks for record in records], exam)
+    if exam.processor is not None:
+        counts = _answers(
+            [_length_tasks(*pair) for pair in zip(records, answers, strict=True)], exam
+        )
+        answers = [media + count for media, count in zip(answers, counts, strict=True)]
+    result = BatchResult([], Totals(records=len(records)), [])
+    for record, own in zip(records, answers, strict=True):
+        _add(result, record, own, exam)
+    return result
+
+
+def _answers(tasks: Sequence[Sequence[Task]], exam: CheckSettings) -> list[Answers]:
+    verdicts = iter(list(_verdicts([task for group in tasks for task in group], exam)))
+    return [list(zip(group, verdicts, strict=False)) for group in tasks]
+
+
+def _length_tasks(record: Record, answers: Answers) -> list[Task]:
+    """Its text is counted once all its media have been measured."""
+    measures = [v.measure for task, v in answers if isinstance(task, MediaTask) and task.counts]
+    if record.chat is None or record.faults or None in measures:
+        return []
+    return [LengthTask(record.chat, [each for each in measures if each is not None])]
+
+
+def _add(result: BatchResult, record: Record, answers: Answers, exam: CheckSettings) -> None:
+    totals, vision_tokens, length = result.totals, 0, None
+    own = [_finding(record, None, Problem("error", *fault)) for fault in record.faults]
+    remarks = list(record.remarks)
+    for task, verdict in answers:
+        own += [_finding(record, task, problem) for problem in verdict.problems]
+        remarks += verdict.remarks
+        if isinstance(task, LengthTask):
+            length = verdict.tokens or None
+        elif isinstance(task, (MediaTask, EpisodesTask)):
+            vision_tokens += verdict.tokens
+            totals.items += 1
+            totals.missing += verdict.missing
+            totals.seconds.update(map(bucket, verdict.seconds))
+    usable = all(finding.severity != "error" for finding in own)
+    totals.unusable += not usable
+    if remarks:
+        totals.remarks.update(remarks)
+    if usable and vision_tokens:
+        totals.tokens[bucket(vision_tokens)] += 1
+    if usable and length:
+        totals.lengths[bucket(length)] += 1
+    result.findings.extend(own)
+    copies = [copy for _, verdict in answers for copy in verdict.copies]
+    if copies or exam.processor is not None:
+        result.outcomes.append(Outcome(record.dataset, record.number, usable, length, copies))
+
+
+def _finding(record: Record, task: Task | None, problem: Problem) -> Finding:
+    severity, kind, detail, episodes = problem
+    source = None
+    if isinstance(task, (EpisodesTask, DataFileTask)):
+        source, episodes = task.path, episodes or tuple(each.number for each in task.episodes)
+    elif isinstance(task, MediaTask):
+        source = Item(task.kind, task.part).source
+    elif isinstance(task, AudioTask):
+        source = describe(task.source)
+    return Finding(
+        record.number, severity, kind, source, detail, record.line, episodes, record.dataset
+    )
+
+
+def _verdicts(tasks: list[Task], exam: CheckSettings) -> Iterator[Verdict]:
+    """A worker may be killed for another's sake, so a task is blamed only on its second try."""
+    timeout_s = exam.loader.options.timeout_s
+    done, suspect, allowed_s = 0, None, timeout_s + _GRACE_S
+    while done < len(tasks):
+        child, problem, healthy = _ready_child(exam), None, False
+        try:
+            child.send((exam, tasks[done:]), Deadline(allowed_s), "sending work")
+            while done < len(tasks):
+                reply = child.receive(Deadline(allowed_s), "loading it")
+                if isinstance(reply, VisionError):
+                    raise reply
+                done += 1
+                yield reply
+            healthy = True
+        except MediaTimeoutError:
+            detail = f"timeout_s ({timeout_s:g} s) ran out twice"
+            problem = Problem("error", "MediaTimeoutError", f"{detail}, and the worker was killed")
+        except ChildDiedError as death:
+            problem = Problem("error", "DecodeError", f"it crashed the worker twice ({death})")
+        finally:
+            if healthy:
+                WORKERS.give_back(_KIND, child)
+            else:
+                child.kill()
+        if problem is not None and suspect == done:
+            done += 1
+            yield Verdict([problem])
+        else:
+            suspect = done
+
+
+def _ready_child(exam: CheckSettings, tries: int = 2) -> Child:
+    """Its start is waited for apart, so that it is never held against an item."""
+    child, deadline = WORKERS.take(_KIND), Deadline(_START_S)
+    try:
+        child.send((exam, []), deadline, "starting")
+        refusal = child.receive(deadline, "starting")
+    except (ChildDiedError, MediaTimeoutError) as error:
+        child.kill()
+        if tries > 1 and isinstance(error, ChildDiedError):
+            return _ready_child(exam, tries - 1)
+        raise BackendUnavailableError(f"a checking worker does not start: {error}") from error
+    if refusal is not None:
+        child.kill()
+        raise refusal
+    return child
+
+
+def _in_order(
+    submit: Callable[[list[Record]], Any],
+    wait: Callable[[Any], BatchResult],
+    batches: Iterable[list[Record]],
+    workers: int,
+) -> Iterator[BatchResult]:
+    """Only a window of batches is in flight, which keeps memory flat."""
+    pending: deque[Any] = deque()
+    for batch in batches:
+        pending.append(submit(batch))
+        if len(pending) >= workers * _BATCHES_AHEAD_PER_WORKER:
+            yield wait(pending.popleft())
+    while pending:
+        yield wait(pending.popleft())
+
+
+def run_locally(check: Check, batches: Iterable[list[Record]], workers: int) -> Results:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield from _in_order(
+            lambda b: pool.submit(check, b), lambda f: f.result(), batches, workers
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)
+        WORKERS.clear()
+
+
+def run_on_ray(check: Check, batches: Iterable[list[Record]], address: str | None) -> Results:
+    """Without an address: the cluster that Ray finds by itself, or else a new local one."""
+    try:
+        import ray
+    except ImportError as error:
+        raise BackendUnavailableError("checking on Ray needs it: pip install ray") from error
+    ours = not ray.is_initialized()
+    if ours:
+        local = {} if address or os.environ.get("RAY_ADDRESS") else {"include_dashboard": False}
+        try:
+            ray.init(address, logging_level=logging.WARNING, log_to_driver=False, **local)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RequestError(f"cannot reach Ray at {address}: {error}") from error
+
+    def wait(reference: Any) -> BatchResult:
+        try:
+            result: BatchResult = ray.get(reference)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, VisionError):
+                raise error.cause from error
+            raise
+        return result
+
+    try:
+        remote = ray.remote(num_cpus=1)(lambda batch: check(batch))
+        cores = max(1, int(ray.cluster_resources().get("CPU", 1)))
+        yield from _in_order(remote.remote, wait, batches, cores)
+    finally:
+        if ours:
+            ray.shutdown()

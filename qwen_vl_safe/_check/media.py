@@ -1,0 +1,196 @@
+"""The verdict on one image or video: loaded as in training, mended, or put to the trainer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from qwen_vl_safe._check import mending
+from qwen_vl_safe._check.settings import CheckSettings
+from qwen_vl_safe._datasets.records import Copy, Measure, MediaTask, Problem, Verdict
+from qwen_vl_safe._frameworks.rules import Measured
+from qwen_vl_safe._inputs.sizing import with_defaults
+from qwen_vl_safe._loader.handlers import Item, differences, shape_of
+from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe._request.parts import source_in, unwrap
+from qwen_vl_safe._request.requests import (
+    DEFAULT_LIST_FPS,
+    FrameListRequest,
+    VideoFileRequest,
+    parse,
+)
+from qwen_vl_safe._sources.frame_folders import frames_in_folder
+from qwen_vl_safe._sources.local import path_of
+from qwen_vl_safe._sources.names import is_inline, is_remote
+from qwen_vl_safe._sources.resolve import open_source
+from qwen_vl_safe._video import files
+from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._video.sampling import sample_evenly
+from qwen_vl_safe.errors import (
+    DecodeError,
+    MediaError,
+    MediaNotFoundError,
+    is_machine_fault,
+    summary_of,
+)
+from qwen_vl_safe.repairs import Repair
+
+_READ_EVERYWHERE = (".jpg", ".jpeg", ".png")
+TURNED = "turned by EXIF"
+_TOO_SHORT = "frames_repeated"  # the one repair that is not of damage
+
+
+def examine_media(task: MediaTask, exam: CheckSettings, job: Job) -> Verdict:
+    if defaults := exam.defaults[task.kind]:
+        task = task._replace(part=with_defaults(task.part, defaults))
+    measure, repairs = _measure(task, exam, job)
+    if exam.trainer.name is not None:
+        _require_plain_names(task, exam)
+        repairs = repairs or _foreign_format(task, exam, job)
+    remarks = [] if exam.depth == "quick" else _appearance(task, job)
+    problems, copies = list[Problem](), list[Copy]()
+    if exam.repaired is not None and (damage := [r for r in repairs if r.kind != _TOO_SHORT]):
+        source, copies = mending.mend(task, exam.repaired, job)
+        task = task._replace(part={**task.part, task.kind: source})
+        measure, repairs = _measure(task, exam, job)
+        if left := [repair.detail for repair in repairs if repair.kind != _TOO_SHORT]:
+            raise DecodeError(f"its repaired copy is not intact: {left[0]}")
+        problems = [Problem("repaired", r.kind, f"{r.detail}; a copy is written") for r in damage]
+    if repairs and exam.trainer.name and _trainer_fails(task, measure, repairs, exam, job):
+        problems += [_needs_repair(task, repair, exam) for repair in repairs]
+    else:
+        note = f"; {exam.trainer.title} loads it, damage and all" if exam.trainer.name else ""
+        problems += [Problem("repaired", repair.kind, repair.detail + note) for repair in repairs]
+    shape, has_tokens = measure.shape, task.counts and exam.trainer.counts_tokens
+    return Verdict(
+        problems,
+        seconds=[shape.duration_s] if shape.frames else [],
+        tokens=geometry.token_count(job.rules, shape, job.factor) if has_tokens else 0,
+        measure=measure if exam.processor and task.counts else None,
+        copies=copies,
+        remarks=remarks,
+    )
+
+
+def _measure(task: MediaTask, exam: CheckSettings, job: Job) -> Measured:
+    return exam.trainer.measure(task, job, partial(_load, task.kind, exam=exam, job=job))
+
+
+def _load(kind: Kind, part: Mapping[str, Any], exam: CheckSettings, job: Job) -> Measured:
+    handler = exam.loader.handler_for(Item(kind, part))
+    # Other trainers, and whoever is given the clean copy, may take other frames.
+    any_frame = exam.repaired is not None or not exam.trainer.samples_like_upstream
+    if exam.depth == "load" and not (kind == "video" and any_frame):
+        media, repairs = handler.load(job)
+        times = _clip_times(media) if isinstance(media, Clip) and exam.processor else []
+        return Measure(kind, shape_of(media), times), repairs
+    shape, repairs = handler.measure(job, "headers" if exam.depth == "quick" else "frames")
+    times = _planned_times(part, shape.frames, job) if shape.frames and exam.processor else []
+    return Measure(kind, shape, times), repairs
+
+
+def _clip_times(clip: Clip) -> list[float]:
+    indices, fps = clip.metadata["frames_indices"], clip.metadata["fps"]
+    return [index / fps for index in indices] if clip.evenly_timed else clip.seconds
+
+
+def _planned_times(part: Mapping[str, Any], frames: int, job: Job) -> list[float]:
+    request = parse(part, "video")
+    if isinstance(request, FrameListRequest):
+        return [position / request.sample_fps for position in range(frames)]
+    assert isinstance(request, VideoFileRequest)
+    if frames_in_folder(request.source, job.options) is not None:
+        rate = float(part.get("sample_fps") or DEFAULT_LIST_FPS)
+        return [position / rate for position in range(frames)]
+    with files.VideoFile(request.source, job) as video:
+        timeline, _ = video.inspect(files.no_frames)
+    indices = sample_evenly(timeline, request, job.rules, job.options).indices
+    if timeline.is_variable_rate and not job.rules.deciding_processor:
+        return [float(timeline.seconds[index]) for index in indices]
+    return [index / timeline.fps for index in indices]
+
+
+def _appearance(task: MediaTask, job: Job) -> list[str]:
+    source = unwrap(source_in(task.part, task.kind))
+    first = unwrap(source[0]) if isinstance(source, list) else source
+    if isinstance(first, str) and is_remote(first):  # a count is not worth a second download
+        return []
+    try:
+        reasons = differences(Item(task.kind, task.part), job)
+    except MediaError:  # a list's first frame is unreadable, which is reported as a repair
+        return []
+    turned = ["images that EXIF turns"] if TURNED in reasons else []
+    others = ", ".join(reason for reason in reasons if reason != TURNED)
+    return (
+        [*turned, f"files that would look different when displayed ({others})"]
+        if others
+        else turned
+    )
+
+
+def _require_plain_names(task: MediaTask, exam: CheckSettings) -> None:
+    """This package also finds folders of frames, and paths with backslashes. Trainers do not."""
+    source = source_in(task.part, task.kind)
+    is_list = isinstance(source, list)
+    for name in map(unwrap, source if is_list else [source]):
+        if not isinstance(name, str) or is_inline(name) or is_remote(name):
+            continue
+        literal = name.removeprefix("file://")
+        if not os.path.isfile(literal) and (not is_list or os.path.isfile(path_of(name))):
+            raise MediaNotFoundError(f"{exam.trainer.title} needs a file of exactly this name")
+
+
+def _foreign_format(task: MediaTask, exam: CheckSettings, job: Job) -> list[Repair]:
+    """An intact image may be in a format that the trainer's decoder lacks."""
+    if task.kind != "image" or exam.depth == "quick":
+        return []
+    source = source_in(task.part, "image")
+    if isinstance(name := unwrap(source), str) and name.lower().endswith(_READ_EVERYWHERE):
+        return []
+    failure = _failure("image", source, 1, exam, job)
+    return [Repair("backend_fallback", "", f"its format is unusual ({failure})")] if failure else []
+
+
+def _trainer_fails(
+    task: MediaTask, measure: Measure, repairs: list[Repair], exam: CheckSettings, job: Job
+) -> bool:
+    kinds, source = {repair.kind for repair in repairs}, source_in(task.part, task.kind)
+    if exam.depth == "quick" or _TOO_SHORT in kinds:
+        return True
+    if isinstance(source, list):
+        replaced = "frames_replaced" in kinds
+        return replaced or any(_failure("image", frame, 1, exam, job) for frame in source)
+    return bool(_failure(task.kind, source, measure.shape.frames or 1, exam, job))
+
+
+def _failure(kind: Kind, source: Any, frames: int, exam: CheckSettings, job: Job) -> str:
+    """How the trainer's decoder fails on it, or nothing. One that is not installed counts too."""
+    path = unwrap(source)
+    is_on_disk = kind == "video" and isinstance(path, str) and os.path.isfile(path)
+    with open_source(source, job.options, job.deadline) as blob:
+        data = b"" if is_on_disk else blob.read()
+    try:
+        if kind == "image":
+            exam.trainer.open_image(data, exam.model)
+        else:
+            exam.trainer.open_video(data or path, frames)
+    except Exception as error:  # decoders raise most builtin types on bad data
+        if is_machine_fault(error):
+            raise
+        return summary_of(error)
+    return ""
+
+
+def _needs_repair(task: MediaTask, repair: Repair, exam: CheckSettings) -> Problem:
+    trainer, ways = exam.trainer, []
+    lacks_frame = repair.kind == "frames_replaced" and isinstance(task.part[task.kind], list)
+    if trainer.has_adapter and (trainer.run_repairs_lists or not lacks_frame):
+        ways.append("`qwen-vl-safe run`")
+    if repair.kind != _TOO_SHORT:
+        ways.append("--write-repaired")
+    detail = f"{repair.detail}; in {trainer.title} it needs {' or '.join(ways) or 'a longer video'}"
+    return Problem("error", "needs_repair", detail)

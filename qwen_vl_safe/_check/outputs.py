@@ -1,0 +1,96 @@
+"""The files that a check writes. None replaces an input or another, and each appears whole."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from qwen_vl_safe._datasets.findings import Outcome
+from qwen_vl_safe._ledger import jsonlines
+from qwen_vl_safe.errors import RequestError, VisionError, is_machine_fault, summary_of
+
+_LENGTHS, _LENGTHS_VERSION = "qwen-vl-safe-lengths", 1
+
+
+class Draft:
+    """A file that takes its name, in the same folder, only when it is complete."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / f".{uuid.uuid4().hex}.part"
+        self.file = self.path.open("wb")
+
+    def commit(self, target: Path) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        self.path.replace(target)
+
+    def close(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.file.close()
+
+
+def length_line(outcome: Outcome) -> bytes:
+    entry = {"record": outcome.record, "tokens": outcome.tokens, "usable": outcome.usable}
+    named = {} if outcome.dataset is None else {"dataset": outcome.dataset}
+    return jsonlines.encode(_LENGTHS, {**named, **entry}, _LENGTHS_VERSION)
+
+
+def clean_targets(inputs: Sequence[Path], clean: Path | None) -> list[Path]:
+    """With several inputs, ``clean`` is a folder in which each copy has its input's name."""
+    if clean is None or len(inputs) == 1:
+        return [] if clean is None else [clean]
+    if not clean.is_dir() and (clean.exists() or clean.suffix):
+        raise RequestError(f"each input gets its own clean copy, so {clean} must be a folder")
+    make_folder(clean)
+    names = (path.resolve().name + ".jsonl" if path.is_dir() else path.name for path in inputs)
+    return [clean / name for name in names]
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RequestError(f"cannot make the folder {folder}: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise RequestError(f"cannot write to {folder}: it is read-only")
+
+
+def refuse_clashes(inputs: Sequence[Path], report: Path | None, replaced: Sequence[Path]) -> None:
+    """``replaced`` are the outputs that take the place of whatever has their name."""
+    named = list(inputs)
+    for output in [report, *replaced] if report else replaced:
+        if output.exists() and not output.is_file():
+            what = "a folder" if output.is_dir() else "a device or pipe"
+            raise RequestError(f"{output} is {what}; name a file to write")
+        for other in named:
+            linked = output.exists() and other.exists() and output.samefile(other)
+            if linked or output.resolve() == other.resolve():
+                raise RequestError(f"{output} would overwrite {other}; name another file")
+        named.append(output)
+    for output in replaced:
+        if output.exists() and any(output.resolve().is_relative_to(p.resolve()) for p in inputs):
+            raise RequestError(f"{output} would overwrite a file of the dataset")
+        if not os.access(output.parent, os.W_OK):
+            raise RequestError(f"cannot write {output}: its folder is missing or read-only")
+
+
+class CheckStoppedError(VisionError, OSError):
+    """Memory, disk or descriptors ran out, or a file of the scan's own failed."""
+
+
+@contextmanager
+def stopping_on_faults(doing: str, any_os_error: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except CheckStoppedError:
+        raise
+    except Exception as error:
+        is_raw = isinstance(error, OSError) and not isinstance(error, VisionError)
+        if not (is_machine_fault(error) or (is_raw and any_os_error)):
+            raise
+        raise CheckStoppedError(
+            f"the check stopped while {doing}, and no record is to blame ({summary_of(error)})"
+        ) from error

@@ -1,0 +1,128 @@
+"""The check report: a header, findings, and progress marks from which a run can resume."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, Totals
+from qwen_vl_safe._datasets.records import Copy
+from qwen_vl_safe._ledger import jsonlines
+from qwen_vl_safe.errors import RequestError
+
+_MARK_EVERY_S = 0.5
+_HISTOGRAMS = ("seconds", "tokens", "lengths", "remarks")
+_ADDED_LATER: dict[str, Any] = {
+    "dataset": None,
+    "lengths": [],
+    "remarks": [],
+}  # older lines lack them
+
+
+def finding_from(entry: dict[str, Any]) -> Finding:
+    entry = _ADDED_LATER | entry
+    values = {field.name: entry[field.name] for field in fields(Finding)}
+    return Finding(**{**values, "episodes": tuple(values["episodes"])})
+
+
+def totals_from(entry: dict[str, Any]) -> Totals:
+    entry = _ADDED_LATER | entry
+    values = {field.name: entry[field.name] for field in fields(Totals)}
+    return Totals(**{**values, **{name: Counter(dict(values[name])) for name in _HISTOGRAMS}})
+
+
+def _outcome_from(row: list[Any]) -> Outcome:
+    outcome = Outcome(*row)
+    return outcome._replace(copies=[Copy(tuple(at), path) for at, path in outcome.copies])
+
+
+def _without_nulls(header: Any) -> Any:
+    """A setting that is unset matches a report written before that setting existed."""
+    if not isinstance(header, dict):
+        return header
+    return {key: _without_nulls(value) for key, value in header.items() if value is not None}
+
+
+class Report:
+    """Opening it resumes an unfinished run with the same header, and replaces any other."""
+
+    def __init__(self, path: Path, header: dict[str, Any]) -> None:
+        self._path, self.resumed = path, Totals()
+        self._unmarked, self._marked_at = Totals(), time.monotonic()
+        self._outcomes: list[Outcome] = []
+        try:
+            keep = self._resumable_bytes(header) if path.exists() else 0
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab")
+            self._file.truncate(keep)
+        except OSError as error:
+            raise RequestError(f"cannot write the report {path}: {error.strerror}") from error
+        if not keep:
+            self._write({"event": "start", "run": header})
+            self._file.flush()
+
+    def _resumable_bytes(self, header: dict[str, Any]) -> int:
+        entries, totals, keep = jsonlines.read(self._path), Totals(), 0
+        first, _ = next(entries, ({"format": jsonlines.CHECK}, 0))
+        if first is None or first["format"] != jsonlines.CHECK:
+            raise RequestError(f"{self._path} exists and is not a check report; it is left alone")
+        if _without_nulls(first.get("run")) != _without_nulls(header):
+            return 0
+        for entry, offset in entries:
+            if entry is None:
+                break
+            if entry["event"] == "end":
+                return 0
+            if entry["event"] == "progress" and self._ends_a_line(offset):
+                totals.add(totals_from(entry))
+                keep = offset
+        self.resumed = totals
+        return keep
+
+    def _ends_a_line(self, offset: int) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(offset - 1)
+            return file.read(1) == b"\n"
+
+    def earlier_results(self) -> Iterator[BatchResult]:
+        """Without their counts, which are in ``resumed``."""
+        for entry, _ in jsonlines.read(self._path):
+            if entry and entry["event"] == "finding":
+                yield BatchResult([finding_from(entry)], Totals(), [])
+            elif entry and entry.get("outcomes"):
+                yield BatchResult([], Totals(), list(map(_outcome_from, entry["outcomes"])))
+
+    def add(self, result: BatchResult) -> None:
+        for finding in result.findings:
+            self._write({"event": "finding", **asdict(finding)})
+        self._unmarked.add(result.totals)
+        self._outcomes += result.outcomes
+        if time.monotonic() - self._marked_at >= _MARK_EVERY_S:
+            self._mark()
+
+    def finish(self, flaws: list[Finding]) -> None:
+        self._mark()
+        for finding in flaws:  # after the last mark, so that a resumed run cannot repeat them
+            self._write({"event": "finding", **asdict(finding)})
+        self._write({"event": "end"})
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _mark(self) -> None:
+        counts = vars(self._unmarked)
+        histograms = {name: sorted(counts[name].items()) for name in _HISTOGRAMS}
+        self._write({"event": "progress", **counts, **histograms, "outcomes": self._outcomes})
+        self._outcomes = []
+        self._file.flush()
+        self._unmarked, self._marked_at = Totals(), time.monotonic()
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        self._file.write(jsonlines.encode(jsonlines.CHECK, entry))

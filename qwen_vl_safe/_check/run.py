@@ -1,0 +1,265 @@
+"""One run of the check: records go through workers, into findings, a report and a clean copy."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from qwen_vl_safe._check import outputs
+from qwen_vl_safe._check.batches import Results, check_batch, run_locally, run_on_ray
+from qwen_vl_safe._check.datasets import Dataset, open_dataset
+from qwen_vl_safe._check.outputs import stopping_on_faults
+from qwen_vl_safe._check.report import Report
+from qwen_vl_safe._check.settings import CheckSettings, settings_for
+from qwen_vl_safe._datasets.findings import (
+    UNREAD_REST,
+    BatchResult,
+    CleanSelection,
+    Depth,
+    Finding,
+    Totals,
+)
+from qwen_vl_safe._datasets.lerobot import LeRobotFolder
+from qwen_vl_safe._datasets.records import Record
+from qwen_vl_safe._pickling import public
+from qwen_vl_safe._runtime.threads import usable_cores
+from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.options import Options
+
+PathLike = str | os.PathLike[str]
+
+_BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
+
+
+_SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
+# Reports that are older than these options were written with these values.
+_OMITTED_AT = {"appearance": "stored", "sample_by": "index"}
+
+
+@public
+def check_dataset(
+    path: PathLike | Sequence[PathLike],
+    *,
+    root: PathLike | None = None,
+    options: Options | None = None,
+    depth: Depth = "load",
+    image_patch_size: int = 14,
+    report: PathLike | None = None,
+    write_clean: PathLike | None = None,
+    shard: tuple[int, int] = (0, 1),
+    workers: int | None = None,
+    ray: bool | str = False,
+    host: str | None = None,
+    processor: PathLike | None = None,
+    max_tokens: int | None = None,
+    lengths: PathLike | None = None,
+    write_repaired: PathLike | None = None,
+    **part_defaults: Any,
+) -> Iterator[Finding]:
+    """The problems of a dataset, in the order of its records, and then those of its file.
+
+    The files that it writes are complete once the iterator is exhausted.
+
+    Args:
+        path: A table, a LeRobot folder or a folder of media; or a list of them.
+        root: The folder that relative media paths start from.
+        options: How to load. None takes them from the environment.
+        depth: "quick" reads headers, "load" what training reads, and "full" every frame.
+        image_patch_size: Without a processor: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
+        report: A file for the findings. An unfinished one of the same run is resumed.
+        write_clean: A file for the usable records; with several inputs, a folder.
+        shard: ``(I, N)`` takes every Nth record from I.
+        workers: How many processes to use. None takes the usable cores.
+        ray: True or an address, to run on Ray.
+        host: Judge as "swift", "llamafactory", "verl", "transformers", "ovis" or "lerobot" does.
+        processor: The folder of a saved processor, with which each record is rendered and counted.
+        max_tokens: A longer record is an error. It needs ``processor``.
+        lengths: A file for each record's count of tokens. It needs ``processor``.
+        write_repaired: A folder for intact copies of damaged media, which the clean copy names.
+        **part_defaults: As for ``prepare_inputs``: ``max_pixels``, ``fps`` and the like.
+
+    Raises:
+        RequestError: An argument is wrong, or an input is in no known layout.
+        BackendUnavailableError: A library that the scan needs is not installed.
+        VisionError: Memory, disk or descriptors ran out. This one is an ``OSError`` too.
+    """
+    if workers is not None and not (isinstance(workers, int) and workers >= 1):
+        raise RequestError(f"workers must be 1 or more, not {workers!r}")
+    exam = settings_for(
+        options, depth, image_patch_size, host, processor, max_tokens, write_repaired, part_defaults
+    )
+    paths = [path] if isinstance(path, (str, os.PathLike)) else list(path)
+    return CheckRun(paths, exam, root, report, write_clean, lengths, shard).findings(workers, ray)
+
+
+class CheckRun:
+    """Records are numbered within each input. Shards and resuming count on through all of them."""
+
+    def __init__(
+        self,
+        paths: Sequence[PathLike],
+        exam: CheckSettings,
+        root: PathLike | None,
+        report: PathLike | None,
+        write_clean: PathLike | None,
+        lengths: PathLike | None,
+        shard: tuple[int, int],
+    ) -> None:
+        if len(shard) != 2 or not 0 <= shard[0] < shard[1]:
+            raise RequestError(f"a shard is I/N with I from 0 to N - 1, not {shard!r}")
+        if lengths is not None and exam.processor is None:
+            raise RequestError("lengths come from a processor; name its folder with --processor")
+        self._paths, self._exam, self._shard = [Path(path) for path in paths], exam, shard
+        if not paths or len({path.resolve() for path in self._paths}) < len(paths):
+            raise RequestError("name one input or more, and each only once")
+        self._root, self._report, clean, self._lengths = (
+            None if each is None else Path(each).absolute()
+            for each in (root, report, write_clean, lengths)
+        )
+        self._datasets: Mapping[str | None, Dataset] = {
+            str(path) if len(paths) > 1 else None: open_dataset(path, self._root, exam)
+            for path in self._paths
+        }
+        self._offsets = [0]
+        for dataset in list(self._datasets.values())[:-1]:
+            self._offsets.append(self._offsets[-1] + dataset.count())
+        self._clean = outputs.clean_targets(self._paths, clean)
+        self._check_outputs()
+        self.totals = Totals()
+        self.flaws: list[Finding] = []
+        self.clean_copies: list[Path] = []  # those that were written
+
+    def _check_outputs(self) -> None:
+        replaced = [*self._clean, self._lengths] if self._lengths else self._clean
+        outputs.refuse_clashes(self._paths, self._report, replaced)
+        is_robot = any(isinstance(each, LeRobotFolder) for each in self._datasets.values())
+        if is_robot and self._clean and self._shard[1] > 1:
+            raise RequestError(
+                "an episode spans shards, so a LeRobot list is written unsharded only"
+            )
+        if self._exam.repaired is not None:
+            folder = Path(self._exam.repaired).resolve()
+            if any(folder.is_relative_to(path.resolve()) for path in self._paths):
+                raise RequestError(f"{folder} is inside the dataset; name a folder outside it")
+            outputs.make_folder(folder)
+
+    def record_count(self) -> int:
+        total = self._offsets[-1] + list(self._datasets.values())[-1].count()
+        return len(range(self._shard[0], total, self._shard[1]))
+
+    def findings(
+        self,
+        workers: int | None,
+        ray: bool | str,
+        on_progress: Callable[[Totals], object] | None = None,
+    ) -> Iterator[Finding]:
+        selections = defaultdict[str | None, CleanSelection](CleanSelection)
+        with stopping_on_faults("reading or writing its own files"), ExitStack() as stack:
+            lengths = self._lengths and stack.enter_context(
+                closing(outputs.Draft(self._lengths.parent))
+            )
+            for result in stack.enter_context(closing(self._results(workers, ray))):
+                self.totals.add(result.totals)
+                for outcome in result.outcomes:
+                    if lengths:
+                        lengths.file.write(outputs.length_line(outcome))
+                    if outcome.copies:
+                        selections[outcome.dataset].copies[outcome.record] = outcome.copies
+                for finding in result.findings if self._clean else ():
+                    selections[finding.dataset].note(finding)
+                if on_progress is not None:
+                    on_progress(self.totals)
+                yield from result.findings
+            yield from self.flaws
+            unread = {flaw.dataset for flaw in self.flaws if flaw.kind == UNREAD_REST}
+            if lengths and self._lengths and not unread:
+                lengths.commit(self._lengths)
+        for name, offset, target in zip(self._datasets, self._offsets, self._clean, strict=False):
+            if name not in unread:
+                selections[name].in_shard = partial(self._is_due, 0, offset)
+                with (
+                    stopping_on_faults(f"writing {target}"),
+                    closing(outputs.Draft(target.parent)) as draft,
+                ):
+                    self._datasets[name].write_clean(
+                        draft.file, selections[name], target.suffix == ".gz"
+                    )
+                    draft.commit(target)
+                self.clean_copies.append(target)
+
+    def _results(self, workers: int | None, ray: bool | str) -> Results:
+        with ExitStack() as stack:
+            report, done = None, 0
+            if self._report is not None:
+                inputs = dict(zip(self._paths, self._datasets.values(), strict=True))
+                header = header_of(inputs, self._root, self._shard, self._exam)
+                report = stack.enter_context(closing(Report(self._report, header)))
+                done = report.resumed.records
+                yield BatchResult([], report.resumed, [])
+                yield from report.earlier_results()
+            check, batches = partial(check_batch, exam=self._exam), self._batches(done)
+            if ray:
+                results = run_on_ray(check, batches, ray if isinstance(ray, str) else None)
+            else:
+                results = run_locally(check, batches, workers or usable_cores())
+            for result in stack.enter_context(closing(results)):
+                if report is not None:
+                    report.add(result)
+                yield result
+            for name, dataset in self._datasets.items():
+                self.flaws += [replace(flaw, dataset=name) for flaw in dataset.flaws]
+            if report is not None:
+                report.finish(self.flaws)
+
+    def _is_due(self, already_done: int, offset: int, number: int) -> bool:
+        turn, shard = divmod(offset + number, self._shard[1])
+        return shard == self._shard[0] and turn >= already_done
+
+    def _batches(self, already_done: int) -> Iterator[list[Record]]:
+        for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
+            records = dataset.records(partial(self._is_due, already_done, offset))
+            while batch := list(islice(records, _BATCH_RECORDS[self._exam.depth])):
+                yield batch if name is None else [replace(each, dataset=name) for each in batch]
+
+
+def header_of(
+    inputs: Mapping[Path, Dataset], root: Path | None, shard: tuple[int, int], exam: CheckSettings
+) -> dict[str, Any]:
+    """A setting that is not in use is None, which matches a report that lacks it."""
+    names = [str(path.resolve()) for path in inputs]
+    trainer = exam.trainer
+    header = {
+        "dataset": names[0] if len(names) == 1 else names,
+        "names": list(map(str, inputs)) if len(names) > 1 else None,
+        "state": [each for dataset in inputs.values() for each in dataset.state()],
+        "root": root and str(root),
+        "depth": exam.depth,
+        "shard": shard,
+        "factor": exam.loader.factor,
+        "options": {
+            name: value
+            for name, value in asdict(exam.loader.options).items()
+            if name not in _SPEED_ONLY_OPTIONS and (name, value) not in _OMITTED_AT.items()
+        },
+        "constants": asdict(exam.loader.rules),
+        "host": trainer.name and {"name": trainer.name, "from": str(Path.cwd()), **vars(trainer)},
+        "defaults": exam.defaults if any(exam.defaults.values()) else None,
+        "processor": exam.processor and [exam.processor, _latest_change(Path(exam.processor))],
+        "max_tokens": exam.max_tokens,
+        "repaired": exam.repaired,
+    }
+    as_read_back: dict[str, Any] = json.loads(json.dumps(header, default=str))
+    return as_read_back
+
+
+def _latest_change(folder: Path) -> int:
+    settings = [*folder.glob("*.json"), *folder.glob("*.jinja")]
+    return max((file.stat().st_mtime_ns for file in settings), default=0)

@@ -1,0 +1,109 @@
+"""The settings that a check's workers share, and the trainer whose rules they apply."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from qwen_vl_safe._datasets.findings import Depth
+from qwen_vl_safe._frameworks.llamafactory.rules import LlamaFactory
+from qwen_vl_safe._frameworks.ovis import Ovis
+from qwen_vl_safe._frameworks.rules import LeRobot, Trainer
+from qwen_vl_safe._frameworks.swift.rules import Swift
+from qwen_vl_safe._frameworks.transformers.rules import Transformers
+from qwen_vl_safe._frameworks.verl import Verl
+from qwen_vl_safe._inputs.lengths import Model, load_model
+from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, checked, rules_of, split_defaults
+from qwen_vl_safe._loader.loader import Loader
+from qwen_vl_safe._loader.making import make_loader
+from qwen_vl_safe._loader.patched import Replacements
+from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.options import Options
+
+_TRAINERS = {each.name: each for each in (Swift, LlamaFactory, Verl, Transformers, Ovis, LeRobot)}
+
+
+def trainer_for(host: str | None) -> Trainer:
+    if host is None:
+        return Trainer()
+    if not isinstance(host, str) or host not in _TRAINERS:
+        raise RequestError(f"host must be one of {', '.join(map(str, _TRAINERS))}, not {host!r}")
+    return _TRAINERS[host]()
+
+
+@dataclass(frozen=True)
+class CheckSettings:
+    loader: Loader
+    depth: Depth
+    trainer: Trainer
+    defaults: Defaults
+    processor: str | None = None  # its folder
+    max_tokens: int | None = None
+    repaired: str | None = None  # the folder for intact copies
+
+    @property
+    def model(self) -> Model | None:
+        """For workers only: it imports transformers."""
+        return None if self.processor is None else load_model(self.processor)
+
+    def settled(self) -> CheckSettings:
+        """With the processor's and the trainer's limits in the loader."""
+        rules, factor = self.loader.rules, self.loader.factor
+        if (model := self.model) is not None:
+            factor = model.factor
+            if self.trainer.sizing is not None:
+                rules = replace(rules, processor=rules_of(model.processor, self.trainer.sizing))
+        loader = replace(self.loader, rules=self.trainer.rules(rules, factor), factor=factor)
+        return replace(self, loader=loader)
+
+
+def settings_for(
+    options: Options | None,
+    depth: Depth,
+    image_patch_size: int,
+    host: str | None,
+    processor: str | os.PathLike[str] | None,
+    max_tokens: int | None,
+    repaired: str | os.PathLike[str] | None,
+    part_defaults: Mapping[str, Any],
+) -> CheckSettings:
+    """From ``check_dataset``'s arguments, which it checks."""
+    trainer = trainer_for(host)
+    if depth not in get_args(Depth):
+        raise RequestError(f"depth must be one of {get_args(Depth)}, not {depth!r}")
+    if repaired is not None and depth == "quick":
+        raise RequestError("a quick check does not see most damage, so it cannot write repairs")
+    if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 1):
+        raise RequestError(f"max_tokens must be 1 or more, not {max_tokens!r}")
+    if max_tokens is not None and processor is None:
+        raise RequestError("a limit on tokens needs a processor; name its folder with --processor")
+    if processor is not None and not trainer.counts_tokens:
+        raise RequestError(f"{trainer.title} does not use a Qwen-VL processor")
+    is_path = isinstance(processor, (str, os.PathLike))
+    if processor is not None and not (is_path and os.path.isdir(processor)):
+        raise RequestError(f"processor must be the folder of a saved one, not {processor!r:.80}")
+    loader = make_loader(image_patch_size, options)
+    # Replaced functions cannot follow into another process; the constants do.
+    rules = loader.rules.without_functions()
+    uncached = replace(loader.options, cache_dir=None)  # a cached clip says nothing of its file
+    return CheckSettings(
+        replace(loader, options=uncached, rules=rules, replaced=Replacements()),
+        depth,
+        trainer,
+        _defaults(part_defaults, trainer),
+        None if processor is None else os.path.abspath(processor),
+        max_tokens,
+        None if repaired is None else os.path.abspath(repaired),
+    )
+
+
+def _defaults(given: Mapping[str, Any], trainer: Trainer) -> Defaults:
+    defaults, others = split_defaults(given)
+    names = {name for each in defaults.values() for name in each}
+    if unknown := sorted({*others, *(names & {"size"})} - {*GROUPS.values()}):
+        raise RequestError(f"check_dataset does not take {', '.join(unknown)}")
+    if trainer.takes is not None and (unknown := sorted(names - {*trainer.takes})):
+        raise RequestError(f"{trainer.title} has no setting like {', '.join(unknown)}")
+    return {kind: checked(each, kind) for kind, each in defaults.items()}

@@ -1,0 +1,187 @@
+"""The child process that loads items, and LeRobot's episodes, by the same code as training."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from qwen_vl_safe._check.media import examine_media
+from qwen_vl_safe._check.outputs import stopping_on_faults
+from qwen_vl_safe._check.settings import CheckSettings
+from qwen_vl_safe._datasets.parquet import MAGIC, ParquetFile
+from qwen_vl_safe._datasets.records import (
+    AudioTask,
+    DataFileTask,
+    Episode,
+    EpisodesTask,
+    LengthTask,
+    MediaTask,
+    Problem,
+    Task,
+    Verdict,
+)
+from qwen_vl_safe._frameworks.rules import video_header
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._runtime.processes import Parent
+from qwen_vl_safe._sources.resolve import open_source
+from qwen_vl_safe._video import files
+from qwen_vl_safe._video.timeline import Indices, Seconds, Timeline, nearest_in
+from qwen_vl_safe.errors import (
+    DecodeError,
+    MediaError,
+    MediaNotFoundError,
+    RequestError,
+    VisionError,
+    cause_of,
+    is_machine_fault,
+)
+
+TOLERANCE_S = 1e-4  # LeRobot's default
+_ROUNDING_S = 1e-6
+_BLOCKS_ALL = "LeRobot opens no episode at all while this file is there"
+
+
+def serve(parent: Parent) -> None:
+    """Answers each task with a verdict, and a request without tasks with None once it is ready."""
+    logging.disable(logging.WARNING)  # this process is ours, and findings say the same
+    for (exam, tasks), _ in parent.requests():
+        try:
+            with stopping_on_faults("loading media", any_os_error=False):
+                exam = exam.settled()
+                if not tasks:
+                    parent.send(None)
+                for task in tasks:
+                    parent.renew_time()
+                    parent.send(examine(task, exam))
+        except VisionError as error:  # not the record's fault, so it ends the scan
+            parent.send(error)
+
+
+def examine(task: Task, exam: CheckSettings) -> Verdict:
+    job = exam.loader.job(threads=1)
+    try:
+        if isinstance(task, MediaTask):
+            return examine_media(task, exam, job)
+        if isinstance(task, EpisodesTask):
+            return examine_video(task, exam, job)
+        if isinstance(task, DataFileTask):
+            return examine_data(task, exam, job)
+        if isinstance(task, AudioTask):
+            return _examine_audio(task, job)
+        return _examine_length(task, exam)
+    except MediaError as error:
+        missing = any(isinstance(each, MediaNotFoundError) for each in (error, error.__cause__))
+        return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
+
+
+def _examine_audio(task: AudioTask, job: Job) -> Verdict:
+    with open_source(task.source, job.options, job.deadline):
+        return Verdict([])
+
+
+def _examine_length(task: LengthTask, exam: CheckSettings) -> Verdict:
+    model = exam.model
+    assert model is not None
+    length = model.length(exam.trainer.text(task.chat, task.measures, model), task.measures)
+    if exam.max_tokens is None or length <= exam.max_tokens:
+        return Verdict([], tokens=length)
+    detail = f"it has {length:,} tokens, and the limit is {exam.max_tokens:,}"
+    return Verdict([Problem("error", "too_long", detail)], tokens=length)
+
+
+def examine_video(task: EpisodesTask, exam: CheckSettings, job: Job) -> Verdict:
+    def ends(timeline: Timeline) -> Iterable[int]:
+        asked = [_times(episode, task.fps) for episode in task.episodes if episode.length]
+        times = np.array([time for each in asked for time in (each[0], each[-1])])
+        return [] if exam.depth == "quick" else nearest_in(timeline.seconds, times).tolist()
+
+    with files.VideoFile(task.path, job) as video:
+        timeline, _ = video.inspect(files.every_frame if exam.depth == "full" else ends)
+    # LeRobot goes by the file's own clock, which need not start at 0.
+    shown = timeline.seconds + video_header(task.path, job).start_s
+    short, damaged, off_time, worst = [], [], [], 0.0
+    for episode in (episode for episode in task.episodes if episode.length):
+        times = _times(episode, task.fps)
+        frames = nearest_in(shown, times)
+        distance = np.abs(shown[frames] - times).max()
+        if exam.trainer.name is not None:
+            distance = max(distance, np.abs(shown[_by_mean_rate(timeline, times)] - times).max())
+        if times[-1] > shown[-1] + 0.5 / task.fps:
+            short.append(episode)
+        elif timeline.lost[frames].any():
+            damaged.append(episode)
+        elif distance > TOLERANCE_S:
+            off_time.append(episode)
+            worst = max(worst, distance)
+    needed = max(each.start_s + each.length / task.fps for each in task.episodes)
+    details = {
+        "episode_ends_early": (
+            short,
+            f"the video lasts {timeline.duration:.2f} s, and its episodes need {needed:.2f} s",
+        ),
+        "episode_damaged": (damaged, f"{timeline.lost.sum()} frames are damaged"),
+        "episode_off_time": (off_time, f"a frame is {_too_far(worst)}"),
+    }
+    problems = [
+        Problem("error", kind, detail, tuple(each.number for each in episodes))
+        for kind, (episodes, detail) in details.items()
+        if episodes
+    ]
+    return Verdict(problems, seconds=[episode.length / task.fps for episode in task.episodes])
+
+
+def _times(episode: Episode, fps: float) -> Seconds:
+    """Those that LeRobot asks for. It stores them in single precision."""
+    offsets: Seconds = (np.arange(episode.length) / fps).astype(np.float32).astype(float)
+    return episode.start_s + offsets
+
+
+def _by_mean_rate(timeline: Timeline, times: Seconds) -> Indices:
+    """The frames that LeRobot gets from torchcodec, which takes the file's rate to be constant.
+
+    So one missing frame shifts those of every episode in the file.
+    """
+    asked = np.round(times * timeline.fps) / timeline.fps
+    frames: Indices = np.searchsorted(timeline.seconds, asked + _ROUNDING_S, "right") - 1
+    return frames.clip(0)
+
+
+def _too_far(distance_s: float) -> str:
+    return f"{distance_s * 1000:.3g} ms from its time, and LeRobot allows {TOLERANCE_S * 1000:g} ms"
+
+
+def examine_data(task: DataFileTask, exam: CheckSettings, job: Job) -> Verdict:
+    with open_source(task.path, job.options, job.deadline) as blob:
+        if blob.read(0, 4) != MAGIC or blob.read(blob.size - 4) != MAGIC:
+            raise DecodeError(f"it is not a whole Parquet file; {_BLOCKS_ALL}")
+    if find_spec("pyarrow") is None:  # a v2 dataset can be checked without it
+        return Verdict([], remarks=["data files that were not read, for want of pyarrow"])
+    wanted = ("episode_index", "timestamp")
+    worst: dict[int, float] = {}
+    try:
+        table = ParquetFile(Path(task.path))
+        for batch in table.batches(wanted.__contains__ if exam.depth == "quick" else None):
+            if not set(wanted) <= set(batch.schema.names):
+                raise DecodeError(f"it lacks one of the columns {' and '.join(wanted)}")
+            numbers, times = (np.ravel(batch[name].to_pylist()).astype(float) for name in wanted)
+            on_grid = (np.round(times * task.fps) / task.fps).astype(np.float32)
+            distances = np.nan_to_num(np.abs(times - on_grid), nan=np.inf)
+            for number in np.unique(numbers).tolist():
+                worst[number] = max(worst.get(number, 0), distances[numbers == number].max())
+    except RequestError as error:
+        if is_machine_fault(error):
+            raise
+        raise DecodeError(f"{error}; {_BLOCKS_ALL}") from error
+    listed, problems = [episode.number for episode in task.episodes], []
+    if absent := tuple(number for number in listed if number not in worst):
+        problems.append(
+            Problem("error", "episode_without_rows", "it has no rows of theirs", absent)
+        )
+    if uneven := tuple(number for number in listed if worst.get(number, 0) > TOLERANCE_S):
+        detail = f"a row's timestamp is {_too_far(max(worst[number] for number in uneven))}"
+        problems.append(Problem("error", "episode_off_time", detail, uneven))
+    return Verdict(problems)

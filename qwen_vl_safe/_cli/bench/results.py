@@ -1,0 +1,191 @@
+"""A benchmark run as versioned JSON, as a Markdown table and as a bar chart."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qwen_vl_safe import __version__
+from qwen_vl_safe._cli.bench.contenders import FAST, OURS
+from qwen_vl_safe._cli.bench.measure import Throughput
+from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Result
+from qwen_vl_safe._image.resize import describe_resizing
+from qwen_vl_safe._runtime.threads import usable_cores
+from qwen_vl_safe.errors import BackendUnavailableError, RequestError
+from qwen_vl_safe.options import Options
+
+# Version 2 adds Result.warm and Entry.cold_cpu_s, whose defaults are true of version 1.
+_FORMAT, _VERSION = "qwen-vl-safe-bench", 2
+_LIBRARIES = (
+    "torch",
+    "av",
+    "pillow",
+    "numpy",
+    "torchcodec",
+    "decord",
+    "opencv-python-headless",
+    "qwen-vl-utils",
+    "transformers",
+)
+
+
+_PEER = "peer"
+_SERIES = {
+    OURS: ("default (identical output)", "#2166ac"),
+    INPUTS + OURS: ("to model inputs (identical)", "#1b9e77"),
+    FAST: ('resize="fast"', "#67b8de"),
+    _PEER: ("best hand-written peer", "#b5b5b5"),
+}
+_BAR = 0.27
+
+
+def describe_machine() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    versions = {
+        name: found.version
+        for name in _LIBRARIES
+        for found in importlib.metadata.distributions(name=name)
+    }
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": usable_cores(),
+        "resizing": describe_resizing(Options(kernels=True)),
+        "versions": {"python": platform.python_version(), "qwen-vl-safe": __version__, **versions},
+    }
+
+
+@dataclass
+class Run:
+    machine: dict[str, Any] = field(default_factory=describe_machine)
+    results: list[Result] = field(default_factory=list)
+    dataloader: list[Throughput] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)  # a suite's own figures
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Run:
+        stored = json.loads(path.read_text())
+        if stored.get("format") != _FORMAT or stored.get("version") not in range(1, _VERSION + 1):
+            raise RequestError(f"{path} is not a benchmark result of version {_VERSION} or earlier")
+        results = [
+            Result(**{**each, "entries": [Entry(**entry) for entry in each["entries"]]})
+            for each in stored["results"]
+        ]
+        rates = [Throughput(**each) for each in stored["dataloader"]]
+        return cls(stored["machine"], results, rates, stored["extras"])
+
+    def setting(self) -> str:
+        machine = self.machine
+        versions = ", ".join(f"{name} {each}" for name, each in machine["versions"].items())
+        resizing = f" Resizing: {machine['resizing']}." if "resizing" in machine else ""
+        return f"{machine['cpu']}, {machine['cores']} cores; {versions}.{resizing}"
+
+    def markdown(self) -> str:
+        lines = [self.setting()]
+        for result in self.results:
+            lines += _result_lines(result)
+        if self.dataloader:
+            lines += ["", f"### DataLoader: {self.dataloader[0].workload}", ""]
+            rows = [
+                (r.contender, r.workers, r.threads, f"{r.samples_per_s:.2f}")
+                for r in self.dataloader
+            ]
+            lines += table(("Contender", "Workers", "Threads", "Samples/s"), rows)
+        return "\n".join(lines) + "\n"
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(heading), *[[str(cell) for cell in row] for row in rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells]
+
+
+def _result_lines(result: Result) -> Iterator[str]:
+    frames, _, height, width = result.shape
+    conditions = f"{result.threads} thread(s), {'warm' if result.warm else 'cold'} memory"
+    yield f"\n### {result.workload}: {frames} x {width}x{height}, {conditions}\n"
+    heading = (
+        "Contender",
+        "CPU s (range)",
+        "Wall s (range)",
+        "Frames/s",
+        "Speed-up",
+        "Cold CPU s",
+        "Peak MB",
+        "Error mean/max",
+    )
+    yield from table(heading, [_row(result, entry) for entry in result.timed()])
+    yield ""
+    for mode, stages in result.stages_s.items():
+        yield f"- Stages, {mode}: " + ", ".join(
+            f"{name} {s * 1000:.0f} ms" for name, s in stages.items()
+        )
+    yield from (f"- {e.contender}: no speed; {e.problem}" for e in result.entries if e.problem)
+
+
+def _row(result: Result, entry: Entry) -> tuple[str, ...]:
+    speed_up = result.speed_up(entry.contender)
+    return (
+        entry.contender + (f" ({entry.variant})" if entry.variant else ""),
+        f"{entry.cpu:#.3g} ({min(entry.cpu_s):#.3g}-{max(entry.cpu_s):#.3g})",
+        f"{entry.wall:#.3g} ({min(entry.wall_s):#.3g}-{max(entry.wall_s):#.3g})",
+        f"{result.shape[0] / entry.wall:.1f}",
+        "" if speed_up is None else f"{speed_up:.2f}x",
+        "" if entry.cold_cpu_s is None else f"{entry.cold_cpu_s:#.3g}",
+        "" if entry.peak_bytes is None else f"{entry.peak_bytes / 1e6:.0f}",
+        "" if entry.mean_error is None else f"{entry.mean_error:.2f} / {entry.max_error:.0f}",
+    )
+
+
+def draw_chart(results: Sequence[Result], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise BackendUnavailableError(
+            "the chart needs matplotlib: pip install matplotlib"
+        ) from error
+    against_upstream = all(result.fastest("upstream") for result in results)
+    figure = Figure((8.5, 1.3 + 0.5 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    rows = [_speed_ups(result, against_upstream) for result in results]
+    for name, (label, colour) in _SERIES.items():
+        bars = {
+            number + (list(row).index(name) - (len(row) - 1) / 2) * _BAR: row[name]
+            for number, row in enumerate(rows)
+            if name in row
+        }
+        if bars:
+            drawn = axes.barh(list(bars), list(bars.values()), _BAR, label=label, color=colour)
+            axes.bar_label(drawn, fmt=" %.1fx", size=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(results)), [result.workload for result in results])
+    axes.set_ylim(len(results) - 0.5, -0.5)
+    axes.margins(x=0.08)
+    over = "qwen_vl_utils with its faster reader" if against_upstream else "the default mode"
+    axes.set_xlabel(f"Speed-up in CPU time over {over}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def _speed_ups(result: Result, against_upstream: bool) -> dict[str, float]:
+    """At most three, which is what a row has room for. Fast mode gives way."""
+    found = {}
+    for name in _SERIES:
+        entry = result.fastest(name) if name == _PEER else result.entry(name)
+        base = result.baseline(name) if against_upstream else result.entry(OURS)
+        if entry and base:
+            found[name] = base.cpu / entry.cpu
+    if len(found) > 3:
+        del found[FAST]
+    return found

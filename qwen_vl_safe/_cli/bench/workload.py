@@ -1,0 +1,101 @@
+"""What is measured, and what measuring gives."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe.options import Options
+
+INPUTS = "inputs: "  # before a contender's name, if it goes all the way to the model's inputs
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    part: dict[str, Any]
+    patch_size: int = 16
+    make_processor: Callable[[], Any] | None = None  # for timing model inputs; must pickle
+
+    @property
+    def kind(self) -> Kind:
+        return "video" if "video" in self.part else "image"
+
+    @property
+    def is_file(self) -> bool:
+        return isinstance(self.part.get("video"), str)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the default mode loads. The peers and the floor are handed it for free."""
+
+    indices: list[int]
+    source_size: Size
+    size: Size
+    sample_fps: float
+
+
+@dataclass
+class Entry:
+    """One contender on one workload. With a ``problem`` it has no times."""
+
+    contender: str
+    problem: str | None = None
+    variant: str = ""
+    cpu_s: list[float] = field(default_factory=list)
+    wall_s: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
+    output_bytes: int = 0
+    mean_error: float | None = None  # from the reference, in levels of 255
+    max_error: float | None = None
+    cold_cpu_s: float | None = None  # of one call that had to fault its memory in
+
+    @property
+    def cpu(self) -> float:
+        return statistics.median(self.cpu_s)
+
+    @property
+    def wall(self) -> float:
+        return statistics.median(self.wall_s)
+
+
+@dataclass
+class Result:
+    workload: str
+    threads: int
+    shape: list[int]
+    entries: list[Entry]
+    stages_s: dict[str, dict[str, float]]  # for our exact and fast modes
+    warm: bool = False  # the times include no page faults
+
+    def timed(self, prefix: str = "") -> list[Entry]:
+        return [each for each in self.entries if each.cpu_s and each.contender.startswith(prefix)]
+
+    def entry(self, contender: str) -> Entry | None:
+        return next((each for each in self.timed() if each.contender == contender), None)
+
+    def fastest(self, prefix: str) -> Entry | None:
+        return min(self.timed(prefix), key=lambda each: each.cpu, default=None)
+
+    def baseline(self, contender: str) -> Entry | None:
+        """Upstream with its faster reader, doing as much as this contender does."""
+        return self.fastest(INPUTS * contender.startswith(INPUTS) + "upstream")
+
+    def speed_up(self, contender: str, over: str | None = None) -> float | None:
+        """In CPU time, over the baseline or the fastest whose name starts with ``over``."""
+        entry = self.entry(contender)
+        base = self.baseline(contender) if over is None else self.fastest(over)
+        return base.cpu / max(entry.cpu, 1e-9) if entry and base else None
+
+
+def options_for(threads: int, **settings: Any) -> Options:
+    """Spelled out, so that the environment cannot change what a name stands for."""
+    defaults: dict[str, Any] = {"resize": "exact", "dtype": "float32", "frame_tolerance_s": 0.0}
+    defaults.update(backends="pyav", isolate=False, on_unreadable="raise", kernels=True)
+    defaults.update(cache_dir=None, appearance="stored", sample_by="index", frame_list_sizes="pypi")
+    return Options(threads=threads, **(defaults | settings))

@@ -1,0 +1,90 @@
+"""Check that every image and video of a dataset loads, before training starts."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from qwen_vl_safe._cli.terminal import Progress, add_part_flags, part_settings, positive_int
+from qwen_vl_safe.errors import safe_line
+
+_HOSTS = ("swift", "llamafactory", "verl", "transformers", "ovis", "lerobot")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, not {text!r}")
+    return int(index), int(count)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a JSON, JSON Lines or Parquet file, a LeRobot folder, or a folder of media",
+    )
+    add("--for", dest="host", choices=_HOSTS, help="judge by this trainer's own rules")
+    add("--root", metavar="DIR", help="the folder that relative media paths start from")
+    add("--report", metavar="FILE", help="write the findings here; an unfinished one is resumed")
+    add(
+        "--write-clean",
+        metavar="FILE",
+        help="write the usable records here; for several inputs, a folder",
+    )
+    add("--write-repaired", metavar="DIR", help="write intact copies of damaged media here")
+    add("--processor", metavar="DIR", help="render and count each record with this processor")
+    add("--max-tokens", type=positive_int, metavar="N", help="a longer record is unusable")
+    add("--lengths", metavar="FILE", help="write each record's count of tokens here")
+    depth = parser.add_mutually_exclusive_group()
+    for name, text in (("quick", "read headers only"), ("full", "decode every frame")):
+        depth.add_argument(f"--{name}", dest="depth", action="store_const", const=name, help=text)
+    add(
+        "--shard",
+        type=_shard,
+        default=(0, 1),
+        metavar="I/N",
+        help="every Nth record from I, 0 first",
+    )
+    add("--workers", type=positive_int, help="local processes (default: the usable cores)")
+    add("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="run on Ray")
+    add_part_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from qwen_vl_safe._check.run import CheckRun
+    from qwen_vl_safe._check.settings import settings_for
+    from qwen_vl_safe._cli.summary import Causes, totals_lines
+    from qwen_vl_safe._datasets.findings import UNREAD_REST
+
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    exam = settings_for(
+        None,
+        arguments.depth or "load",
+        arguments.patch_size,
+        arguments.host,
+        arguments.processor,
+        arguments.max_tokens,
+        arguments.write_repaired,
+        part_settings(arguments),
+    )
+    written = (arguments.report, arguments.write_clean, arguments.lengths)
+    scan = CheckRun(arguments.paths, exam, arguments.root, *written, arguments.shard)
+    progress, causes = Progress(scan.record_count(), "records"), Causes()
+    for finding in scan.findings(
+        arguments.workers,
+        arguments.ray,
+        lambda totals: progress.show(totals.records, f"{totals.unusable:,} unusable"),
+    ):
+        causes.add_finding(finding)
+    print(*causes.lines(with_examples=True), *totals_lines(scan.totals), sep="\n")
+    for flaw in scan.flaws:
+        if flaw.kind == UNREAD_REST:
+            print(
+                f"The rest of {flaw.source} went unread, so no clean copy or lengths are written."
+            )
+    for path in scan.clean_copies:
+        print(f"The usable records are in {safe_line(str(path))}.")
+    return 1 if scan.totals.unusable or scan.flaws else 0

@@ -1,0 +1,41 @@
+"""The entry point. Exit codes: 0 all is well, 1 bad media or records, 2 wrong usage or setup."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from qwen_vl_safe import __version__
+from qwen_vl_safe._cli import bench, cache, check, doctor, preview, report, run
+from qwen_vl_safe.errors import MediaError, VisionError
+
+_COMMANDS = (preview, doctor, bench, check, report, run, cache)
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="qwen-vl-safe",
+        description="Load, inspect and check images and video for vision-language models.",
+        epilog="Loading options come from the QWEN_VL_SAFE_* environment variables.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(execute=command.execute)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # file names can be in any encoding
+    try:
+        return int(arguments.execute(arguments))
+    except VisionError as error:
+        print(f"qwen-vl-safe: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1 if isinstance(error, MediaError) else 2
+    except KeyboardInterrupt:
+        print("\nqwen-vl-safe: interrupted", file=sys.stderr)
+        return _INTERRUPTED

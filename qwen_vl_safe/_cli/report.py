@@ -1,0 +1,168 @@
+"""Sum up a training ledger or check reports by cause, and list the records to mend."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qwen_vl_safe._check.report import finding_from, totals_from
+from qwen_vl_safe._cli.summary import Causes, place_of, problem_line, totals_lines
+from qwen_vl_safe._datasets.findings import Totals
+from qwen_vl_safe._ledger import jsonlines
+from qwen_vl_safe.errors import RequestError, safe_line
+
+_HEADINGS = {
+    "error": "Errors",
+    "refusal": "Refusals",
+    "skip": "Skips",
+    "repair": "Repairs",
+    "repaired": "Repairs",
+}
+_MOST_CAUSES, _MOST_PROBLEMS, _LONGEST_LINE = 10, 20, 400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a ledger folder, or report files"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="list every cause and record, and each worker's loads"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+
+    tally = Tally()
+    for path in arguments.paths:
+        lines_before = tally.events.total()
+        for entry in _entries(path):
+            tally.add(entry)
+        if tally.events.total() == lines_before:
+            print(
+                f"{safe_line(str(path))} holds no ledger. SafeDataset and safe_map write one at "
+                "the first skip or repair; `qwen-vl-safe run --ledger DIR` always does."
+            )
+    if tally.events:
+        print(*report_lines(tally, arguments.all), sep="\n")
+    return 0
+
+
+def _entries(path: Path) -> Iterator[dict[str, Any] | None]:
+    try:
+        for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
+            if _is_ours(file):
+                yield from (entry for entry, _ in jsonlines.read(file))
+            elif file == path:
+                raise RequestError(f"{path} is neither a ledger nor a check report")
+    except OSError as error:
+        raise RequestError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _is_ours(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return b'{"format": "qwen-vl-safe-'.startswith(opened.read(25))
+
+
+class _Problem(NamedTuple):
+    record: int  # -1 if it is not known, as in what ``run`` writes
+    place: str
+    source: str
+    cause: str
+    kind: str
+    heading: str
+
+
+@dataclass
+class Tally:
+    events: Counter[str] = field(default_factory=Counter)
+    problems: Counter[_Problem] = field(default_factory=Counter)
+    checked: Totals = field(default_factory=Totals)
+    loaded: Counter[tuple[int, int]] = field(default_factory=Counter)  # by rank and worker
+
+    def add(self, entry: dict[str, Any] | None) -> None:
+        try:
+            event = "unreadable" if entry is None else self._take_in(entry)
+        except (KeyError, TypeError, ValueError):  # a field is missing, or of the wrong type
+            event = "unreadable"
+        self.events[event] += 1
+
+    def _take_in(self, entry: dict[str, Any]) -> str:
+        event = str(entry["event"])
+        if event == "progress":
+            self.checked.add(totals_from(entry))
+        elif event == "loaded":
+            worker = -1 if entry["worker"] is None else int(entry["worker"])
+            self.loaded[int(entry["rank"]), worker] += int(entry["items"])
+        elif event == "finding":
+            self.problems[_finding_problem(entry)] += 1
+        elif event in _HEADINGS:
+            self.problems[_ledger_problem(entry)] += 1
+        return event
+
+
+def report_lines(tally: Tally, everything: bool) -> Iterator[str]:
+    events = tally.events
+    yield from _load_lines(tally, everything)
+    if not events["start"] or events["skip"] or events["repair"] or events["refusal"]:
+        refusals = f"{events['refusal']:,} refusals, " if events["refusal"] or tally.loaded else ""
+        yield f"{refusals}{events['skip']:,} skips and {events['repair']:,} repairs."
+    causes = Causes()
+    for problem, count in tally.problems.items():
+        causes.add(problem.heading, problem.kind, problem.cause, "", count)
+    yield from causes.lines(with_examples=False, most=None if everything else _MOST_CAUSES)
+    yield from _problem_lines(tally.problems, everything)
+    if events["start"]:
+        yield from totals_lines(tally.checked)
+    if events["start"] > events["end"]:
+        yield "A check did not finish; run its command again to resume it."
+    if count := events["unreadable"]:
+        yield f"{count} unreadable lines were left out, as a killed writer can leave them."
+
+
+def _load_lines(tally: Tally, everything: bool) -> Iterator[str]:
+    if tally.loaded:
+        processes = tally.events["loaded"]
+        where = "1 process" if processes == 1 else f"{processes:,} processes"
+        yield f"Loaded {tally.loaded.total():,} images and videos in {where}."
+        for (rank, worker), items in sorted(tally.loaded.items()) if everything else ():
+            yield f"{items:>7,}  rank {rank}, {'main' if worker < 0 else f'worker {worker}'}"
+    elif tally.events["run"] and not (tally.events["repair"] or tally.events["refusal"]):
+        yield (
+            "Nothing was ever loaded through qwen-vl-safe. If the command did read images or "
+            "video, no adapter reached its loader: see `qwen-vl-safe doctor`."
+        )
+
+
+def _problem_lines(problems: Counter[_Problem], everything: bool) -> Iterator[str]:
+    worst_first = sorted(problems, key=lambda problem: (problem.heading == "Repairs", problem))
+    shown = worst_first if everything else worst_first[:_MOST_PROBLEMS]
+    if shown:
+        yield "\nRecords to mend:"
+    for problem in sorted(shown):
+        line = problem_line(problem.place, problem.source, problem.cause)
+        if not everything and len(line) > _LONGEST_LINE:
+            line = f"{line[:_LONGEST_LINE]}..."
+        times = f" ({problems[problem]} times)" if problems[problem] > 1 else ""
+        yield f"  {line} [{safe_line(problem.kind)}]{times}"
+    if len(shown) < len(problems):
+        yield f"  and {len(problems) - len(shown):,} more; --all lists them"
+
+
+def _finding_problem(entry: dict[str, Any]) -> _Problem:
+    finding = finding_from(entry)
+    texts = (place_of(finding), finding.source or "", finding.detail, finding.kind)
+    place, source, cause, kind = map(str, texts)
+    return _Problem(int(finding.record), place, source, cause, kind, _HEADINGS[finding.severity])
+
+
+def _ledger_problem(entry: dict[str, Any]) -> _Problem:
+    record = -1 if entry["record"] is None else int(entry["record"])
+    place = "" if entry["record"] is None else f"record {record}"
+    if entry["record_id"]:
+        place += f" (id {safe_line(str(entry['record_id']))})"
+    source, cause, kind = map(str, (entry["source"] or "", entry["cause"], entry["kind"]))
+    return _Problem(record, place, source, cause, kind, _HEADINGS[entry["event"]])

@@ -1,0 +1,48 @@
+"""Run a command whose frameworks load images and video through this package."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+
+from qwen_vl_safe._frameworks.install import HOOKS, host_names, variables_for
+from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE, note_start
+from qwen_vl_safe.errors import RequestError
+
+_NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ledger",
+        metavar="DIR",
+        help=f"record what is loaded, repaired and refused there (default: ${LEDGER_VARIABLE})",
+    )
+    parser.add_argument(
+        "--hosts",
+        default="all",
+        metavar="A,B",
+        help=f"adapt only these of {', '.join(HOOKS)} (default: all)",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise RequestError("name a command, as in: qwen-vl-safe run -- torchrun train.py")
+    hosts = host_names(name.strip() for name in arguments.hosts.split(","))
+    environment = {**os.environ, **variables_for(hosts, os.environ)}
+    if ledger := arguments.ledger or os.environ.get(LEDGER_VARIABLE):
+        environment[LEDGER_VARIABLE] = str(note_start(ledger, hosts))  # absolute, as it may chdir
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        # The command takes this process over, so its exit code and signals need no relaying.
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        print(f"qwen-vl-safe: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE

@@ -1,0 +1,106 @@
+"""Problems summed up by cause, and the spread of a dataset's measures."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+
+from qwen_vl_safe._datasets.findings import MALFORMED_FILE, UNREAD_REST, Finding, Totals
+from qwen_vl_safe._ledger.ledger import cause_group
+from qwen_vl_safe.errors import safe_line
+
+_EXAMPLES = 3
+_MOST_CAUSES = 200
+_NEARLY_ALL = 0.9
+
+
+class Causes:
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], list[str]] = {}
+
+    def add(self, heading: str, kind: str, detail: str, example: str, count: int = 1) -> None:
+        key = (heading, cause_group(kind, detail))
+        if key not in self._counts and len(self._counts) >= _MOST_CAUSES:
+            key = (heading, safe_line(kind))
+        self._counts[key] += count
+        examples = self._examples.setdefault(key, [])
+        if len(examples) < _EXAMPLES and example not in examples:
+            examples.append(example)
+
+    def add_finding(self, finding: Finding) -> None:
+        heading = "Errors" if finding.severity == "error" else "Repairs"
+        self.add(heading, finding.kind, finding.detail, finding_line(finding))
+
+    def lines(self, with_examples: bool, most: int | None = None) -> Iterator[str]:
+        """``most`` limits the causes under each heading."""
+        ranked = sorted(
+            self._counts, key=lambda key: (key[0] == "Repairs", key[0], -self._counts[key])
+        )
+        for heading, group in groupby(ranked, lambda key: key[0]):
+            keys = list(group)
+            yield f"\n{heading} by cause:"
+            for key in keys[:most]:
+                yield f"{self._counts[key]:>7,}  {key[1]}"
+                if with_examples:
+                    yield from (f"           {example}" for example in self._examples[key])
+            if most is not None and (rest := keys[most:]):
+                yield f"{sum(self._counts[key] for key in rest):>7,}  of {len(rest):,} other causes"
+
+
+def finding_line(finding: Finding) -> str:
+    return problem_line(place_of(finding), finding.source, finding.detail)
+
+
+def problem_line(place: str, source: str | None, cause: str) -> str:
+    return ": ".join(safe_line(text) for text in (place, source, cause) if text)
+
+
+def place_of(finding: Finding) -> str:
+    place = f"record {finding.record}" + (f" (line {finding.line})" if finding.line else "")
+    if finding.kind in (MALFORMED_FILE, UNREAD_REST):
+        place = f"line {finding.line}" if finding.line else "the file"
+    elif finding.episodes:
+        place = f"episode{'s' * (len(finding.episodes) > 1)} {_ranges(finding.episodes)}"
+    return f"{finding.dataset}, {place}" if finding.dataset else place
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = [
+        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])
+    ]
+    return ", ".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs
+    )
+
+
+def totals_lines(totals: Totals) -> Iterator[str]:
+    yield (
+        f"\n{totals.records:,} records with {totals.items:,} images and videos: "
+        f"{totals.records - totals.unusable:,} usable, {totals.unusable:,} unusable."
+    )
+    for title, histogram in (
+        ("Video seconds", totals.seconds),
+        ("Vision tokens a record", totals.tokens),
+        ("All tokens a record", totals.lengths),
+    ):
+        if histogram:
+            yield f"{title}: {_spread(histogram)}"
+    for remark, count in sorted(totals.remarks.items()):
+        yield f"{safe_line(remark[:1].upper() + remark[1:])}: {count:,}"
+    if totals.items and totals.missing >= _NEARLY_ALL * totals.items:
+        yield (
+            f"{totals.missing:,} of {totals.items:,} paths are missing. If they are relative to "
+            "another folder, name it with --root DIR."
+        )
+
+
+def _spread(histogram: Counter[float]) -> str:
+    values = sorted(histogram)
+    reached = list(zip(values, accumulate(histogram[value] for value in values), strict=True))
+    shares = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
+    return ", ".join(
+        f"{name} {next(value for value, count in reached if count >= share * reached[-1][1]):,g}"
+        for name, share in shares.items()
+    )

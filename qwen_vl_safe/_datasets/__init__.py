@@ -1,0 +1,1 @@
+"""Reads dataset files, and tells which media each record names."""

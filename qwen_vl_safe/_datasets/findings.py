@@ -1,0 +1,85 @@
+"""What checking a dataset yields and counts, and which records go into a clean copy."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Literal, NamedTuple
+
+from qwen_vl_safe._datasets.records import Copy
+from qwen_vl_safe._pickling import public
+
+Depth = Literal["quick", "load", "full"]
+# Kinds of finding that are about a whole file, and cost no record that was read.
+MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
+
+
+@public
+@dataclass(frozen=True)
+class Finding:
+    """One problem. An "error" makes its record unusable; a "repaired" record still loads.
+
+    An error of the kind "malformed_file" or "unread_rest" is the file's, near that record.
+    """
+
+    record: int  # its position in the dataset, from 0
+    severity: Literal["error", "repaired"]
+    kind: str  # an error's class, a repair's kind, or a fault of the record's own
+    source: str | None
+    detail: str
+    line: int | None = None  # in a text file, from 1
+    episodes: tuple[int, ...] = ()  # in a LeRobot dataset, those affected
+    dataset: str | None = None  # which input, if there are several
+
+
+class Outcome(NamedTuple):
+    """What the lengths file and the clean copy need to know of one record."""
+
+    dataset: str | None
+    record: int
+    usable: bool
+    tokens: int | None
+    copies: list[Copy]
+
+
+@dataclass
+class Totals:
+    """Counts that stay small however large the dataset: measures are kept as histograms."""
+
+    records: int = 0
+    unusable: int = 0
+    items: int = 0
+    missing: int = 0
+    seconds: Counter[float] = field(default_factory=Counter)
+    tokens: Counter[float] = field(default_factory=Counter)  # vision tokens
+    lengths: Counter[float] = field(default_factory=Counter)  # all tokens
+    remarks: Counter[str] = field(default_factory=Counter)  # worth knowing, and no problem
+
+    def add(self, other: "Totals") -> None:
+        for each in fields(self):
+            vars(self)[each.name] += getattr(other, each.name)
+
+
+class BatchResult(NamedTuple):
+    findings: list[Finding]
+    totals: Totals
+    outcomes: list[Outcome]
+
+
+def bucket(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+@dataclass
+class CleanSelection:
+    in_shard: Callable[[int], bool] = lambda number: True
+    bad_records: set[int] = field(default_factory=set)
+    bad_episodes: set[int] = field(default_factory=set)
+    copies: dict[int, list[Copy]] = field(default_factory=dict)  # by record
+
+    def note(self, finding: Finding) -> None:
+        if finding.severity == "error":
+            self.bad_records.add(finding.record)
+            self.bad_episodes.update(finding.episodes)
+
+    def keeps(self, number: int) -> bool:
+        return self.in_shard(number) and number not in self.bad_records

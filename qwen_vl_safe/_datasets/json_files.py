@@ -1,0 +1,207 @@
+"""JSON and JSON Lines as people save them. The bytes decide the format, never the name."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from qwen_vl_safe._datasets.findings import CleanSelection
+from qwen_vl_safe._datasets.records import UNDECODABLE, Flaw, Row, with_copies
+
+_GZIP = b"\x1f\x8b"
+_BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
+_BOM = "\ufeff"
+_STRAY_MARKS = f"{_BOM}\x1a"  # left by joining files, and DOS's end mark
+_AROUND_LINE = f" \t\r\n{_STRAY_MARKS}"
+_MARK_UNDECODABLE = "qwen_vl_safe.mark"
+
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
+
+
+_SPACE = " \t\r\n"
+_BETWEEN_RECORDS = re.compile("[\\s,\ufeff\x1a]*")
+_OBJECT_WITH_KEY = re.compile(r'\{\s*"')
+_DECODER = json.JSONDecoder()
+
+
+class TextFile:
+    def __init__(
+        self, path: Path, copy_encoding: str | None = None, copy_as_array: bool = False
+    ) -> None:
+        self._path, self._copy_encoding, self._copy_as_array = path, copy_encoding, copy_as_array
+        with path.open("rb") as file:
+            self._gzipped = file.read(2) == _GZIP
+        with self._bytes() as file:
+            head = file.read(4)
+        self.encoding = json.detect_encoding(head)
+        self._has_big_endian_bom = head.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+        self.by_line = self._is_json_lines()
+
+    def _bytes(self) -> IO[bytes]:
+        return gzip.open(self._path) if self._gzipped else self._path.open("rb")  # type: ignore[return-value]
+
+    @contextmanager
+    def _text(self) -> Iterator[IO[str]]:
+        with io.TextIOWrapper(self._bytes(), self.encoding, _MARK_UNDECODABLE, newline="") as text:
+            yield text
+
+    def _lines(self) -> Iterator[Row | Flaw]:
+        number = 0
+        try:
+            with self._text() as text:
+                for number, line in enumerate(text, 1):
+                    if (record := line.strip(_AROUND_LINE)) != line.strip(" \t\r\n"):
+                        yield Flaw(number, "not valid JSON: a byte order mark or Ctrl-Z is in it")
+                        line = f"{record}\n"
+                    if record:
+                        yield Row(line=number, text=line)
+        except _BROKEN_GZIP as error:
+            yield _gzip_flaw(number + 1, error)
+
+    def _is_json_lines(self) -> bool:
+        lines = list(islice((each for each in self._lines() if isinstance(each, Row)), 2))
+        first = lines[0].text.strip() if lines else ""
+        if first.startswith("["):  # an array, unless each line is one
+            return len(lines) > 1 and _parsed(lines[0]).error is None
+        return first != "{"
+
+    def entries(self) -> Iterator[Row | Flaw]:
+        if self.by_line:
+            return (_parsed(each) if isinstance(each, Row) else each for each in self._lines())
+        try:
+            with self._text() as file:
+                return read_document(file.read())
+        except _BROKEN_GZIP as error:
+            return iter([_gzip_flaw(1, error)])
+
+    def rows(self) -> Iterator[Row]:
+        return (each for each in self.entries() if isinstance(each, Row))
+
+    def count(self) -> int:
+        return sum(isinstance(e, Row) for e in (self._lines() if self.by_line else self.entries()))
+
+    def write(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None:
+        """The kept records with their text and line ends as they were, unless they get copies."""
+        if compress:
+            with gzip.GzipFile("", "wb", fileobj=out) as packed:
+                return self.write(packed, selection, False)  # type: ignore[arg-type]
+        # Python's codecs write a BOM by themselves, but only in this machine's byte order.
+        keeps_order = self._has_big_endian_bom and self._copy_encoding is None
+        order, mark = ("-be", _BOM) if keeps_order else ("", "")
+        encoding = self._copy_encoding or self.encoding + order
+        encode = codecs.getincrementalencoder(encoding)("backslashreplace").encode
+        by_line = self.by_line and not self._copy_as_array
+        out.write(encode(mark if by_line else mark + "["))
+        kept = (pair for pair in enumerate(self.rows()) if selection.keeps(pair[0]))
+        for position, (number, row) in enumerate(kept):
+            text = row.text
+            if copies := selection.copies.get(number):
+                line_end = text[len(text.rstrip()) :]
+                text = json.dumps(with_copies(row.value, copies), ensure_ascii=False) + line_end
+            out.write(encode(text if by_line else "," * bool(position) + "\n" + text.strip()))
+        if not by_line:
+            out.write(encode("\n]\n"))
+        return None
+
+
+def _gzip_flaw(line: int, error: Exception) -> Flaw:
+    detail = f"the gzip file is cut off or corrupt ({error}); the rest of it cannot be read"
+    return Flaw(line, detail, rest_unread=True)
+
+
+def _parsed(row: Row) -> Row:
+    try:
+        return Row(json.loads(row.text), row.line, row.text).checked()
+    except json.JSONDecodeError as error:
+        return row._replace(error=f"not valid JSON: {error.msg}, at column {error.colno}")
+    except (ValueError, RecursionError) as error:
+        return row._replace(error=f"not valid JSON: {error}")
+
+
+def read_document(text: str) -> Iterator[Row | Flaw]:
+    """The elements of an array, or objects one after another, each with its own text."""
+    opening = _after_gap(text, 0)
+    is_array = text.startswith("[", opening)
+    line, counted = 1 + text.count("\n", 0, opening), opening
+    if junk := text[:opening].strip(_SPACE):
+        yield Flaw(1, f"not valid JSON: it starts with {junk[:20]!r}")
+    end, records, previous = opening + is_array, 0, None
+    while True:
+        start = _after_gap(text, end)
+        line, counted = line + text.count("\n", counted, start), start
+        closes = start == len(text) or (is_array and text[start] == "]")
+        expected = "," if is_array and records and not closes else ""
+        found = text[end:start].strip(_SPACE)
+        if records == 1 and not is_array and not closes:
+            yield Flaw(line, "neither JSON nor JSON Lines: the records are not in an array")
+        elif found != expected and start < len(text) + (not is_array):
+            wrong = f"{found[:20]!r} is out of place" if found else "a comma is missing"
+            yield Flaw(line, f"not valid JSON: {wrong}")
+        if closes:
+            break
+        records += 1
+        try:
+            previous, end = _DECODER.raw_decode(text, start)
+            yield Row(previous, line, text[start:end]).checked()
+        except (ValueError, RecursionError) as error:
+            end = _end_of_broken_record(text, start, previous)
+            if end < 0:
+                yield Row(line=line, error=f"not valid JSON: {error}; the rest goes unread")
+                yield _unread(text, start, line)
+                return
+            last = line + text.count("\n", start, end)
+            yield Row(line=line, error=f"not valid JSON: {error} (the record ends on line {last})")
+    if is_array and start == len(text):
+        yield Flaw(line, "the file ends before its closing bracket; the rest cannot be read", True)
+    elif is_array and _after_gap(text, start + 1) < len(text):
+        yield _unread(text, start + 1, line, "the array closes early, and ")
+    elif is_array and (junk := text[start + 1 :].strip(_SPACE)):
+        yield Flaw(line, f"not valid JSON: it ends with {junk[:20]!r}")
+
+
+def _after_gap(text: str, position: int) -> int:
+    gap = _BETWEEN_RECORDS.match(text, position)
+    return gap.end() if gap else position
+
+
+def _unread(text: str, position: int, line: int, reason: str = "") -> Flaw:
+    size = f"{len(text) - position:,} of {len(text):,} characters"
+    detail = f"{reason}the rest of the file cannot be read ({size}); no record in it was checked"
+    return Flaw(line, detail, rest_unread=True)
+
+
+def _end_of_broken_record(text: str, start: int, previous: Any) -> int:
+    """Where the indentation says that it ends, or -1 if that might skip another record too."""
+    indent = text[text.rfind("\n", 0, start) + 1 : start]
+    if indent.strip():
+        return -1
+    following = text.find(f"\n{indent}{{", start)
+    if following < 0 and (following := text.rfind("\n]", start)) < 0:
+        return -1
+    broken = text[start:following].rstrip(_SPACE).removesuffix(",")
+    lines = broken.split("\n")
+    nested = all(line.startswith((f"{indent} ", f"{indent}\t")) for line in lines[1:-1])
+    if not nested or (len(lines) == 1 and broken.rstrip() == "{"):
+        return -1
+    neighbours = [previous, _object_at(text, _after_gap(text, following))]
+    shapes = [set(each) for each in neighbours if isinstance(each, dict)]
+    inner = (_object_at(broken, found.start()) for found in _OBJECT_WITH_KEY.finditer(broken, 1))
+    if not shapes or any(each and set(each) & shape for each in inner for shape in shapes):
+        return -1
+    return start + len(broken)
+
+
+def _object_at(text: str, position: int) -> Any:
+    try:
+        return _DECODER.raw_decode(text, position)[0]
+    except (ValueError, RecursionError):  # then no record starts here
+        return None

@@ -1,0 +1,236 @@
+"""From one record, in any of the known layouts, to the media that training would load."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qwen_vl_safe._datasets.records import Address, AudioTask, Chat, Fault, MediaTask
+from qwen_vl_safe._request.kinds import KINDS, Kind
+from qwen_vl_safe._request.parts import holds_media, kind_of, source_in
+from qwen_vl_safe._sources.names import is_inline, is_remote
+
+_TURN_KEYS = ("messages", "conversations", "conversation", "prompt", "problem")
+_FRAMES_KEY = "video_frames"
+_MEDIA_KEYS = (*(column for facts in KINDS.values() for column in facts.columns), _FRAMES_KEY)
+_KNOWN_KEYS = frozenset((*_TURN_KEYS, *_MEDIA_KEYS, "audios"))
+_LLAVA_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_TAGS = re.compile("<(image|video)>")
+EXPECTED = (
+    f"a conversation under one of {list(_TURN_KEYS)}, or media under one of {list(_MEDIA_KEYS)}"
+)
+
+
+class Roots:
+    """Folders to try in order. ``backslashes`` count as slashes, which no trainer allows."""
+
+    def __init__(self, *folders: Path | str | None, backslashes: bool = False) -> None:
+        self._folders = [str(Path(each).absolute()) for each in folders if each is not None]
+        self._backslashes = backslashes
+
+    def task(self, kind: Kind, part: Mapping[str, Any], address: Address) -> MediaTask:
+        source = source_in(part, kind)
+        rooted: dict[str, Any] = {} if source is None else {kind: self.resolve(source)}
+        return MediaTask(kind, {**part, **rooted}, address)
+
+    def resolve(self, source: Any) -> Any:
+        if isinstance(source, list):
+            return [self.resolve(frame) for frame in source]
+        if isinstance(source, Mapping):
+            named = () if source.get("bytes") is not None else ("path", "url")
+            return {k: self.resolve(value) if k in named else value for k, value in source.items()}
+        if not isinstance(source, str) or not source or is_remote(source) or is_inline(source):
+            return source
+        if source.startswith("file:///"):
+            return source
+        name = source.removeprefix("file://")
+        names = dict.fromkeys((name.replace("\\", "/"), name)) if self._backslashes else [name]
+        paths = list(dict.fromkeys(os.path.join(r, each) for r in self._folders for each in names))
+        return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
+
+
+@dataclass
+class Reading:
+    """What a layout makes of a record."""
+
+    tasks: list[MediaTask | AudioTask] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    chat: Callable[[], Chat] | None = None  # built only if tokens are counted
+
+    def count(self, kind: Kind) -> int:
+        return sum(isinstance(t, MediaTask) and t.kind == kind and t.counts for t in self.tasks)
+
+    def require_tags(self, name: str, tags: int, given: int) -> None:
+        if tags != given:
+            self.faults.append(("tag_mismatch", f"{tags} <{name}> tags for {given} {name}s"))
+
+
+Layout = Callable[[Any], Reading]
+
+
+def interpret(record: Any, roots: Roots) -> Reading:
+    is_bare = isinstance(record, list) and all(map(_is_turn, record))
+    if is_bare:
+        record = {"messages": record}
+    if not isinstance(record, Mapping) or _KNOWN_KEYS.isdisjoint(record):
+        return unknown_layout(record, EXPECTED)
+    found = _turns(record, is_bare)
+    turns = [turn for _, turn in found or []]
+    if not all(isinstance(turn, Mapping) for turn in turns):
+        return Reading(faults=[("malformed_record", "the conversation is not a list of messages")])
+    in_columns = list(_column_media(record, roots))
+    reading, slots = Reading(), dict.fromkeys(KINDS, 0)
+    for address, part in (each for at, turn in found or [] for each in _parts(turn, at)):
+        if (kind := kind_of(part)) is None:
+            if not isinstance(part, str) and holds_media(part):
+                detail = "an image or video is inside another part, where no chat template sees it"
+                reading.faults.append(("malformed_record", detail))
+            for name in slots:
+                slots[name] += _text_of(part).count(f"<{name}>")
+        elif (task := part_task(part, kind, address, roots)).address or not in_columns:
+            reading.tasks.append(task)
+        else:
+            slots[kind] += 1  # a bare part stands for the next entry of a column, as a tag does
+    # Beside parts that carry their own media, a tag is only text.
+    has_tags = bool(in_columns) or not reading.tasks
+    if found is not None:
+        reading.chat = lambda: Chat(
+            [_message(t, has_tags) for t in turns], template_keywords(record)
+        )
+        for name, tags in slots.items() if has_tags else ():
+            reading.require_tags(name, tags, sum(task.kind == name for task in in_columns))
+    reading.tasks += [*in_columns, *rejected_media(record, roots), *audios(record, "audios", roots)]
+    return reading
+
+
+def unknown_layout(record: Any, expected: str) -> Reading:
+    return Reading(faults=[("unknown_layout", f"found {shape_of(record)}; expected {expected}")])
+
+
+def shape_of(record: Any) -> str:
+    return (
+        f"the keys {list(record)}" if isinstance(record, Mapping) else f"a {type(record).__name__}"
+    )
+
+
+def entries(value: Any, address: Address) -> list[tuple[Address, Any]]:
+    """A list's entries, a lone value as one, or none for None; each with its address."""
+    if isinstance(value, list):
+        return [((*address, index), entry) for index, entry in enumerate(value)]
+    return [] if value is None else [(address, value)]
+
+
+def column(record: Mapping[str, Any], key: str, kind: Kind, roots: Roots) -> Iterator[MediaTask]:
+    for address, entry in entries(record.get(key) or None, (key,)):
+        if isinstance(entry, Mapping) and kind_of(entry) == kind:
+            yield part_task(entry, kind, address, roots)
+        else:
+            yield roots.task(kind, {kind: entry}, address)
+
+
+def rejected_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTask]:
+    for kind in KINDS:
+        for task in column(record, f"rejected_{kind}s", kind, roots):
+            yield task._replace(counts=False)
+
+
+def audios(record: Mapping[str, Any], key: str, roots: Roots) -> list[AudioTask]:
+    """Those that are named. Samples that the record holds itself cannot be missing."""
+    sources = (source for _, source in entries(record.get(key), ()))
+    named = (s for s in sources if isinstance(s, str) or (isinstance(s, Mapping) and s.get("path")))
+    return [AudioTask(roots.resolve(source)) for source in named]
+
+
+def part_task(part: Mapping[str, Any], kind: Kind, address: Address, roots: Roots) -> MediaTask:
+    """Its address is empty if the part has no source."""
+    if (source := source_in(part, kind)) is not None:
+        key = [key for key, value in part.items() if value is source][:1]
+        return roots.task(kind, part, (*address, *key))
+    if part.get("value") is not None:  # LLaMA-Factory's v1
+        return roots.task(kind, {**part, kind: part["value"]}, (*address, "value"))
+    if isinstance(block := part.get("source"), Mapping):  # Anthropic's
+        data = block.get("data") and f"data:{block.get('media_type')};base64,{block['data']}"
+        return roots.task(kind, {kind: data or block.get("url")}, (*address, "source"))
+    return MediaTask(kind, dict(part))
+
+
+def template_keywords(record: Mapping[str, Any]) -> dict[str, Any]:
+    tools, given = record.get("tools"), record.get("chat_template_kwargs")
+    tools = _stored_as_json(tools) if isinstance(tools, str) else tools
+    # A record must not bring a template of its own.
+    switches = {**given, "chat_template": None} if isinstance(given, Mapping) else None
+    return {"tools": tools or None, "chat_template_kwargs": switches}
+
+
+def _is_turn(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and bool({"role", "content", "from", "value"} & set(entry))
+
+
+def _turns(record: Mapping[str, Any], is_bare: bool) -> list[tuple[Address, Any]] | None:
+    key = next((key for key in _TURN_KEYS if record.get(key) is not None), None)
+    if key is None:
+        return None
+    turns = record[key]
+    if isinstance(turns, str):
+        turns = _stored_as_json(turns) or [{"role": "user", "content": turns}]
+    answer = record.get("completion") if key == "prompt" else None
+    answers = entries(answer, ("completion",)) if isinstance(answer, list) else []
+    return entries(turns, () if is_bare else (key,)) + answers
+
+
+def _stored_as_json(text: str) -> list[Any] | None:
+    try:
+        turns: list[Any] | None = json.loads(text) if text.startswith("[{") else None
+    except (ValueError, RecursionError):  # then it is a prompt that happens to start that way
+        return None
+    return turns
+
+
+def _parts(turn: Mapping[str, Any], address: Address) -> list[tuple[Address, Any]]:
+    key = "value" if turn.get("content") is None else "content"
+    return entries(turn.get(key), (*address, key))
+
+
+def _text_of(part: Any) -> str:
+    text = (part.get("text") or part.get("value")) if isinstance(part, Mapping) else part
+    return text if isinstance(text, str) else ""
+
+
+def _message(turn: Mapping[str, Any], has_tags: bool) -> dict[str, Any]:
+    """A turn as chat templates take it."""
+    content: list[Any] = []
+    for _, part in _parts(turn, ()):
+        if (kind := kind_of(part)) is not None:
+            content.append({"type": kind, kind: ""})
+            continue
+        pieces = _TAGS.split(_text_of(part)) if has_tags else [_text_of(part)]
+        for position, piece in enumerate(pieces):
+            is_tag = position % 2 == 1
+            content.append(
+                {"type": piece, piece: ""} if is_tag else {"type": "text", "text": piece}
+            )
+    role = turn.get("role") or _LLAVA_ROLES.get(str(turn.get("from")), turn.get("from"))
+    others = {key: value for key, value in turn.items() if value is not None}
+    is_text = all(part["type"] == "text" for part in content)
+    return {
+        **others,
+        "role": role,
+        "content": "".join(map(_text_of, content)) if is_text else content,
+    }
+
+
+def _column_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTask]:
+    frames = record.get(_FRAMES_KEY)
+    has_frames = frames is not None and (bool(frames) or not any(map(record.get, _MEDIA_KEYS)))
+    for kind, facts in KINDS.items():
+        keys = facts.columns
+        if kind == "video" and has_frames:
+            yield roots.task(kind, {kind: frames}, (_FRAMES_KEY,))
+        elif key := next(filter(record.get, keys), None):
+            yield from column(record, key, kind, roots)

@@ -1,0 +1,89 @@
+"""Parquet, read and written a few rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from qwen_vl_safe._datasets.findings import CleanSelection
+from qwen_vl_safe._datasets.records import Copy, Row, with_copies
+from qwen_vl_safe.errors import BackendUnavailableError, RequestError
+
+MAGIC = b"PAR1"
+_BATCH_ROWS = 64
+_READ_BUFFER_BYTES = 1 << 20
+_ROW_GROUP_BYTES = 64 << 20
+
+
+def _pyarrow() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise BackendUnavailableError(
+            "reading Parquet needs pyarrow: pip install pyarrow"
+        ) from error
+    return pyarrow
+
+
+class ParquetFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._arrow = path, _pyarrow()
+
+    def _open(self) -> Any:
+        try:
+            return self._arrow.parquet.ParquetFile(
+                self._path, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False
+            )
+        except (self._arrow.ArrowException, OSError) as error:
+            raise RequestError(f"{self._path} is not a readable Parquet file: {error}") from error
+
+    def batches(self, wanted: Callable[[str], bool] | None = None) -> Iterator[Any]:
+        with self._open() as file:
+            columns = None if wanted is None else list(filter(wanted, file.schema_arrow.names))
+            for group in range(file.num_row_groups):
+                try:
+                    yield from file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
+                except (self._arrow.ArrowException, OSError) as error:
+                    raise RequestError(
+                        f"row group {group} of {self._path} is corrupt: {error}"
+                    ) from error
+
+    def rows(self, columns: Callable[[str], bool] | None = None) -> Iterator[Row]:
+        return (Row(value) for batch in self.batches(columns) for value in batch.to_pylist())
+
+    def entries(self) -> Iterator[Row]:
+        return self.rows()
+
+    def count(self) -> int:
+        with self._open() as file:
+            return int(file.metadata.num_rows)
+
+    def write(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None:
+        with self._open() as file:
+            schema = file.schema_arrow
+        first, held, held_bytes = 0, [], 0
+        with self._arrow.parquet.ParquetWriter(out, schema) as writer:
+            for batch in self.batches():
+                kept = [selection.keeps(first + row) for row in range(len(batch))]
+                held.append(self._with_copies(batch, first, selection).filter(kept))
+                first, held_bytes = first + len(batch), held_bytes + held[-1].nbytes
+                if held_bytes > _ROW_GROUP_BYTES:
+                    writer.write_table(self._arrow.Table.from_batches(held, schema))
+                    held, held_bytes = [], 0
+            writer.write_table(self._arrow.Table.from_batches(held, schema))
+
+    def _with_copies(self, batch: Any, first: int, selection: CleanSelection) -> Any:
+        """Only the columns that change pass through Python's types."""
+        copies = [
+            Copy((copy.address[0], row, *copy.address[1:]), copy.path)
+            for row in range(len(batch))
+            for copy in selection.copies.get(first + row, ())
+        ]
+        names = {copy.address[0] for copy in copies}
+        changed = with_copies({name: batch[name].to_pylist() for name in names}, copies)
+        columns = [
+            self._arrow.array(changed[each.name], each.type) if each.name in names else column
+            for each, column in zip(batch.schema, batch.columns, strict=True)
+        ]
+        return self._arrow.RecordBatch.from_arrays(columns, schema=batch.schema)

@@ -1,1 +1,0 @@
-"""The clip cache: loaded videos and frame lists, kept on disk for any process to use again."""

@@ -1,0 +1,110 @@
+"""A JPEG's segments and scans. A scan is one pass of coded data over the picture's blocks.
+
+|SOI|EXIF|tables|frame|SOS|coded data|EOI|                               sequential: one scan
+|SOI|EXIF|tables|frame|SOS|coded data|tables|SOS|coded data|...|EOI|     progressive
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+SIGNATURE, END = b"\xff\xd8\xff", b"\xff\xd9"
+HUFFMAN_TABLES, START_OF_SCAN, _END_OF_IMAGE = 0xC4, 0xDA, 0xD9
+SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
+AC_TABLE, _END_OF_BLOCK = 0x10, b"\0"
+# Inside a scan, FF is followed only by 00 or a restart marker.
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+
+# What a long run of zeros can stand for in a valid scan.
+Zeros = Literal["nothing", "flat", "pattern", "anything"]
+
+
+class JpegScan(NamedTuple):
+    start: int  # of its coded data
+    end: int
+    components: int
+    coefficients: int
+    is_last_bit: bool
+    zeros: Zeros
+
+
+class Structure(NamedTuple):
+    scans: list[JpegScan]
+    progressive: bool
+    is_complete: bool  # it reaches its end marker
+
+
+Segment = tuple[int, int, int, int]  # its marker, where that is, and its payload's start and end
+
+
+def header(data: bytes) -> list[Segment]:
+    """The segments up to the first scan's own, which is the last. Empty if there is no scan."""
+    segments = []
+    for segment in _segments(data):
+        segments.append(segment)
+        if segment[0] == START_OF_SCAN:
+            return segments
+    return []
+
+
+def first_scan_start(data: bytes) -> int:
+    segments = header(data)
+    return segments[-1][3] if segments else 0
+
+
+def huffman_tables(payload: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each table's number, and its 16 counts of codes with their symbols after them."""
+    start = 0
+    while start < len(payload):
+        end = start + 17 + sum(payload[start + 1 : start + 17])
+        yield payload[start], payload[start + 1 : end]
+        start = end
+
+
+def walk(data: bytes) -> Structure:
+    scans: list[JpegScan] = []
+    first_symbols: dict[int, bytes] = {}  # of each Huffman table: its code is all zeros
+    frame, in_scan = 0, False
+    for marker, position, start, end in _segments(data):
+        if in_scan:
+            scans[-1], in_scan = scans[-1]._replace(end=position), False
+        if marker == _END_OF_IMAGE:
+            return Structure(scans, frame in _PROGRESSIVE_FRAMES, is_complete=True)
+        if end > len(data):
+            break
+        if marker in _FRAMES:
+            frame = marker
+        elif marker == HUFFMAN_TABLES:
+            first_symbols |= {n: table[16:17] for n, table in huffman_tables(data[start:end])}
+        elif marker == START_OF_SCAN and end - start >= 4:
+            payload, in_scan = data[start:end], True
+            first, last, bits = payload[-3:]
+            zeros = _meaning_of_zeros(frame, payload, first_symbols)
+            scans.append(
+                JpegScan(end, len(data), payload[0], last - first + 1, bits & 15 == 0, zeros)
+            )
+    return Structure(scans, frame in _PROGRESSIVE_FRAMES, is_complete=False)
+
+
+def _segments(data: bytes) -> Iterator[Segment]:
+    end = 2
+    while found := _MARKER.search(data, end):
+        after = found.end()
+        end = after + max(2, int.from_bytes(data[after : after + 2], "big"))
+        yield data[after - 1], after - 2, after + 2, end
+
+
+def _meaning_of_zeros(frame: int, payload: bytes, first_symbols: dict[int, bytes]) -> Zeros:
+    if frame in SEQUENTIAL_HUFFMAN:
+        ac_table = AC_TABLE | payload[2] & 15
+        return "flat" if first_symbols.get(ac_table) == _END_OF_BLOCK else "nothing"
+    if frame != _PROGRESSIVE_HUFFMAN:
+        return "anything"
+    first_coefficient, is_refinement = payload[-3], payload[-1] >> 4
+    if first_coefficient:
+        return "pattern"
+    return "anything" if is_refinement else "flat"  # refining the means takes raw bits

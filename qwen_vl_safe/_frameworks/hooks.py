@@ -1,0 +1,210 @@
+"""A hook puts an adapter's function in front of one of the host's, once the host is imported."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from qwen_vl_safe._runtime.logs import warn_once
+
+Action = Callable[[ModuleType], None]
+
+
+def when_imported(name: str, action: Action) -> None:
+    """Call ``action`` right after the module's code has run, or now if it has."""
+    if _WATCHER not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCHER)
+    _WATCHER.actions.setdefault(name, []).append(action)
+    if (module := sys.modules.get(name)) is not None:
+        action(module)
+
+
+def locate(name: str) -> ModuleSpec | None:
+    """Where a module is. Unlike ``importlib.util.find_spec``, this imports none of its parents."""
+    parent, _, last = name.rpartition(".")
+    if not parent:
+        module = sys.modules.get(name)
+        return importlib.util.find_spec(name) if module is None else module.__spec__
+    package = locate(parent)
+    folders = (package.submodule_search_locations if package else None) or ()
+    return PathFinder.find_spec(last, [str(folder) for folder in folders])  # some are Paths
+
+
+class _Watcher:
+    """An import finder that finds nothing itself. It wraps the loader that another has found."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Action]] = {}
+        self._asking = threading.local()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        asked = vars(self._asking).setdefault("names", set())
+        if name not in self.actions or name in asked:
+            return None
+        asked.add(name)  # other libraries' finders ask all the rest too
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            asked.remove(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _LoadThenAct(spec, self.actions[name])  # type: ignore[assignment]
+        return spec
+
+
+class _LoadThenAct:
+    def __init__(self, spec: ModuleSpec, actions: list[Action]) -> None:
+        assert spec.loader is not None
+        self._spec, self._actions = spec, actions
+        self._loader: Loader = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for action in self._actions:
+            action(module)
+
+
+_WATCHER = _Watcher()
+
+
+class Call:
+    """One call of a hooked function. Calling it runs the host's code, with any changes given."""
+
+    def __init__(
+        self, module: ModuleType, function: Callable[..., Any], bound: inspect.BoundArguments
+    ) -> None:
+        self.module, self.function, self._bound = module, function, bound
+
+    def __call__(self, **changes: Any) -> Any:
+        changed = inspect.BoundArguments(self._bound.signature, self._bound.arguments | changes)
+        return self.function(*changed.args, **changed.kwargs)
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument. None if this version of the host has no such parameter."""
+        return self._bound.arguments.get(name)
+
+    def by_name(self) -> dict[str, Any]:
+        """All the arguments, with those that ``**kwargs`` gathered among them."""
+        named: dict[str, Any] = {}
+        parameters = self._bound.signature.parameters
+        for name, value in self._bound.arguments.items():
+            gathered = parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            named.update(value if gathered else {name: value})
+        return named
+
+    def sets_only(self, *known: str) -> bool:
+        """False if it sets something that an adapter which replaces the function would ignore."""
+        for name, parameter in self._bound.signature.parameters.items():
+            value = self[name]
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if name not in known and (value if variadic else value is not parameter.default):
+                _warn_of_misfit(self.module.__name__, f"{self.function.__name__} was given {name}")
+                return False
+        return True
+
+
+@dataclass(frozen=True)
+class Hook:
+    module: str
+    function: str  # "name", or "Class.name"
+    needs: tuple[str, ...]  # the parameters that the adapter relies on
+    adapter: Callable[[Call], Any]
+    optional: bool = False  # some of the supported versions lack it
+    prepare: Callable[[ModuleType], None] | None = None  # other changes to the module
+    uses: tuple[str, ...] = ()  # other names in the module that the adapter relies on
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def apply_on_import(self) -> None:
+        when_imported(self.package, self._warn_if_the_module_is_gone)
+        when_imported(self.module, self._apply)
+
+    def misfit_in_source(self) -> str | None:
+        """Why it would not apply. It reads the source: hosts are slow to import, or need a GPU."""
+        spec = locate(self.module)
+        if spec is None or spec.origin is None:
+            return self._misfit(None, ())
+        nodes = list(ast.walk(ast.parse(Path(spec.origin).read_bytes())))
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        names |= {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+        wanted = self.function.rpartition(".")[2]
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef) and node.name == wanted:
+                parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+                return self._misfit(parameters, names)
+        return self._misfit(None, names)
+
+    def _misfit(self, parameters: Collection[str] | None, names: Collection[str]) -> str | None:
+        if parameters is None:
+            return None if self.optional else f"{self.module}.{self.function} is gone"
+        if missing := [name for name in self.needs if name not in parameters]:
+            return f"{self.module}.{self.function} no longer takes {', '.join(missing)}"
+        if missing := [name for name in self.uses if name not in names]:
+            return f"{self.module}.{missing[0]} is gone"
+        return None
+
+    def _warn_if_the_module_is_gone(self, package: ModuleType) -> None:
+        if self.module not in sys.modules and locate(self.module) is None:
+            _warn_of_misfit(self.module, self._misfit(None, ()))
+
+    def _apply(self, module: ModuleType) -> None:
+        class_name, _, name = self.function.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        if not callable(original := getattr(owner, name, None)):
+            _warn_of_misfit(self.module, self._misfit(None, ()))
+            return
+        signature = inspect.signature(original)
+        if problem := self._misfit(signature.parameters, vars(module)):
+            _warn_of_misfit(self.module, problem)
+            return
+
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return self.adapter(Call(module, original, bound))
+
+        if self.prepare is not None:
+            self.prepare(module)
+        if class_name:
+            setattr(owner, name, hooked)
+        else:
+            _rebind_everywhere(name, original, hooked)
+
+
+def _rebind_everywhere(name: str, original: object, replacement: object) -> None:
+    """Modules imported before ``install`` have their own binding, by ``from ... import``."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
+            if names.get(name) is original:
+                names[name] = replacement
+
+
+def _warn_of_misfit(module: str, problem: str | None) -> None:
+    package = module.partition(".")[0]
+    if problem is not None:
+        warn_once(
+            f"the adapter does not fit this version or use of {package} ({problem}), so what it "
+            "loads that way is neither repaired nor recorded; `qwen-vl-safe doctor` has more",
+            topic=("misfit", package),
+        )

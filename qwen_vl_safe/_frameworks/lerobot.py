@@ -1,0 +1,74 @@
+"""LeRobot 0.4 and later."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qwen_vl_safe._frameworks.hooks import Call, Hook
+from qwen_vl_safe._frameworks.sources import local_path
+from qwen_vl_safe.errors import InvalidElementError
+from qwen_vl_safe.options import Options
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._loader.open_video import Frames
+
+_MODULE = "lerobot.datasets.video_utils"
+_NEEDED = ("video_path", "timestamps", "tolerance_s", "backend")
+_DECODERS = ("torchcodec", "pyav", "video_reader")
+
+
+def _decode_video_frames(call: Call) -> Any:
+    path = local_path(call["video_path"])
+    # A depth video holds 12-bit distances, not colours.
+    if path is None or call["is_depth"] or call["backend"] not in (None, *_DECODERS):
+        return call()
+    if not call.sets_only(*_NEEDED, "return_uint8", "is_depth"):
+        return call()
+    frames = _frames_at(path, call["timestamps"], call["tolerance_s"], call["backend"]).data
+    return frames if call["return_uint8"] else frames.float().div_(255)
+
+
+def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str | None) -> Frames:
+    from qwen_vl_safe._frameworks.media import GreyVideo, load_item, release_of, rendering_of
+    from qwen_vl_safe._loader.open_video import fetch_frames, open_video
+
+    def load(*_: object) -> Frames:
+        try:
+            return fetch_frames(path, times, tolerance_s)
+        except InvalidElementError as error:
+            raise _timestamp_error()(str(error)) from None
+
+    def placeholder() -> Frames:
+        """A batch needs one size, so there is none for a file that cannot even be opened."""
+        with open_video(path, options=Options(max_damage=1.0)) as video:
+            return GreyVideo(video.height, video.width).read([0] * len(times))
+
+    rendering = rendering_of(decoder or ("torchcodec" if release_of("torchcodec") else "pyav"))
+    return load_item("video", path, load, placeholder, rendering)
+
+
+@functools.cache
+def _timestamp_error() -> type[Exception]:
+    """An error that is both ours and LeRobot's, so that code which catches either still works."""
+    bases = (InvalidElementError, importlib.import_module(_MODULE).FrameTimestampError)
+    return type("FrameTimestampError", bases, {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type[Exception]:
+    """A DataLoader worker sends its error's class by name."""
+    if name == "FrameTimestampError":
+        return _timestamp_error()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+HOOKS = (
+    Hook(
+        _MODULE,
+        "decode_video_frames",
+        _NEEDED,
+        _decode_video_frames,
+        uses=("FrameTimestampError",),
+    ),
+)

@@ -1,0 +1,63 @@
+"""Ovis 2.5's ``ConversationDataset``. It reads media itself, and ``run`` has no adapter for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
+from qwen_vl_safe._datasets.records import MediaTask
+from qwen_vl_safe._frameworks.rules import (
+    ANY_SIZE,
+    FRAMES,
+    PATH,
+    Forms,
+    Measured,
+    Measurer,
+    RejectedError,
+    Trainer,
+    text_in,
+)
+from qwen_vl_safe._request.job import Job
+
+_ROLES = ("system", "human", "gpt", "ignored_gpt")
+
+
+class Ovis(Trainer):
+    name, title = "ovis", "Ovis"
+    counts_tokens, takes = False, ()
+    samples_like_upstream, has_adapter, needs_array = False, False, True
+    forms = Forms(image=(PATH,), video=(PATH, FRAMES), frame=(PATH,))
+
+    def layout(self, path: Path, root: Path | None) -> Layout:
+        return self.guarded(partial(self._read, roots=Roots(root or path.parent)))
+
+    def _read(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+        turns = record["conversations"]
+        if not turns or any(turn["from"] not in _ROLES for turn in turns):
+            raise RejectedError(f"it needs turns, each from one of {', '.join(_ROLES)}")
+        reading = Reading()
+        # It asks which key is there, so an empty one hides those after it.
+        key = next((key for key in ("image", "video_frames", "video") if key in record), None)
+        if key is not None and not record[key]:
+            raise RejectedError(f"{key} is empty or null; leave the key out")
+        if key == "image":
+            for address, source in entries(record[key], (key,)):
+                reading.tasks.append(self.task("image", {"image": source}, address, roots))
+        elif key is not None:
+            if isinstance(record[key], list) != (key == "video_frames"):
+                raise RejectedError("video must be one path, and video_frames a list of them")
+            reading.tasks.append(self.task("video", {"video": record[key]}, (key,), roots))
+        for kind in ("image", "video"):
+            tags = sum(text_in(turn["value"]).count(f"<{kind}>") for turn in turns)
+            reading.require_tags(kind, tags, reading.count(kind))
+        return reading
+
+    def measure(self, task: MediaTask, job: Job, load: Measurer) -> Measured:
+        measure, repairs = load({**task.part, **ANY_SIZE})
+        return measure, [repair for repair in repairs if repair.kind != "frames_repeated"]
+
+    def open_video(self, data: bytes | str, frames: int) -> None:
+        raise RejectedError("its reader raises on damage, or repeats a frame in silence")

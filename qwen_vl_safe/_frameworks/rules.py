@@ -1,0 +1,206 @@
+"""This package's own rules for ``check``, which each trainer's class departs from."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import av
+import numpy as np
+from PIL import Image
+
+from qwen_vl_safe._datasets import layouts
+from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots
+from qwen_vl_safe._datasets.records import Address, Chat, Measure, MediaTask
+from qwen_vl_safe._request.geometry import Rules, Size
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe._request.parts import source_in
+from qwen_vl_safe._sources.names import is_inline, is_remote
+from qwen_vl_safe._sources.resolve import open_source
+from qwen_vl_safe._video.pyav.versions import open_container
+from qwen_vl_safe.errors import DecodeError, is_machine_fault, summary_of
+from qwen_vl_safe.repairs import Repair
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._inputs.lengths import Model
+    from qwen_vl_safe._inputs.sizing import SizingMode
+
+
+Measured = tuple[Measure, list[Repair]]
+Measurer = Callable[[Mapping[str, Any]], Measured]  # loads a part by this package's rules
+
+REJECTED = "trainer_rejects"
+PATH, HTTP, FILE_URL, BASE64 = "a path", "an HTTP URL", "a file:// URL", "base64"
+STORED, FRAMES = "{bytes, path}", "a list of frames"
+IMAGE_SLOT = "<|vision_start|><|image_pad|><|vision_end|>"
+VIDEO_SLOT = "<|vision_start|><|video_pad|><|vision_end|>"
+# With this, loading shows the damage and applies none of upstream's limits.
+ANY_SIZE = {"resized_height": 56, "resized_width": 56}
+
+
+class VideoHeader(NamedTuple):
+    """What the container claims, which need not be so."""
+
+    size: Size
+    frames: int  # 0 if it does not say
+    packets: int  # counted only then
+    fps: float
+    duration_s: float
+    start_s: float
+
+
+def video_header(source: Any, job: Job) -> VideoHeader:
+    with open_source(source, job.options, job.deadline) as blob:
+        try:
+            with open_container(blob.cursor()) as container:
+                stream = container.streams.video[0]
+                base = stream.time_base or 0
+                packets = 0 if stream.frames else sum(p.size > 0 for p in container.demux(stream))
+                fps = float(stream.average_rate or stream.guessed_rate or 1)
+                return VideoHeader(
+                    Size(stream.codec_context.height, stream.codec_context.width),
+                    stream.frames,
+                    packets,
+                    fps,
+                    float((stream.duration or 0) * base) or packets / fps,
+                    float((stream.start_time or 0) * base),
+                )
+        except (av.FFmpegError, IndexError) as error:
+            if is_machine_fault(error):
+                raise
+            raise DecodeError(f"PyAV cannot read it ({summary_of(error)})") from error
+
+
+def with_pillow(data: bytes) -> None:
+    Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def with_pyav(data: bytes | str) -> None:
+    """Not through ``open_container``: a trainer's own call is strict about tags."""
+    with av.open(io.BytesIO(data) if isinstance(data, bytes) else data, "r") as container:
+        promised = container.streams.video[0].frames
+        if sum(1 for _ in container.decode(video=0)) < promised:
+            raise EOFError("it gives fewer frames than its header counts")
+
+
+def with_torchcodec(data: bytes | str, frames: int) -> None:
+    from torchcodec.decoders import VideoDecoder
+
+    decoder = VideoDecoder(data, num_ffmpeg_threads=1)
+    for index in np.linspace(0, len(decoder) - 1, frames).round().astype(int).tolist():
+        decoder.get_frame_at(index)
+
+
+class Forms(NamedTuple):
+    """The ways in which a record may name each."""
+
+    image: Collection[str] = ()
+    video: Collection[str] = ()
+    frame: Collection[str] = ()
+
+
+class RejectedError(Exception):
+    """The trainer raises on this record, or drops it."""
+
+
+class Trainer:
+    """An instance holds only what it read from the environment, and goes to the workers."""
+
+    name: str | None = None
+    title = "qwen-vl-safe"
+    sizing: SizingMode | None = "upstream"  # None: the processor's limits play no part
+    counts_tokens = True
+    takes: Collection[str] | None = None  # the part defaults that it has a setting for; None: all
+    samples_like_upstream = True  # if not, damage in any frame may meet it
+    has_adapter = True  # so ``run`` reaches it
+    run_repairs_lists = True  # whether ``run`` can replace a list's unreadable frame
+    needs_array = False  # it reads its file with ``json.load``
+    forms = Forms()
+
+    def layout(self, path: Path, root: Path | None) -> Layout:
+        # Training scripts resolve relative paths against either of these.
+        folders = (root,) if root else (path.parent, Path.cwd())
+        return partial(layouts.interpret, roots=Roots(*folders, backslashes=True))
+
+    def rules(self, rules: Rules, factor: int) -> Rules:
+        return rules
+
+    def measure(self, task: MediaTask, job: Job, load: Measurer) -> Measured:
+        return load(task.part)
+
+    def text(self, chat: Chat, measures: list[Measure], model: Model) -> str:
+        """The prompt, with one pad token for each image and video."""
+        return model.render_parts(chat)
+
+    def open_image(self, data: bytes, model: Model | None) -> None:
+        """Raises if the trainer's own decoder would."""
+        with_pillow(data)
+
+    def open_video(self, data: bytes | str, frames: int) -> None:
+        """Raises if the trainer's own decoder would."""
+        with_torchcodec(data, frames)
+
+    def guarded(self, read: Callable[[Mapping[str, Any]], Reading]) -> Layout:
+        def layout(record: Any) -> Reading:
+            if not isinstance(record, Mapping):
+                return layouts.unknown_layout(record, "an object")
+            try:
+                return read(record)
+            except RejectedError as error:
+                reason = str(error)
+            # The trainers index and join fields unchecked too, and fail in the same places.
+            except (LookupError, TypeError, AttributeError, ValueError, SyntaxError) as error:
+                reason = f"a field is missing or of the wrong type ({summary_of(error)})"
+            return Reading(faults=[(REJECTED, f"{self.title} cannot use it: {reason}")])
+
+        return layout
+
+    def task(self, kind: Kind, part: Mapping[str, Any], at: Address, roots: Roots) -> MediaTask:
+        """As ``roots.task``, for a source in a form that the trainer reads."""
+        source = source_in(part, kind)
+        self._require_form(kind, source)
+        for frame in source if isinstance(source, list) else ():
+            self._require_form("frame", frame)
+        return roots.task(kind, part, at)
+
+    def _require_form(self, what: str, source: Any) -> None:
+        if (form := _form_of(source)) not in (allowed := getattr(self.forms, what)):
+            raise RejectedError(f"{what}s must be {' or '.join(allowed)}, not {form}")
+
+
+class LeRobot(Trainer):
+    name, title = "lerobot", "LeRobot"
+    counts_tokens, takes = False, ()
+
+
+def _form_of(source: Any) -> str:
+    if isinstance(source, list):
+        return FRAMES
+    if isinstance(source, bytes) or (isinstance(source, Mapping) and "bytes" in source):
+        return STORED
+    if not isinstance(source, str):
+        return "null" if source is None else f"a {type(source).__name__}"
+    if source.startswith("file://"):
+        return FILE_URL
+    if is_remote(source):
+        return HTTP if source.startswith(("http://", "https://")) else "another kind of URL"
+    return BASE64 if is_inline(source) else PATH
+
+
+def text_in(value: Any, what: str = "a message's content") -> str:
+    if not isinstance(value, str):
+        found = "null" if value is None else f"a {type(value).__name__}"
+        raise RejectedError(f"{what} must be text, not {found}")
+    return value
+
+
+def replace_in_order(messages: list[dict[str, Any]], tag: str, texts: list[str]) -> None:
+    """Puts the texts in place of the first tags. Further tags stay as they are."""
+    left = iter(texts)
+    for message in messages:
+        first, *rest = message["content"].split(tag)
+        message["content"] = first + "".join(next(left, tag) + piece for piece in rest)

@@ -1,0 +1,322 @@
+"""ms-swift 4.6, with its Qwen-VL templates."""
+
+from __future__ import annotations
+
+import ast
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qwen_vl_safe._datasets import layouts
+from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
+from qwen_vl_safe._datasets.records import Address, Chat, Measure, MediaTask
+from qwen_vl_safe._frameworks.rules import (
+    BASE64,
+    FILE_URL,
+    FRAMES,
+    HTTP,
+    IMAGE_SLOT,
+    PATH,
+    STORED,
+    VIDEO_SLOT,
+    Forms,
+    Measured,
+    Measurer,
+    RejectedError,
+    Trainer,
+    replace_in_order,
+    text_in,
+)
+from qwen_vl_safe._image.decode import image_header_size
+from qwen_vl_safe._request.geometry import Rules, Shape, Size
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe._request.limits import image_target
+from qwen_vl_safe._request.requests import parse
+from qwen_vl_safe.errors import RequestError
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._inputs.lengths import Model
+
+_KINDS: tuple[Kind, ...] = ("image", "video")
+_TURN_KEYS = ("messages", "conversation", "conversations")
+_QUERY_KEYS = ("query", "prompt", "input", "instruction", "question", "problem")
+_RESPONSE_KEYS = (
+    *("response", "answer", "output", "targets", "target", "answer_key", "answers", "solution"),
+    *("text", "completion", "content"),
+)
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot"), "assistant"),
+    **dict.fromkeys(("tool_call", "function_call"), "tool_call"),
+    **dict.fromkeys(
+        ("tool", "tool_response", "function_response", "observation", "observations"), "tool"
+    ),
+}
+_CONSTANTS = (
+    *("max_ratio", "frame_factor", "fps", "fps_min_frames", "fps_max_frames", "spatial_merge_size"),
+    *(f"{kind}_{bound}_token_num" for kind in _KINDS for bound in ("min", "max")),
+)
+_PIXEL_VARIABLES = {
+    "max_pixels": "image_max_token_num",
+    "min_pixels": "image_min_token_num",
+    "video_max_pixels": "video_max_token_num",
+    "video_min_pixels": "video_min_token_num",
+}
+_IMG = re.compile("<img>(.+?)</img>")
+
+Turn = tuple[str, Any, Address]  # its role, its content, and where the content is
+
+
+class Swift(Trainer):
+    name, title, sizing = "swift", "ms-swift", None
+    forms = Forms(
+        image=(PATH, HTTP, BASE64, STORED),
+        video=(PATH, HTTP, BASE64, FRAMES),
+        frame=(PATH, HTTP, FILE_URL, BASE64),
+    )
+
+    def __init__(self) -> None:
+        names = (*_CONSTANTS, *_PIXEL_VARIABLES)
+        self.variables = {name: _variable(name) for name in names if os.environ.get(name.upper())}
+        self.root_image_dir = os.environ.get("ROOT_IMAGE_DIR")
+        self.plain_boxes = os.environ.get("QWENVL_BBOX_FORMAT", "legacy") != "legacy"
+
+    def rules(self, rules: Rules, factor: int) -> Rules:
+        given = self.variables
+        tokens = {
+            new: given[old] // factor**2 for old, new in _PIXEL_VARIABLES.items() if old in given
+        }
+        return replace(rules, **tokens | {k: v for k, v in given.items() if k in _CONSTANTS})
+
+    def layout(self, path: Path, root: Path | None) -> Layout:
+        roots = Roots(Path.cwd(), root or self.root_image_dir)
+        return self.guarded(partial(self._read, roots=roots))
+
+    def _read(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+        budget = record.get("chat_template_kwargs") or {}
+        reading, messages = Reading(), list[dict[str, Any]]()
+
+        def add(kind: Kind, source: Any, address: Address) -> None:
+            # ROOT_IMAGE_DIR does not reach a list's frames.
+            where = Roots(Path.cwd()) if isinstance(source, list) else roots
+            reading.tasks.append(self.task(kind, {**budget, kind: source}, address, where))
+
+        for role, content, address in _turns(record):
+            if role in ("tool", "tool_call") and not isinstance(content, str):
+                content = json.dumps(content, ensure_ascii=False)
+            text = ""
+            for piece, media in _pieces(content, address):
+                text += piece
+                if media is not None:
+                    add(*media)
+            messages.append({"role": role, "content": text})
+        for kind in _KINDS:
+            key = next(filter(record.get, (f"{kind}s", kind)), None)
+            if key and reading.count(kind):
+                raise RejectedError(f"it has {kind}s both in its messages and under {key!r}")
+            for address, source in entries(record[key], (key,)) if key else ():
+                add(kind, source, address)
+        if not reading.count("image"):
+            for message, (_, _, address) in zip(messages, _turns(record), strict=True):
+                for name in filter(os.path.isfile, _IMG.findall(message["content"])):
+                    add("image", name, (*address, f"<img>{name}</img>"))
+                message["content"] = _IMG.sub("<image>", message["content"])
+        _check_preference(record, messages)
+        _add_missing_tags(messages, reading)
+        chat = Chat(
+            _in_rounds(messages), layouts.template_keywords(record), _objects(record, reading)
+        )
+        reading.chat = lambda: chat
+        reading.tasks += layouts.rejected_media(record, roots)
+        reading.tasks += layouts.audios(record, "audios" if "audios" in record else "audio", roots)
+        return reading
+
+    def measure(self, task: MediaTask, job: Job, load: Measurer) -> Measured:
+        if task.kind == "video":
+            is_list = isinstance(task.part["video"], list)
+            return load({**task.part, "sample_fps": job.rules.fps} if is_list else task.part)
+        measure, repairs = load(task.part)
+        as_stored = replace(job, options=replace(job.options, exif_orientation=False))
+        size = stored = image_header_size(task.part["image"], as_stored)
+        sizing = parse(task.part, "image").sizing
+        if sizing.max_pixels and math.prod(size) > sizing.max_pixels:  # it shrinks them first
+            ratio = size.width / size.height
+            height = math.sqrt(sizing.max_pixels / ratio)
+            size = Size(max(1, int(height)), max(1, int(height * ratio)))
+        shape = Shape(image_target(sizing, size, job))
+        return measure._replace(shape=shape, stored_size=stored), repairs
+
+    def text(self, chat: Chat, measures: list[Measure], model: Model) -> str:
+        messages = [dict(message) for message in chat.messages]
+        for kind, slot in (("image", IMAGE_SLOT), ("video", VIDEO_SLOT)):
+            replace_in_order(messages, f"<{kind}>", [slot for m in measures if m.kind == kind])
+        if chat.objects:
+            names = [str(name) for name in chat.objects.get("ref") or []]
+            images = [each for each in measures if each.kind == "image"]
+            boxes = _scaled_boxes(chat.objects, images, in_pixels=model.is_qwen_2_5)
+            written = [str(box) for box in boxes]
+            if not self.plain_boxes:
+                names = [f"<|object_ref_start|>{name}<|object_ref_end|>" for name in names]
+                written = [f"<|box_start|>{_corners(box)}<|box_end|>" for box in boxes]
+            replace_in_order(messages, "<ref-object>", names)
+            replace_in_order(messages, "<bbox>", written)
+        return model.render_text(messages, chat.keywords, messages[-1]["role"] != "assistant")
+
+
+def _variable(name: str) -> Any:
+    text = os.environ[name.upper()]
+    try:
+        value = float(text) if name == "fps" else int(text)
+    except ValueError as error:
+        raise RequestError(f"{name.upper()} must be a number, not {text!r}") from error
+    if not 0 < value < math.inf and "min" not in name:
+        raise RequestError(f"{name.upper()} must be above 0, not {text!r}")
+    return value
+
+
+def _turns(record: Mapping[str, Any]) -> list[Turn]:
+    key = next((key for key in _TURN_KEYS if key in record), None)
+    turns = list(_listed_turns(record[key], key) if key else _query_turns(record))
+    system = next(filter(None, map(record.get, ("system", "system_prompt"))), None)
+    if system is not None and turns[0][0] != "system":
+        turns.insert(0, ("system", system, ("system",)))
+    return turns
+
+
+def _listed_turns(turns: Any, key: str) -> Iterator[Turn]:
+    if isinstance(turns, str):
+        try:
+            turns = json.loads(turns)
+        except json.JSONDecodeError:
+            turns = ast.literal_eval(turns)
+    if not turns or not isinstance(turns, list):
+        raise RejectedError("it has no messages")
+    for address, turn in entries(turns, (key,)):
+        if not {"role", "from", "content", "value"} & set(turn):  # a question and its answer
+            for role in ("user", "assistant"):
+                name = next((name for name in turn if _ROLES.get(name) == role), role)
+                yield role, turn[name], (*address, name)
+            continue
+        given = turn["from"] if "from" in turn else turn["role"]
+        if (role := _ROLES.get(given.replace("function-", "function_"), "")) == "":
+            raise RejectedError(f"it does not know the role {given!r:.60}")
+        name, calls = "value" if "value" in turn else "content", turn.get("tool_calls") or []
+        if turn.get(name) or not calls:
+            yield role, turn.get(name), (*address, name)
+        yield from (("tool_call", call.get("function", call), address) for call in calls)
+
+
+def _query_turns(record: Mapping[str, Any]) -> Iterator[Turn]:
+    queries = [key for key in _QUERY_KEYS if record.get(key)]
+    response = next((record[key] for key in _RESPONSE_KEYS if record.get(key) is not None), None)
+    if not queries and response is None:
+        raise RejectedError(f"it has none of {', '.join(_TURN_KEYS)}, query and response")
+    history = record.get("history") or []
+    for pair in ast.literal_eval(history) if isinstance(history, str) else history:
+        yield from (("user", pair[0], ()), ("assistant", pair[1], ()))
+    if {"instruction", "input"} <= set(queries):
+        yield "user", f"{record['instruction']}\n{record['input']}", ("input",)
+    elif queries:
+        yield "user", text_in(record[queries[0]], "the query"), (queries[0],)
+    if response is not None:
+        yield "assistant", response[0] if isinstance(response, list) else response, ()
+
+
+def _pieces(content: Any, at: Address) -> Iterator[tuple[str, tuple[Kind, Any, Address] | None]]:
+    """A message's text, with a tag for each part; and the part's media, if it has any."""
+    if not isinstance(content, list):
+        yield text_in(content), None
+        return
+    for address, part in entries(content, at):
+        key = part["type"]
+        name, source = key.removesuffix("_url"), part.get(key)
+        if key == "text":
+            yield text_in(source, "a text part's text"), None
+        elif key in ("tool_use", "tool_result"):
+            yield json.dumps(part, ensure_ascii=False), None
+        elif key == "image" and "source" in part:
+            found = layouts.part_task(part, "image", address, Roots(Path.cwd()))
+            yield "<image>", ("image", found.part.get("image"), found.address)
+        elif source and name in _KINDS:
+            source = source["url"] if isinstance(source, Mapping) else source
+            yield f"<{name}>", (name, source, (*address, key))
+        elif source and name != "audio":
+            raise RejectedError(f"it does not know parts of the type {key!r:.60}")
+        else:
+            yield f"<{name}>", None
+
+
+def _check_preference(record: Mapping[str, Any], messages: list[dict[str, Any]]) -> None:
+    if record.get("rejected_response", False) in (None, messages[-1]["content"]):
+        raise RejectedError("rejected_response is null, or the same as the response")
+
+
+def _add_missing_tags(messages: list[dict[str, Any]], reading: Reading) -> None:
+    first = next((message for message in messages if message["role"] != "system"), None)
+    if first is None:
+        raise RejectedError("it has only a system message")
+    for kind in _KINDS:
+        tags = sum(message["content"].count(f"<{kind}>") for message in messages)
+        first["content"] = f"<{kind}>" * (reading.count(kind) - tags) + first["content"]
+        if tags > reading.count(kind):
+            reading.remarks.append(f"records with an <{kind}> tag that ms-swift leaves as text")
+
+
+def _in_rounds(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Users and the assistant take turns, with tool calls and their results written out."""
+    rounds: list[dict[str, Any]] = []
+    for position, message in enumerate(messages):
+        role, text = message["role"], message["content"]
+        before = rounds[-1]["role"] if rounds else "system"
+        if role == "system" and position:
+            raise RejectedError("a system message is not the first")
+        if role == "tool" and before == "system":
+            raise RejectedError("a tool's message is the first")
+        if role in ("tool", "tool_call"):
+            role, tag = ("user", "tool_response") if role == "tool" else ("assistant", role)
+            text = "\n" * (role == before) + f"<{tag}>\n{text}\n</{tag}>"
+        if role == "assistant" and before == "system":
+            rounds.append({"role": "user", "content": ""})
+        if rounds and role == before:
+            rounds[-1]["content"] += text
+        else:
+            rounds.append({"role": role, "content": text})
+    return rounds
+
+
+def _objects(record: Mapping[str, Any], reading: Reading) -> Mapping[str, Any] | None:
+    objects: Mapping[str, Any] | None = record.get("objects")
+    if objects is None:
+        return None
+    if any(len(box) not in (2, 4) or not math.isfinite(sum(box)) for box in objects["bbox"]):
+        raise RejectedError("a box must have 2 or 4 numbers")
+    images = reading.count("image")
+    if images and any(not -images <= index < images for index in objects.get("image_id") or []):
+        raise RejectedError(f"a box's image_id is past its {images} images")
+    return objects
+
+
+def _scaled_boxes(objects: Mapping[str, Any], images: list[Measure], in_pixels: bool) -> list[Any]:
+    """In thousandths of the image's sides; for Qwen2.5-VL, in pixels of the resized image."""
+    if not images:
+        return list(objects["bbox"])
+    owners, boxes = iter(objects.get("image_id") or []), []
+    for box in objects["bbox"]:
+        image = images[next(owners, 0)]
+        given = (1, 1) if objects.get("bbox_type") == "norm1" else image.stored_size or (1, 1)
+        wanted = image.shape.size if in_pixels else (1000, 1000)
+        axes = (1, 0, 1, 0)  # a box has x first, and a size has the height first
+        boxes.append([round(v / given[a] * wanted[a]) for v, a in zip(box, axes, strict=False)])
+    return boxes
+
+
+def _corners(box: list[Any]) -> str:
+    return ",".join(f"({x},{y})" for x, y in zip(box[::2], box[1::2], strict=True))

@@ -1,0 +1,1 @@
+"""transformers, and the trainers that load through it: TRL, axolotl and qwen-vl-finetune."""

@@ -1,0 +1,1 @@
+"""Images: open, salvage, orient, convert and resize."""

@@ -1,1 +1,0 @@
-"""Still images: decode, salvage, orient, convert to RGB and resize."""

@@ -1,0 +1,1 @@
+"""From conversations to a model's inputs, labels and batches."""

@@ -1,0 +1,184 @@
+"""A processor's ``pixel_values``, written in one pass.
+
+Told not to resize, a Qwen-VL image or video processor maps each 8-bit value of a channel to one
+float and reorders the result, copying the whole several times on the way. Here a ramp of all 256
+values goes through the processor once, which gives the map as a table. If the kernel with that
+table then matches the processor on noise, it stands in for the processor under those settings.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+
+from qwen_vl_safe._kernels import why_unavailable
+from qwen_vl_safe._runtime.threads import serial_torch, thread_budget
+from qwen_vl_safe.errors import is_machine_fault, summary_of
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._kernels.patches import Floats, Frames, PatchShape, Visual
+
+_logger = logging.getLogger("qwen_vl_safe")
+
+_Form = Literal["PIL image", "image tensor", "video tensor"]
+_SHAPE_SETTINGS = ("patch_size", "merge_size", "temporal_patch_size")
+_TIMING_KEYWORDS = ("video_metadata", "fps", "num_frames")  # no part in unsampled pixels
+
+
+def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[str, Any]) -> Any:
+    """What ``call(media, **kwargs)`` returns, where ``call`` runs the image or video ``part``.
+
+    The one pass needs ``do_resize=False`` and media at their final size: RGB images or uint8 CHW
+    tensors, or else uint8 TCHW videos with their ``video_metadata`` and no sampling.
+    """
+    items = _flattened(media)
+    form = _common_form(items)
+    if form is None or why_unavailable() or not _only_normalises(part, form, kwargs):
+        return call(media, **kwargs)
+    settings = {name: value for name, value in kwargs.items() if name not in _TIMING_KEYWORDS}
+    identity = type(part), repr((vars(part), settings)), torch.get_default_dtype()
+    stand_in = _confirmed(_Usage(identity, form, part, call, settings))
+    visuals = [_as_visual(item) for item in items]
+    if stand_in is None or not all(map(stand_in.shape.fits, visuals)):
+        return call(media, **kwargs)
+    if form == "video tensor":
+        # One block of each video makes the processor check and return the metadata as it would.
+        block = stand_in.shape.block
+        with serial_torch():
+            result = call([video[..., :block, :block] for video in items], **kwargs)
+    else:
+        result = stand_in.result_type({})
+    result.update(stand_in.outputs(visuals))
+    return result
+
+
+def _flattened(media: Any) -> list[Any]:
+    """Processors take one item, a list, or a list for each conversation."""
+    groups = media if isinstance(media, list) else [media]
+    return [item for group in groups for item in (group if isinstance(group, list) else [group])]
+
+
+def _common_form(items: list[Any]) -> _Form | None:
+    forms = set(map(_form_of, items))
+    return forms.pop() if len(forms) == 1 else None
+
+
+def _form_of(item: Any) -> _Form | None:
+    if isinstance(item, Image.Image):
+        return "PIL image" if item.mode == "RGB" else None
+    is_8_bit = isinstance(item, torch.Tensor) and item.dtype == torch.uint8 and item.is_cpu
+    if not (is_8_bit and item.ndim in (3, 4) and item.shape[-3] == 3):
+        return None
+    return "image tensor" if item.ndim == 3 else "video tensor"
+
+
+def _only_normalises(part: Any, form: _Form, kwargs: Mapping[str, Any]) -> bool:
+    # A user's subclass may do what no trial shows, such as augment now and then.
+    if not type(part).__module__.startswith("transformers.") or _setting(part, kwargs, "do_resize"):
+        return False
+    if not hasattr(part, "sample_frames"):
+        return form != "video tensor"
+    sampled = _setting(part, kwargs, "do_sample_frames")
+    return form == "video tensor" and not sampled and kwargs.get("video_metadata") is not None
+
+
+def _setting(part: Any, kwargs: Mapping[str, Any], name: str) -> Any:
+    return getattr(part, name, None) if kwargs.get(name) is None else kwargs[name]
+
+
+def _as_visual(item: Any) -> Visual:
+    if isinstance(item, Image.Image):
+        return item
+    frames: Frames = (item if item.ndim == 4 else item[None]).numpy().transpose(0, 2, 3, 1)
+    return frames
+
+
+@dataclass(frozen=True)
+class _StandIn:
+    shape: PatchShape
+    table: Floats
+    names: tuple[str, str]  # of the values and of the grids
+    gives_tensors: bool
+    result_type: type
+
+    def outputs(self, visuals: list[Visual]) -> dict[str, Any]:
+        from qwen_vl_safe._kernels.patches import patches
+
+        threads = min(torch.get_num_threads(), thread_budget(None))  # at most the processor's
+        values = patches(visuals, self.table, self.shape, threads)
+        grids = np.array([self.shape.grid(visual) for visual in visuals], np.int64)
+        convert = torch.from_numpy if self.gives_tensors else np.asarray
+        return dict(zip(self.names, (convert(values), convert(grids)), strict=True))
+
+
+@dataclass(frozen=True)
+class _Usage:
+    """One way of calling a processor. Equal usages share a self-test."""
+
+    identity: object
+    form: _Form
+    part: Any = field(compare=False)
+    call: Callable[..., Any] = field(compare=False)
+    settings: dict[str, Any] = field(compare=False)
+
+    def item(self, frames: Frames) -> Any:
+        if self.form == "PIL image":
+            return Image.fromarray(frames[0])
+        video = torch.from_numpy(frames.transpose(0, 3, 1, 2).copy())
+        return video if self.form == "video tensor" else video[0]
+
+    def run(self, items: list[Any]) -> Any:
+        with serial_torch():
+            return self.call(items, **self.settings)
+
+
+@lru_cache(maxsize=32)
+def _confirmed(usage: _Usage) -> _StandIn | None:
+    from qwen_vl_safe._kernels.patches import PatchShape
+
+    sizes = [_setting(usage.part, usage.settings, name) for name in _SHAPE_SETTINGS]
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    try:
+        stand_in = _learn(usage, PatchShape(*sizes))
+        return stand_in if _matches_on_noise(usage, stand_in) else None
+    except Exception as error:  # if the fault is the caller's, the real call raises it again
+        if is_machine_fault(error):
+            raise
+        _logger.info("the processor makes its own pixel_values: %s", summary_of(error))
+        return None
+
+
+def _learn(usage: _Usage, shape: PatchShape) -> _StandIn:
+    """Block n of the ramp is all of value n, so the first value of its first patch will do."""
+    ramp = np.empty((shape.depth, 256, shape.block, shape.block, 3), np.uint8)
+    ramp[...] = np.arange(256).reshape(256, 1, 1, 1)
+    result = usage.run([usage.item(ramp.reshape(shape.depth, -1, shape.block, 3))])
+    names = ("pixel_values", "image_grid_thw")
+    if usage.form == "video tensor":
+        names = ("pixel_values_videos", "video_grid_thw")
+    values = result[names[0]]
+    table = np.asarray(values).reshape(256, shape.merge**2, 3, -1)[:, 0, :, 0].T.copy()
+    gives_tensors = isinstance(values, torch.Tensor)
+    return _StandIn(shape, table, names, gives_tensors, type(result))
+
+
+def _matches_on_noise(usage: _Usage, stand_in: _StandIn) -> bool:
+    """Items of two sizes, of which one ends in the middle of a patch's depth."""
+    chance, (block, depth) = np.random.default_rng(0), (stand_in.shape.block, stand_in.shape.depth)
+    extents = [(2 * depth, 2 * block, 3 * block), (depth + 1, 3 * block, block)] * 2
+    items = [usage.item(chance.integers(0, 256, (*extent, 3), np.uint8)) for extent in extents]
+    right, ours = usage.run(items), stand_in.outputs([_as_visual(item) for item in items])
+    return set(right) - {"video_metadata"} == set(ours) and all(
+        type(right[name]) is type(value)
+        and right[name].dtype == value.dtype
+        and np.array_equal(right[name], value)
+        for name, value in ours.items()
+    )

@@ -1,0 +1,81 @@
+"""An RGB image's pixels as RGBX arrays, without a copy where Pillow allows it.
+
+From 11.3 on Pillow lends an image's memory through the Arrow interface, if that memory is one
+block. By default a block holds four megapixels.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import PIL
+from PIL import Image
+
+from qwen_vl_safe._kernels import _native
+from qwen_vl_safe._request.orientation import Pixels
+
+_FIRST_LENDER = (11, 3)  # 11.2 has the interface, and leaks memory through it
+_BAND_PIXELS = 1 << 19  # where a copy cannot be avoided, this much at a time stays in the cache
+
+
+def pixels_of(image: Image.Image) -> Pixels:
+    """For reading only."""
+    shared = shared_pixels(image)
+    return _copied(image) if shared is None else shared
+
+
+def bands(rows: int, pixels_per_row: float, unit: int) -> Iterator[tuple[int, int]]:
+    """The top and height of each band to copy, in multiples of ``unit`` rows."""
+    height = unit * max(1, int(_BAND_PIXELS / pixels_per_row / unit))
+    return ((top, min(height, rows - top)) for top in range(0, rows, height))
+
+
+def shared_pixels(image: Image.Image) -> Pixels | None:
+    """The image's own memory, or None. Write only to an image that no one else has seen yet."""
+    image.load()
+    # A read-only image has borrowed its memory, and Pillow cannot lend that on.
+    return _borrowed(image) if _lends_correctly() and not image.readonly else None
+
+
+def _copied(image: Image.Image) -> Pixels:
+    data = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8)
+    return data.reshape(image.height, image.width, 4)
+
+
+def _borrowed(image: Image.Image) -> Pixels | None:
+    try:
+        capsules = image.__arrow_c_array__()
+        address, count = _native.arrow_pixels(*capsules)
+    except ValueError:  # several blocks, or not four bytes a pixel
+        return None
+    if count != image.height * image.width:
+        return None
+    return np.asarray(_Loan(capsules, address, (image.height, image.width, 4)))
+
+
+class _Loan:
+    """The base of an array. Its capsules keep the memory alive, even if the image is closed."""
+
+    def __init__(self, capsules: object, address: int, shape: tuple[int, ...]) -> None:
+        self._capsules = capsules
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": shape,
+            "data": (address, False),
+        }
+
+
+@functools.cache
+def _lends_correctly() -> bool:
+    """Whether the loan is the image itself, with no gaps between rows (see PILLOW_ALIGNMENT)."""
+    if tuple(map(int, PIL.__version__.split(".")[:2])) < _FIRST_LENDER:
+        return False
+    image = Image.new("RGB", (7, 5))
+    loan = _borrowed(image)
+    if loan is None:
+        return False
+    loan[...] = written = np.arange(loan.size, dtype=np.uint8).reshape(loan.shape)
+    return np.array_equal(np.asarray(image), written[..., :3])

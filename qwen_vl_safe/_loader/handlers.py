@@ -1,0 +1,194 @@
+"""The items of a call, and one handler for each kind of request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from PIL import Image
+
+from qwen_vl_safe._formats import sniffing
+from qwen_vl_safe._image.decode import image_differences, load_image, measure_image
+from qwen_vl_safe._image.salvage import NEUTRAL_GREY
+from qwen_vl_safe._request.geometry import Shape, Size
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe._request.limits import check_list_length, image_target, video_target
+from qwen_vl_safe._request.parts import Place, kind_of, source_in, vision_parts
+from qwen_vl_safe._request.requests import (
+    FrameListRequest,
+    ImageRequest,
+    Sizing,
+    VideoFileRequest,
+    parse,
+)
+from qwen_vl_safe._sources.frame_folders import frames_in_folder
+from qwen_vl_safe._sources.names import describe
+from qwen_vl_safe._sources.resolve import downloading_ahead, open_source
+from qwen_vl_safe._video import files, frame_list
+from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.frame_list import list_clip
+from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
+from qwen_vl_safe._video.sampling import warn_of_false_labels
+from qwen_vl_safe.repairs import Repair
+
+_Value = TypeVar("_Value")
+
+
+Media = Image.Image | Clip
+# How far measuring looks: at the least that gives the shape, at every header, or at every frame.
+Scrutiny = Literal["least", "headers", "frames"]
+
+
+_ASSUMED_SOURCE = Size(224, 224)
+
+
+class Item(NamedTuple):
+    kind: Kind
+    part: Any  # as the caller gave it
+    place: Place | None = None
+
+    @property
+    def source(self) -> str:
+        """A short name for messages, without secrets."""
+        return describe(source_in(self.part, self.kind))
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[_Value]):
+    item: Item
+    value: _Value | None  # None if the item was dropped
+    repairs: list[Repair]
+
+
+def items_in(conversations: Any) -> list[Item]:
+    found = vision_parts(conversations)
+    return [Item(kind_of(part) or "image", part, place) for place, part in found]
+
+
+def warn_of_false_times(loaded: Iterable[Loaded[Any]]) -> None:
+    """For a call that hands on indices and rates. ``prepare_inputs`` passes the real times."""
+    for each in loaded:
+        if isinstance(each.value, Clip) and not each.value.evenly_timed:
+            warn_of_false_labels(each.value, each.item.source)
+
+
+class Handler(Protocol):
+    """Holds one request, and knows how its kind is read."""
+
+    def load(self, job: Job) -> tuple[Media, list[Repair]]: ...
+
+    def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
+        """The shape that ``load`` would give, and the damage that this much scrutiny finds."""
+
+    def placeholder(self, job: Job) -> Media:
+        """A grey stand-in of this kind, which keeps a prompt's vision slot valid."""
+
+
+@dataclass(frozen=True)
+class ImageHandler:
+    request: ImageRequest
+
+    def load(self, job: Job) -> tuple[Media, list[Repair]]:
+        return load_image(self.request, job)
+
+    def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
+        if scrutiny == "frames":
+            return measure_by_loading(self, job)
+        return Shape(measure_image(self.request, job)), []
+
+    def placeholder(self, job: Job) -> Media:
+        return grey_image(self.request.sizing, job)
+
+
+@dataclass(frozen=True)
+class VideoFileHandler:
+    request: VideoFileRequest
+
+    def load(self, job: Job) -> tuple[Clip, list[Repair]]:
+        return files.load_file(self.request, job)
+
+    def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
+        return files.measure_file(self.request, job, decode_all=scrutiny == "frames")
+
+    def placeholder(self, job: Job) -> Media:
+        return grey_clip(self.request.sizing, job)
+
+
+@dataclass(frozen=True)
+class FrameListHandler:
+    request: FrameListRequest
+    fetch_frame: frame_list.FrameFetcher | None = None
+
+    def load(self, job: Job) -> tuple[Clip, list[Repair]]:
+        if self.fetch_frame is not None:
+            return frame_list.load_frame_list(self.request, job, self.fetch_frame)
+        with downloading_frames(self.request, job):
+            return frame_list.load_frame_list(self.request, job)
+
+    def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
+        if scrutiny == "frames":
+            return measure_by_loading(self, job)
+        return frame_list.measure_frame_list(self.request, job, every_header=scrutiny == "headers")
+
+    def placeholder(self, job: Job) -> Media:
+        return grey_clip(self.request.sizing, job)
+
+
+def downloading_frames(request: FrameListRequest, job: Job) -> AbstractContextManager[None]:
+    check_list_length(len(request.frames), job.options)
+    sources = ((frame, False) for frame in request.frames)
+    return downloading_ahead(sources, job.options, job.rules.max_num_workers_fetch_video)
+
+
+def measure_by_loading(handler: Handler, job: Job) -> tuple[Shape, list[Repair]]:
+    media, repairs = handler.load(job)
+    return shape_of(media), repairs
+
+
+def shape_of(media: Media) -> Shape:
+    if isinstance(media, Image.Image):
+        return Shape(Size(media.height, media.width))
+    frames = len(media.frames)
+    return Shape(Size(*media.frames.shape[2:]), frames, frames / media.sample_fps)
+
+
+def grey_image(sizing: Sizing, job: Job) -> Image.Image:
+    size = image_target(sizing, _ASSUMED_SOURCE, job)
+    return Image.new("RGB", (size.width, size.height), (NEUTRAL_GREY,) * 3)
+
+
+def grey_clip(sizing: Sizing, job: Job) -> Clip:
+    frames = job.rules.frame_factor
+    size = video_target(sizing, _ASSUMED_SOURCE, frames, job)
+    canvas = Canvas(frames, size, job.options.dtype, job)
+    canvas.array.fill(NEUTRAL_GREY)
+    return list_clip(canvas, FrameListRequest(()))
+
+
+def differences(item: Item, job: Job) -> list[str]:
+    """Any of "turned by EXIF", "ICC profile", "HDR", "non-square pixels" and "alpha".
+
+    A frame list is judged by its first frame. An unreadable item raises its ``MediaError``.
+    """
+    request = parse(item.part, item.kind)
+    if isinstance(request, ImageRequest):
+        return image_differences(request.source, job)
+    if isinstance(request, FrameListRequest):
+        return image_differences(request.frames[0], job) if len(request.frames) else []
+    if (frames := frames_in_folder(request.source, job.options)) is not None:
+        return image_differences(frames[0], job)
+    from qwen_vl_safe._video.pyav import stream
+    from qwen_vl_safe._video.pyav.convert import look_of
+
+    with open_source(request.source, job.options, job.deadline, is_video=True) as blob:
+        sniffing.refuse_non_media(blob)
+        try:
+            with stream.translating():
+                opened = stream.OpenStream(blob, ReadSettings(job.options, 1, job.deadline))
+        except CannotReadError:  # another backend may read it, and shows it as stored
+            return []
+        with closing(opened):
+            return look_of(opened.video).differences()

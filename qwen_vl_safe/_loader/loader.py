@@ -1,0 +1,257 @@
+"""Loads the items of one call: parse, pick the handler, load, report."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from qwen_vl_safe._ledger import run_ledger
+from qwen_vl_safe._loader import nesting
+from qwen_vl_safe._loader.cache.lookup import CachedFrameList, CachedVideoFile
+from qwen_vl_safe._loader.handlers import Handler, ImageHandler, Item, Loaded, Media, shape_of
+from qwen_vl_safe._loader.nesting import OpenItem
+from qwen_vl_safe._loader.patched import ReplacedFetcher, ReplacedReader, Replacements
+from qwen_vl_safe._request.geometry import Rules, Shape
+from qwen_vl_safe._request.job import Job, Rendering
+from qwen_vl_safe._request.kinds import KINDS
+from qwen_vl_safe._request.parts import source_in
+from qwen_vl_safe._request.requests import (
+    FrameListRequest,
+    ImageRequest,
+    Request,
+    blank_request,
+    frame_list_request,
+    parse,
+)
+from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
+from qwen_vl_safe._sources.frame_folders import frames_in_folder
+from qwen_vl_safe._sources.resolve import downloading_ahead
+from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
+from qwen_vl_safe.options import Options
+from qwen_vl_safe.repairs import OnRepair, Repair
+
+HOSTS_VARIABLE = "QWEN_VL_SAFE_HOSTS"  # set by ``run`` and ``install``
+
+_Value = TypeVar("_Value")
+_REPAIRS_LOGGED = 3
+_logger = logging.getLogger("qwen_vl_safe")
+
+
+@dataclass(frozen=True)
+class Loader:
+    """One call's settings.
+
+    A call is nested if a framework's wrapper makes it while an item of another call is loading.
+    It then hands its repairs to that item, which reports them.
+    """
+
+    options: Options
+    rules: Rules
+    factor: int
+    backends: tuple[str, ...]
+    on_repair: OnRepair | None = None
+    replaced: Replacements = field(default_factory=Replacements)
+    can_drop: bool = True  # whether the caller can take a part out of the conversation
+    rendering: Rendering | None = None  # None: as the outer call has it, or else the usual
+
+    def load(self, items: Sequence[Item]) -> list[Loaded[Media]]:
+        with self._downloading_ahead(items):
+            return self._each(items, self._load)
+
+    def measure(self, items: Sequence[Item]) -> list[Loaded[Shape]]:
+        """What ``load`` would give, from headers and packet lists."""
+        return self._each(items, self._measure)
+
+    def _load(self, item: Item, job: Job) -> Loaded[Media]:
+        media: Media | None
+        try:
+            with self._loading(item, job) as repairs:
+                media, made = self.handler_for(item).load(job)
+                repairs += made
+        except MediaError as error:
+            if not self._goes_on_without_it():
+                self._note_refusal(item, error)
+                raise
+            media, repairs = self._stand_in(item, job, error)
+        self._note(repairs)
+        return Loaded(item, media, repairs)
+
+    def _measure(self, item: Item, job: Job) -> Loaded[Shape]:
+        try:
+            with self._loading(item, job):
+                shape, _ = self.handler_for(item).measure(job, "least")
+        except MediaError as error:
+            if not self._goes_on_without_it():
+                raise
+            media, repairs = self._stand_in(item, job, error)
+            return Loaded(item, None if media is None else shape_of(media), repairs)
+        return Loaded(item, shape, [])
+
+    @contextmanager
+    def single(self, item: Item, job: Job | None = None) -> Iterator[tuple[Job, list[Repair]]]:
+        """For a caller that reads an item itself, and adds its repairs to the list.
+
+        Errors are named and always raised. Pass the ``job`` of an earlier use to go on with the
+        same item, which gets ``timeout_s`` anew.
+        """
+        first_use, fresh = job is None, self.job(self._threads())
+        job = job or fresh
+        job.deadline.end_with(fresh.deadline)
+        try:
+            with self._loading(item, job) as repairs:
+                yield job, repairs
+        except MediaError as error:
+            self._note_refusal(item, error)
+            raise
+        self._note(repairs, first_use)
+        self._report(Loaded(item, None, repairs))
+
+    def handler_for(self, item: Item) -> Handler:
+        if (fetch := self.replaced.fetchers.get(item.kind)) is not None:
+            return ReplacedFetcher(fetch, item, self._handler(blank_request({}, item.kind)))
+        return self._handler(parse(item.part, item.kind))
+
+    def _handler(self, request: Request) -> Handler:
+        if isinstance(request, ImageRequest):
+            return ImageHandler(request)
+        if isinstance(request, FrameListRequest):
+            return CachedFrameList(request, self.replaced.frame_fetcher(request))
+        if self.replaced.reader is not None:
+            return ReplacedReader(request, self.replaced.reader)
+        if (frames := frames_in_folder(request.source, self.options)) is not None:
+            return self._handler(frame_list_request(frames, request.sizing, request.element))
+        return CachedVideoFile(request)
+
+    def job(self, threads: int) -> Job:
+        deadline, rendering = Deadline(self.options.timeout_s), Rendering()
+        if (outer := nesting.open_item()) is not None:
+            deadline, rendering = deadline.within(outer.job.deadline), outer.job.rendering
+        return Job(
+            *(self.options, self.rules, self.factor, threads, deadline, self.backends),
+            hosted=bool(os.environ.get(HOSTS_VARIABLE)),
+            rendering=self.rendering or rendering,
+        )
+
+    def _threads(self) -> int:
+        outer = nesting.open_item()
+        if outer is not None and self.options.threads in (None, outer.job.options.threads):
+            return outer.job.threads
+        return thread_budget(self.options.threads)
+
+    def _downloading_ahead(self, items: Sequence[Item]) -> AbstractContextManager[None]:
+        if len(items) < 2 or not self.replaced.allow_threads:
+            return nullcontext()  # a replacement fetches its sources in its own way
+        sources = [
+            (source_in(item.part, kind), facts.is_seekable)
+            for kind, facts in KINDS.items()
+            for item in items
+            if item.kind == kind
+        ]
+        return downloading_ahead(sources, self.options, self.rules.max_num_workers_fetch_video)
+
+    def _each(
+        self, items: Sequence[Item], one: Callable[[Item, Job], Loaded[_Value]]
+    ) -> list[Loaded[_Value]]:
+        """Shares the threads out among the items, then reports on the calling thread, in order."""
+        if self.options.on_unreadable == "drop" and not self.can_drop and not nesting.open_item():
+            raise RequestError(
+                'on_unreadable="drop" has to change the conversation, which only load_vision and '
+                'prepare_inputs can do; use one of them, or "placeholder"'
+            )
+        threads = self._threads()
+        by_position: dict[int, Loaded[_Value]] = {}
+        for kind, facts in KINDS.items():
+            positions = [position for position, item in enumerate(items) if item.kind == kind]
+            # One video can use all the threads, so videos share them only if they fill them.
+            side_by_side = not facts.is_seekable or len(positions) >= threads
+            workers = 1
+            if positions and side_by_side and self.replaced.allow_threads:
+                workers = min(threads, len(positions))
+
+            def at(position: int, share: int = threads // workers) -> Loaded[_Value]:
+                return one(items[position], self.job(share))
+
+            by_position.update(zip(positions, map_in_threads(at, positions, workers), strict=True))
+        results = [by_position[position] for position in range(len(items))]
+        for result in results:
+            self._report(result)
+        return results
+
+    @contextmanager
+    def _loading(self, item: Item, job: Job) -> Iterator[list[Repair]]:
+        outer = nesting.open_item()
+        opened = OpenItem(job, (*(outer.will_hear if outer else ()), self.on_repair))
+        repairs: list[Repair] = []
+        try:
+            with nesting.loading(opened):
+                yield repairs
+        except MediaError:
+            if outer is not None:
+                raise  # for the outer call to name, which knows the source as it was given
+            with naming(item.source, str(item.place or "")):
+                raise
+        # A wrapper may have swapped the source for its bytes, which have no name.
+        repairs[:0] = [
+            replace(repair, source=item.source) if repair.source.startswith("<") else repair
+            for repair in opened.repairs
+        ]
+
+    def _goes_on_without_it(self) -> bool:
+        """Whether this call is the one to put something in an unreadable item's place."""
+        outer = nesting.open_item()
+        if outer is not None and self.options == outer.job.options:
+            return False  # they are the outer call's options, and it will apply them itself
+        if self.options.on_unreadable == "drop":
+            return self.can_drop
+        return self.options.on_unreadable == "placeholder"
+
+    def _stand_in(
+        self, item: Item, job: Job, error: MediaError
+    ) -> tuple[Media | None, list[Repair]]:
+        cause = f"{type(error).__name__}: {cause_of(error)}"
+        if self.options.on_unreadable == "drop":
+            return None, [Repair("dropped", item.source, cause, 1.0)]
+        try:
+            media = self._handler(blank_request(item.part, item.kind)).placeholder(job)
+        except MediaError:  # the part's own sizes may be what was wrong with it
+            media = self._handler(blank_request({}, item.kind)).placeholder(job)
+        return media, [Repair("placeholder", item.source, cause, 1.0)]
+
+    def _note(self, repairs: list[Repair], first_use: bool = True) -> None:
+        if nesting.open_item() is None:
+            run_ledger.note_loaded(repairs, items=int(first_use))
+
+    def _note_refusal(self, item: Item, error: MediaError) -> None:
+        if nesting.open_item() is None:
+            run_ledger.note_refused(item.source, error)
+
+    def _report(self, loaded: Loaded[Any]) -> None:
+        if not loaded.repairs:
+            return
+        listeners = [] if self.on_repair is None else [self.on_repair]
+        if (outer := nesting.open_item()) is not None:
+            outer.repairs.extend(loaded.repairs)
+            listeners = [each for each in listeners if each not in outer.will_hear]
+        else:
+            _log_repairs(loaded)
+            listeners = [*nesting.listeners(), *listeners]
+        for repair in loaded.repairs:
+            for listener in listeners:
+                listener(repair)
+
+
+def _log_repairs(loaded: Loaded[Any]) -> None:
+    shown, more = loaded.repairs[:_REPAIRS_LOGGED], len(loaded.repairs) - _REPAIRS_LOGGED
+    summary = "; ".join(f"{repair.kind}: {repair.detail}" for repair in shown)
+    _logger.warning(
+        "repaired %s%s: %s%s",
+        loaded.item.source,
+        f" ({loaded.item.place})" if loaded.item.place else "",
+        safe_line(" ".join(summary.split())),
+        f"; and {more} more" if more > 0 else "",
+    )

@@ -1,1 +1,0 @@
-"""What is written down: versioned JSON Lines, the ledger, and causes in groups."""

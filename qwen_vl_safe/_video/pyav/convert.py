@@ -1,0 +1,199 @@
+"""Turns decoded frames into upright RGB, with the same bits on every PyAV from 15 on.
+
+By default the pixels are as stored. ``DisplayedConverter`` gives them as a player shows them: HDR
+in sRGB, alpha on white, and square pixels.
+"""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import av
+import av.filter
+import numpy as np
+from av.sidedata.sidedata import SideDataContainer
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from qwen_vl_safe._image.colour import to_rgb
+from qwen_vl_safe._request import orientation
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import Orientation, Pixels
+from qwen_vl_safe._video.hdr import Transfer, to_srgb
+from qwen_vl_safe._video.pyav.versions import MAJOR, ONE_THREAD
+
+_DISPLAY_MATRIX = "DISPLAYMATRIX"
+# FFmpeg's numbers for colour matrices.
+_BT709, _UNSPECIFIED, _BT601, _BT2020, _BT2020_CONSTANT_LUMINANCE = 1, 2, 5, 9, 10
+_KNOWN_TO_SWSCALE = (0, _BT709, _UNSPECIFIED, 4, _BT601, 6, 7, _BT2020)
+# At an even height, swscale repeats their chroma samples, so it does not matter where those lie.
+_CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+
+
+# FFmpeg's numbers for transfer functions and primaries.
+_HDR_TRANSFERS: dict[int, Transfer] = {16: "PQ", 18: "HLG"}
+_BT709_PRIMARIES = 1
+# FFmpeg's own decoders for these pass over the alpha that Matroska keeps beside each packet.
+_DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_MOST_STRETCH = 4  # a pixel shape beyond this is a broken header
+
+
+class Converter:
+    """Serves one video, from any number of threads.
+
+    ``chroma_location`` is asked only on PyAV before 17, and only for formats that need it.
+    """
+
+    def __init__(
+        self,
+        chroma_location: Callable[[], str] = lambda: "left",
+        pyavs_own_colours: bool = False,
+    ) -> None:
+        self.orientation: Orientation | None = None
+        self._chroma_location, self._pyavs_own_colours = chroma_location, pyavs_own_colours
+        # PyAV's shared reformatter keeps threads alive, which hang a forked child.
+        self._local = threading.local()
+
+    def observe(self, frame: av.VideoFrame) -> Orientation:
+        if self.orientation is None:
+            self.orientation = _orientation_of(frame)
+        return self.orientation
+
+    def pixels(self, frame: av.VideoFrame) -> Pixels:
+        rgb: Any = self._to_rgb(frame).to_ndarray()
+        return self.observe(frame).apply(rgb)
+
+    def _to_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
+        if not hasattr(self._local, "reformatter"):
+            self._local.reformatter = VideoReformatter()
+        reformatter: VideoReformatter = self._local.reformatter
+        if self._pyavs_own_colours:
+            return reformatter.reformat(frame, format="rgb24", **ONE_THREAD)
+        _use_a_known_matrix(frame)
+        if MAJOR >= 17:
+            if frame.interlaced_frame:  # PyAV would convert each field apart, unlike upstream
+                return through_filter(frame, "unknown")
+            return reformatter.reformat(frame, format="rgb24", interpolation="BICUBIC", threads=1)
+        if frame.format.name not in _CHROMA_IS_REPEATED or frame.height % 2:
+            location = "unknown" if frame.interlaced_frame else self._chroma_location()
+            return through_filter(frame, location)
+        return reformatter.reformat(
+            frame,
+            format="rgb24",
+            interpolation="BICUBIC",
+            src_color_range=frame.color_range,
+            # It heeds the frame's matrix only if the output's differs, though RGB has none.
+            dst_colorspace=_BT709 if frame.colorspace == _BT601 else _BT601,
+        )
+
+
+def _use_a_known_matrix(frame: av.VideoFrame) -> None:
+    if frame.colorspace not in _KNOWN_TO_SWSCALE:  # as FFmpeg 5, which upstream's readers use
+        constant_luminance = frame.colorspace == _BT2020_CONSTANT_LUMINANCE
+        frame.colorspace = _BT2020 if constant_luminance else _UNSPECIFIED
+
+
+def through_filter(
+    frame: av.VideoFrame, chroma_location: str, output: str = "rgb24"
+) -> av.VideoFrame:
+    """The graph ends with the call, since it has threads of its own."""
+    _use_a_known_matrix(frame)
+    graph = av.filter.Graph()
+    source = graph.add(
+        "buffer",
+        video_size=f"{frame.width}x{frame.height}",
+        pix_fmt=frame.format.name,
+        time_base="1/1",
+        colorspace=str(int(frame.colorspace)),
+        range=str(int(frame.color_range)),
+    )
+    scale = graph.add("scale", flags="bicubic", threads="1", in_chroma_loc=chroma_location)
+    graph.link_nodes(source, scale, graph.add("format", output), graph.add("buffersink"))
+    graph.configure()
+    graph.push(frame)
+    rgb = graph.pull()
+    assert isinstance(rgb, av.VideoFrame)
+    return rgb
+
+
+def _orientation_of(frame: av.VideoFrame) -> Orientation:
+    try:
+        # ``frame.side_data`` makes a cycle, which would keep the frame from the decoder's pool.
+        side_data = SideDataContainer(frame)  # type: ignore[call-arg]
+        matrix = side_data.get(_DISPLAY_MATRIX) if len(side_data) else None
+    except ValueError:  # side data of a kind that this PyAV has no name for
+        turns = round(frame.rotation / 90) % 4
+        cosine, sine = ((1, 0), (0, 1), (-1, 0), (0, -1))[turns]
+        return orientation.from_display_matrix(cosine, -sine, sine, cosine)
+    if matrix is None:
+        return orientation.UPRIGHT
+    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+    return orientation.from_display_matrix(a, b, c, d)
+
+
+@dataclass(frozen=True)
+class Look:
+    """What a stream's header says of how it is meant to be shown."""
+
+    transfer: Transfer | None = None
+    wide_gamut: bool = False
+    pixel_aspect: Fraction = Fraction(1)
+    has_alpha: bool = False
+    alpha_decoder: str | None = None
+
+    def size(self, stored: Size) -> Size:
+        if self.pixel_aspect == 1:
+            return stored
+        return Size(stored.height, max(1, round(stored.width * self.pixel_aspect)))
+
+    def differences(self) -> list[str]:
+        found = {
+            "HDR": self.transfer,
+            "non-square pixels": self.pixel_aspect != 1,
+            "alpha": self.has_alpha,
+        }
+        return [name for name, applies in found.items() if applies]
+
+
+def look_of(video: av.VideoStream) -> Look:
+    decoder, ratio = video.codec_context, video.sample_aspect_ratio
+    aspect = Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
+    tags = {name.lower(): value for name, value in video.metadata.items()}
+    alpha_decoder = _DECODERS_WITH_ALPHA.get(decoder.codec.canonical_name)
+    if tags.get("alpha_mode") != "1" or alpha_decoder not in av.codecs_available:
+        alpha_decoder = None
+    return Look(
+        transfer=_HDR_TRANSFERS.get(decoder.color_trc),
+        wide_gamut=decoder.color_primaries != _BT709_PRIMARIES,
+        pixel_aspect=aspect if 1 / _MOST_STRETCH <= aspect <= _MOST_STRETCH else Fraction(1),
+        has_alpha=alpha_decoder is not None or _has_alpha(decoder.format),
+        alpha_decoder=alpha_decoder,
+    )
+
+
+def _has_alpha(pixel_format: av.VideoFormat | None) -> bool:
+    return pixel_format is not None and any(part.is_alpha for part in pixel_format.components)
+
+
+class DisplayedConverter(Converter):
+    """Pixels stay as wide as they are stored. The resize that follows makes them square."""
+
+    def __init__(self, look: Look, chroma_location: Callable[[], str]) -> None:
+        super().__init__(chroma_location)
+        self._look = look
+
+    def pixels(self, frame: av.VideoFrame) -> Pixels:
+        if self._look.transfer is not None:
+            signal: Any = through_filter(frame, "left", "rgb48le").to_ndarray()
+            rgb = to_srgb(signal, self._look.transfer, self._look.wide_gamut)
+        elif _has_alpha(frame.format) or frame.format.has_palette:
+            with_alpha = through_filter(frame, "left", "rgba").to_ndarray()
+            rgb = np.asarray(to_rgb(Image.fromarray(with_alpha)))
+        else:
+            return super().pixels(frame)
+        return self.observe(frame).apply(rgb)

@@ -1,0 +1,136 @@
+"""Spares a file that is read again its indexing, and usually its opening too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._runtime.process_cache import BoundedCache
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._video.protocol import ReadSettings
+from qwen_vl_safe._video.pyav import repeats, versions
+from qwen_vl_safe._video.pyav.convert import Look
+from qwen_vl_safe._video.pyav.layout import Layout, PacketTable, lay_out
+from qwen_vl_safe._video.pyav.scan import list_packets
+from qwen_vl_safe._video.pyav.stream import OpenStream, translating
+from qwen_vl_safe.errors import DecodeError
+
+_MOST_REPEATS = 16
+_INDEX_BYTES_PER_PACKET = 80
+_STREAM_BYTES, _STREAM_BYTES_PER_PACKET = 2 << 20, 60  # FFmpeg has an index of its own
+_MOST_FRAMES_HELD, _BYTES_PER_HELD_PIXEL = 12, 2
+
+
+@dataclass(frozen=True)
+class Index:
+    """What opening a file shows. What decoding shows is never kept, so no call affects another."""
+
+    layout: Layout
+    format: str
+    codec: str
+    stored_size: Size
+    look: Look  # plain, unless frames are to be shown as displayed
+    stream_index: int
+    is_first_video_stream: bool
+    stream_bytes: int  # about what an idle ``OpenStream`` of it holds
+
+
+_INDEXES: BoundedCache[Index] = BoundedCache(most_entries=256, most_bytes=96 << 20)
+# Most files are read once, so only the latest of those is left open.
+_READ_ONCE: BoundedCache[OpenStream] = BoundedCache(
+    most_entries=1, most_bytes=64 << 20, release=OpenStream.close
+)
+_READ_AGAIN: BoundedCache[OpenStream] = BoundedCache(
+    most_entries=32, most_bytes=128 << 20, release=OpenStream.close
+)
+
+
+class Streams:
+    """One reader's supply of open streams, and the file's index."""
+
+    def __init__(self, blob: Blob, settings: ReadSettings) -> None:
+        self._blob, self._settings = blob, settings
+        self._idle: list[OpenStream] = []
+        self._chroma_location: str | None = None
+        identity = blob.identity()
+        # A decoder is opened with the limit on pixels in it, and chosen for the appearance.
+        options = settings.options
+        self._key = identity and (identity, options.max_source_pixels, options.appearance)
+        known = _INDEXES.get(self._key) if self._key else None
+        self._shelf = _READ_AGAIN if known else _READ_ONCE
+        with nullcontext() if known else translating():
+            self.index = known or self._make_index()
+        if known and (kept := _READ_AGAIN.take(self._key) or _READ_ONCE.take(self._key)):
+            kept.attach(blob, settings)
+            self._idle.append(kept)
+
+    @contextmanager
+    def borrow(self) -> Iterator[OpenStream]:
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = OpenStream(self._blob, self._settings)
+        try:
+            yield stream
+        except BaseException:
+            stream.close()
+            raise
+        if stream.is_reusable:
+            self._idle.append(stream)
+        else:
+            stream.close()
+
+    def chroma_location(self) -> str:
+        if self._chroma_location is None:
+            with self.borrow() as stream:
+                self._chroma_location = versions.chroma_location(stream.video)
+        return self._chroma_location
+
+    def close(self) -> None:
+        if self._key and self._idle:
+            stream = self._idle.pop()
+            stream.detach()
+            self._shelf.put(self._key, stream, self.index.stream_bytes)
+        while self._idle:
+            self._idle.pop().close()
+
+    def _make_index(self) -> Index:
+        whole_size, table = self._blob.size, self._list_without_repeats()
+        layout = lay_out(table)
+        if repeated := whole_size - self._blob.size:
+            layout = replace(layout, timeline=replace(layout.timeline, repeated_bytes=repeated))
+        with self.borrow() as stream:
+            index = Index(
+                layout,
+                stream.format,
+                stream.codec,
+                stream.size,
+                stream.look,
+                stream.video.index,
+                is_first_video_stream=stream.video is stream.container.streams.video[0],
+                stream_bytes=_stream_bytes(layout, stream.size),
+            )
+        if self._key:
+            _INDEXES.put(self._key, index, len(layout.table) * _INDEX_BYTES_PER_PACKET)
+        return index
+
+    def _list_without_repeats(self) -> PacketTable:
+        for _ in range(_MOST_REPEATS):
+            with self.borrow() as stream:
+                table = list_packets(stream)
+                if (repeat := repeats.find_repeat(stream, table)) is None:
+                    return table
+                stream.is_reusable = False
+            # Nothing is kept of such a file, since its index does not fit its own bytes.
+            self._blob, self._key = repeats.BlobWithoutRepeat(self._blob, repeat), None
+        raise DecodeError("stretches of the file are repeated over and over")
+
+
+def _stream_bytes(layout: Layout, size: Size) -> int:
+    frames_held = min(int(np.max(layout.timeline.depth)) + 1, _MOST_FRAMES_HELD)
+    in_frames = frames_held * size.height * size.width * _BYTES_PER_HELD_PIXEL
+    return _STREAM_BYTES + len(layout.table) * _STREAM_BYTES_PER_PACKET + in_frames

@@ -1,0 +1,245 @@
+"""Reads in the cheapest way that proves right for the file.
+
+1. Quick: seek, skip what nothing refers to, use threads. Any surprise voids the run. If the
+   packets' own bytes show damage, all packets are inspected, and what they spoil is left out.
+2. Careful: that run again, whole and on one thread, to tell damage from a misleading container.
+3. Counting: from the first packet, if the container's timestamps turn out to prove nothing.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import av
+import numpy as np
+
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels
+from qwen_vl_safe._runtime.threads import WorkSharingPool
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._video.protocol import Deliver, ReadSettings, Survey
+from qwen_vl_safe._video.pyav.convert import Converter, DisplayedConverter
+from qwen_vl_safe._video.pyav.counting import FrameCounter
+from qwen_vl_safe._video.pyav.decode import OnFrame, Outcome, decode_run, inspect_all
+from qwen_vl_safe._video.pyav.index import Streams
+from qwen_vl_safe._video.pyav.layout import DecodeRun, Layout
+from qwen_vl_safe._video.pyav.stream import translating
+from qwen_vl_safe._video.timeline import Timeline
+
+_LARGEST_HEADER_PACKET = 64
+_PACKETS_WORTH_THREADS, _PIXELS_WORTH_A_LISTED_PACKET = 8, 5000
+
+
+_ONLY_KEYFRAMES = ("mjpeg", "prores", "png")
+
+
+def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
+    return PyAVReader(blob, settings)
+
+
+class PyAVReader:
+    """The ``Reader`` for one file. Opening it lists the packets, and decodes next to nothing.
+
+    Its ``layout`` is replaced whenever decoding shows damage, or shows the container wrong.
+    """
+
+    def __init__(self, blob: Blob, settings: ReadSettings) -> None:
+        self._settings = settings
+        self._streams = Streams(blob, settings)
+        self.index = self._streams.index
+        self.converter = (
+            DisplayedConverter(self.index.look, self._streams.chroma_location)
+            if settings.options.appearance == "displayed"
+            else Converter(self._streams.chroma_location, settings.pyavs_own_colours)
+        )
+        self.layout: Layout = self.index.layout
+        self._counted: Timeline | None = None
+        self._inspected = False
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.layout.timeline if self._counted is None else self._counted
+
+    @property
+    def size(self) -> Size:
+        orientation, size = self.converter.orientation, self.index.look.size(self.index.stored_size)
+        return orientation.size(size) if orientation else size
+
+    @property
+    def orientation(self) -> Orientation | None:
+        return self.converter.orientation
+
+    def settle(self) -> None:
+        if not self.layout.seekable and self._counted is None:
+            self.read([], lambda *_: None)
+
+    def read(self, indices: Sequence[int], deliver: Deliver) -> None:
+        with translating():
+            self.decode(indices, lambda index, frame: deliver(index, self.converter.pixels(frame)))
+
+    def decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
+        if not self.layout.seekable:
+            self._count(indices, on_frame)
+            return
+        doubts = self._read_quickly(self.layout.runs(indices), on_frame)
+        if not self._inspected and any(outcome.bad_bytes for _, outcome in doubts):
+            self._inspect()
+            undecided = [index for run, _ in doubts for index in run.wanted.values()]
+            spared = [index for index in undecided if not self.timeline.lost[index]]
+            doubts = self._read_quickly(self.layout.runs(spared), on_frame) if spared else []
+        for run, _ in doubts:
+            if not self._read_carefully(run, on_frame):
+                self.decode([i for i in indices if not self.timeline.lost[i]], on_frame)
+                return
+
+    def close(self) -> None:
+        self._streams.close()
+
+    def _read_quickly(
+        self, runs: list[DecodeRun], on_frame: OnFrame
+    ) -> list[tuple[DecodeRun, Outcome]]:
+        """Returns the runs that did not go as predicted."""
+        threads = self._settings.threads
+        decoders = min(threads, len(runs))
+        frames = sum(len(run.wanted) for run in runs)
+        crew, waiting, doubtful = WorkSharingPool(max(1, min(threads, frames))), deque(runs), []
+
+        def offload(index: int, frame: av.VideoFrame) -> None:
+            self.converter.observe(frame)
+            crew.offload(partial(on_frame, index, frame))
+
+        def decode() -> None:
+            with self._streams.borrow() as stream:
+                if self._is_worth_threads(runs):
+                    stream.use_threads(threads // decoders)
+                try:
+                    while (run := _take(waiting)) is not None:
+                        outcome = decode_run(stream, self.layout, run, offload, skip=True)
+                        if not outcome.is_clean(run.start):
+                            doubtful.append((run, outcome))
+                            stream.is_reusable = False
+                finally:
+                    waiting.clear()  # after an error, the other decoders stop too
+
+        crew.run([decode] * decoders)
+        return sorted(doubtful, key=lambda doubt: doubt[0].start)
+
+    def _inspect(self) -> None:
+        """Damage seldom comes alone, and its real share includes frames that were not asked for."""
+        layout, self._inspected = self.layout, True
+        with self._streams.borrow() as stream:
+            damaged = np.flatnonzero(inspect_all(stream, len(layout.table))).tolist()
+        self.layout = layout.with_damage((n, layout.next_keyframe(n)) for n in damaged)
+
+    def _is_worth_threads(self, runs: list[DecodeRun]) -> bool:
+        """A decoder with threads cannot be kept, and opening a long file again takes a while."""
+        packets = sum(run.stop - run.start + 1 for run in runs)
+        pixels = packets * self.index.stored_size.height * self.index.stored_size.width
+        return packets >= _PACKETS_WORTH_THREADS and (
+            pixels > _PIXELS_WORTH_A_LISTED_PACKET * len(self.layout.table)
+        )
+
+    def _read_carefully(self, run: DecodeRun, on_frame: OnFrame) -> bool:
+        """False if the container proved misleading, so that the whole read must start again.
+
+        It starts one keyframe early, to show whether the run's own keyframe is at fault:
+
+            K . . . . K . . . . x        which of the two does the decoder confirm?
+            lead-in   start   wanted
+            any       yes                errors from the start on are damage
+            yes       no, with errors    the keyframe itself is damaged
+            otherwise                    the container's keyframes are not real ones
+        """
+        layout = self.layout
+        lead_in = int(
+            layout.keyframes[max(0, int(np.searchsorted(layout.keyframes, run.start)) - 1)]
+        )
+        with self._streams.borrow() as stream:
+            stream.is_reusable = False
+            outcome = decode_run(stream, layout, run._replace(start=lead_in), on_frame, skip=False)
+        if outcome.could_start_at(run.start):
+            outcome.corrupt = {n for n in outcome.corrupt if layout.decodes_from(run.start, n)}
+            outcome.frameless = {n for n in outcome.frameless if layout.decodes_from(run.start, n)}
+        elif not (outcome.could_start_at(lead_in) and outcome.corrupt):
+            self.layout = layout.with_keyframes(layout.keyframes[:1])
+            return False
+        if outcome.corrupt or self._dropped_frames(outcome):
+            self._mark_lost(run, outcome)
+        elif outcome.frameless or outcome.out_of_order:
+            timeline = replace(layout.timeline, numbering=layout.timeline.numbering + 1)
+            self.layout = replace(layout, timeline=timeline, seekable=False)
+            return False
+        return True
+
+    def _dropped_frames(self, outcome: Outcome) -> bool:
+        """Whether packets that gave no frame were damaged, rather than never meant to give one."""
+        if self.index.codec not in ("h264", "hevc") or outcome.interlaced or outcome.out_of_order:
+            return False
+        frameless = np.array(sorted(outcome.frameless), np.int64)
+        layout = self.layout
+        own_keyframe = layout.keyframes[np.searchsorted(layout.keyframes, frameless, "right") - 1]
+        leading = layout.start_of(frameless) != own_keyframe  # as after a splice
+        return bool((~leading & (layout.table.size[frameless] > _LARGEST_HEADER_PACKET)).any())
+
+    def _mark_lost(self, run: DecodeRun, outcome: Outcome) -> None:
+        """Damage is mostly silent, so nothing is trusted until the decoder confirms a keyframe."""
+        beyond = self.layout.next_keyframe(run.stop)
+        recoveries = outcome.true_keyframes - outcome.corrupt
+        # Damage that only the decoder sees often began in the packet before, which still decoded.
+        unexplained = set() if outcome.bad_bytes else outcome.corrupt
+        earlier = {n - 1 for n in unexplained if n and not self.layout.table.keyframe[n]}
+        spans = [
+            (n, min((k for k in recoveries if k > n), default=beyond))
+            for n in outcome.corrupt | outcome.frameless | earlier
+        ]
+        self.layout = self.layout.with_damage(spans)
+
+    def _count(self, indices: Sequence[int], on_frame: OnFrame) -> None:
+        counter = FrameCounter(self.layout, set(indices), on_frame)
+        with self._streams.borrow() as stream:
+            counter.decode(stream, None if self._counted is None else max(indices, default=0))
+            stream.is_reusable = False
+        if self._counted is None:
+            self._counted = counter.timeline(self.layout.timeline)
+
+
+def _take(waiting: deque[DecodeRun]) -> DecodeRun | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
+
+
+def survey(blob: Blob, settings: ReadSettings) -> Survey:
+    with closing(PyAVReader(blob, settings)) as reader:
+        reader.settle()
+        first: dict[int, Pixels] = {}
+        if not reader.timeline.lost[0]:
+            reader.read([0], first.__setitem__)
+        index, layout, table = reader.index, reader.layout, reader.layout.table
+        packets = np.arange(len(table))
+        closed_gops = np.array_equal(
+            layout.start_of(packets), np.maximum.accumulate(packets * table.keyframe)
+        )
+        # An MP4 without a list of keyframes calls every frame one.
+        true_keyframes = not table.keyframe.all() or index.codec in _ONLY_KEYFRAMES
+        return Survey(
+            index.format,
+            reader.timeline,
+            index.stored_size,
+            reader.converter.orientation or UPRIGHT,
+            first.get(0),
+            index.stream_index,
+            index.is_first_video_stream,
+            ordered_by_timestamps=layout.seekable,
+            seeks_reliably=index.format in ("mov", "matroska")
+            and layout.seekable
+            and closed_gops
+            and true_keyframes
+            and not (table.hidden.any() or table.parameters_change),
+            looks_different=bool(index.look.differences()),
+        )

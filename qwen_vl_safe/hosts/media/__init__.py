@@ -1,1 +1,0 @@
-"""Images and videos from the engine, in the forms that hosts ask for."""

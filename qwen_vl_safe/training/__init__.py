@@ -1,1 +1,0 @@
-"""For trainers: processor inputs, token counts, frames by time, and skipping bad records."""

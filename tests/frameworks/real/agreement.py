@@ -1,0 +1,93 @@
+"""Puts the same planted records to ``check --for`` and to a trainer's own loading code."""
+
+import base64
+import json
+import shutil
+
+from PIL import Image
+
+import qwen_vl_safe as safe
+from tests.frameworks import media
+from tests.frameworks.real.recipes import write_records
+from tests.support.encoding import encode
+
+FRAMES = ["photo.jpg"] * 3
+
+
+def plant(files, folder):
+    shutil.copytree(files, folder, dirs_exist_ok=True)
+    (folder / "page.jpg").write_text("<html>Not found</html>")
+    media.picture(6).resize((1280, 960)).save(folder / "large.jpg")
+    media.picture(7).save(folder / "old.bmp")
+    Image.new("RGB", (2400, 10)).save(folder / "thin.png")
+    encode(folder / "long.mp4", range(300))
+    encode(folder / "clip.mkv", range(50))
+    encode(folder / "one.mp4", range(1))
+    data = bytearray((folder / "bt709.mp4").read_bytes())
+    data[len(data) // 3 : len(data) // 2] = bytes(len(data) // 2 - len(data) // 3)
+    (folder / "holed.mp4").write_bytes(data)
+
+
+def inline(path):
+    return f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}"
+
+
+def turns(*pairs):
+    return [
+        {"role": role, "content": text} for role, text in zip(pairs[::2], pairs[1::2], strict=True)
+    ]
+
+
+def asking(content, **columns):
+    return {"messages": turns("user", content, "assistant", "A thing."), **columns}
+
+
+def each_file(record_for):
+    """A record for each file, good and bad, as ``record_for(kind, source)`` lays it out."""
+    images = [*media.GOOD_IMAGES, *media.CUT_IMAGES, "large.jpg", "old.bmp", "thin.png"]
+    videos = [*media.GOOD_VIDEOS, *media.CUT_VIDEOS, "long.mp4", "clip.mkv", "one.mp4", "holed.mp4"]
+    frame_lists = [FRAMES, [*FRAMES, "cut.jpg"], [*FRAMES, "absent.jpg"], []]
+    return [
+        *(record_for("image", name) for name in [*images, "page.jpg", "absent.jpg"]),
+        *(record_for("video", name) for name in [*videos, "absent.mp4", *frame_lists]),
+    ]
+
+
+def tagged(kind, source):
+    return asking(f"<{kind}>What is it?", **{f"{kind}s": [source]})
+
+
+def checked(path, host, model, **keywords):
+    """Each record's length, or None if it is unusable; and the findings."""
+    lengths = path.with_name("lengths.jsonl")
+    findings = list(
+        safe.check_dataset(path, host=host, processor=model, lengths=lengths, workers=1, **keywords)
+    )
+    lines = map(json.loads, lengths.read_text().splitlines())
+    return [line["tokens"] if line["usable"] else None for line in lines], findings
+
+
+def assert_agreement(records, folder, host, model, length_in_trainer):
+    write_records(path := folder / "train.jsonl", records)
+    lengths, findings = checked(path, host, model)
+    differences = []
+    for number, (record, ours) in enumerate(zip(records, lengths, strict=True)):
+        try:
+            theirs, error = length_in_trainer(json.loads(json.dumps(record))), None
+        except Exception as raised:
+            theirs, error = None, raised
+        if ours != theirs:
+            own = [each.detail for each in findings if each.record == number]
+            differences.append(f"{record!s:.300}: {ours} {own}, but {theirs} {error!r:.300}")
+    assert not differences, "\n".join(differences)
+    assert 8 <= lengths.count(None) <= len(records) - 8
+
+
+def repaired_copy(record_for, folder, host, model):
+    """The clean copy of a dataset with every file in it, and the lengths of its records."""
+    write_records(path := folder / "damaged.jsonl", each_file(record_for))
+    clean, repaired = folder / "clean.jsonl", folder / "repaired"
+    lengths, findings = checked(path, host, model, write_clean=clean, write_repaired=repaired)
+    assert len({each.record for each in findings if each.severity == "repaired"}) >= 5
+    assert all(name not in clean.read_text() for name in (*media.CUT, "holed.mp4"))
+    return clean, [length for length in lengths if length is not None]

@@ -1,0 +1,142 @@
+"""How adapters reach a program. The host here is a small stand-in, so no process imports torch."""
+
+import ast
+import os
+import sys
+
+import pytest
+
+from qwen_vl_safe import RequestError, install
+from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._frameworks.install import HOOKS
+from tests.support.calls import ROOT, command, python
+
+VIDEO_UTILS = """
+class FrameTimestampError(ValueError): pass
+def decode_video_frames(video_path, timestamps, tolerance_s, backend=None, as_hdr=False):
+    return "the host's"
+"""
+PROGRAM = """
+import multiprocessing, sys
+
+def probe():
+    from lerobot.datasets.reader import decode_video_frames
+    print(hasattr(decode_video_frames, "__wrapped__"), "torch" in sys.modules, flush=True)
+
+if __name__ == "__main__":
+    if "late" in sys.argv:
+        import lerobot.datasets.reader
+    if "install" in sys.argv:
+        import qwen_vl_safe
+        qwen_vl_safe.install(hosts=["lerobot"])
+        qwen_vl_safe.install(hosts="lerobot")
+    probe()
+    worker = multiprocessing.get_context("spawn").Process(target=probe)
+    worker.start()
+    worker.join()
+"""
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    (datasets := tmp_path / "lerobot" / "datasets").mkdir(parents=True)
+    (datasets.parent / "__init__.py").touch()
+    (datasets / "video_utils.py").write_text(VIDEO_UTILS)
+    (datasets / "reader.py").write_text("from .video_utils import decode_video_frames")
+    (tmp_path / "program.py").write_text(PROGRAM)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
+    return tmp_path
+
+
+def under_run(*arguments, flags=()):
+    done = command("run", *flags, "--", sys.executable, *arguments)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_run_adapts_a_host_in_every_process(site):
+    done = under_run(site / "program.py")
+    assert (done.stdout, done.stderr) == ("True False\n" * 2, "")
+
+
+@pytest.mark.parametrize("when", ["early", "late"])
+def test_install_does_so_too(site, when):
+    done = python(site / "program.py", "install", when)
+    assert (done.stdout, done.stderr) == ("True False\n" * 2, "")
+
+
+def test_only_the_hosts_that_are_named(site):
+    assert under_run(site / "program.py", flags=["--hosts", "unsloth,transformers"]).stdout == (
+        "False False\n" * 2
+    )
+    done = command("run", "--hosts", "lerobot", "sh", "-c", "echo $PYTHONPATH")
+    assert "_startup" in done.stdout and "_shim" not in done.stdout
+
+
+@pytest.mark.parametrize("hosts", ["trl", [], None, ["lerobot", 3]])
+def test_unknown_hosts(hosts):
+    with pytest.raises(RequestError, match="llamafactory"):
+        install(hosts=hosts)
+    assert "QWEN_VL_SAFE_HOSTS" not in os.environ
+
+
+def test_nothing_is_imported_early_and_an_existing_sitecustomize_runs(site):
+    (site / "sitecustomize.py").write_text("print('theirs'); MARK = 1")
+    code = "import sys, sitecustomize; print(sitecustomize.MARK, 'qwen_vl_safe' in sys.modules)"
+    nested = ["-m", "qwen_vl_safe", "run", "--", sys.executable, "-c", code]
+    assert under_run("-u", *nested).stdout.endswith("theirs\n1 False\n")
+
+
+def test_a_python_without_this_package_says_so_and_goes_on(site):
+    code = "import sys; sys.modules['qwen_vl_safe'] = None; import lerobot.datasets.reader"
+    assert "cannot import this package" in under_run("-c", code).stderr
+
+
+def test_the_startup_file_waits_for_every_host():
+    startup = (ROOT / "qwen_vl_safe/_frameworks/_startup/sitecustomize.py").read_text()
+    awaited = ast.literal_eval(startup.partition("_HOST_PACKAGES = ")[2].splitlines()[0])
+    assert set(awaited) == {hook.package for table in HOOKS.values() for hook in table}
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        (None, "decode_video_frames is gone"),
+        ("", "decode_video_frames is gone"),
+        (VIDEO_UTILS.replace("timestamps", "times"), "no longer takes timestamps"),
+        (VIDEO_UTILS.replace("FrameTimestampError", "Late"), "FrameTimestampError is gone"),
+    ],
+)
+def test_a_moved_hook_gives_one_warning(site, source, problem, monkeypatch):
+    module = site / "lerobot" / "datasets" / "video_utils.py"
+    module.unlink()
+    if source is not None:
+        module.write_text(source)
+    name = "lerobot.datasets" if source is None else "lerobot.datasets.video_utils"
+    (warning,) = under_run("-c", f"import {name}").stderr.splitlines()
+    assert problem in warning and "neither repaired nor recorded" in warning
+    monkeypatch.syspath_prepend(site)
+    assert problem in HOOKS["lerobot"][0].misfit_in_source()
+
+
+def test_an_argument_that_the_adapter_does_not_know_goes_to_the_host(site):
+    code = (
+        "from lerobot.datasets.reader import decode_video_frames as decode\n"
+        "for _ in 1, 2: print(decode('a.mp4', [0], 1, as_hdr=True))"
+    )
+    done = under_run("-c", code)
+    assert done.stdout == "the host's\n" * 2 and done.stderr.count("was given as_hdr") == 1
+
+
+def test_doctor_lists_hosts_and_survives_a_broken_library(site, monkeypatch, capsys):
+    def broken(*_, **__):
+        raise TypeError("reformat() got an unexpected keyword")
+
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr("qwen_vl_safe._cli.bench.synthetic.encode", broken)
+    (site / "llamafactory.py").touch()
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    rows = {line.split()[0]: line for line in out.splitlines() if line.startswith("  ")}
+    assert "cannot be checked: TypeError: reformat()" in out and "pyarrow" in rows
+    assert rows["lerobot"].endswith("the adapter fits") and "does not fit" in rows["llamafactory"]

@@ -1,2 +1,0 @@
-# Each of those tests needs its framework's own environment: see .ci/hosts.
-collect_ignore = ["frameworks"]
