@@ -1,18 +1,28 @@
 # Each target sets up the environment that it needs in .venv. PYTHON picks the interpreter.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 WARM_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qwen_vl_safe/_kernels/csrc/*)
 # The tests start hundreds of Pythons, and none should have to compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench fuzz soak matrix hosts kernels
+.PHONY: demo test test-all coverage lint bench fuzz soak matrix hosts kernels
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
+
+coverage: .venv/.test
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 lint: .venv/.test
 	$(BIN)/ruff check .

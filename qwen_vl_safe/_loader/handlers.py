@@ -42,7 +42,7 @@ Media = Image.Image | Clip
 Scrutiny = Literal["least", "headers", "frames"]
 
 
-_ASSUMED_SOURCE = Size(224, 224)
+PLACEHOLDER_SOURCE = Size(224, 224)
 
 
 class Item(NamedTuple):
@@ -156,13 +156,13 @@ def shape_of(media: Media) -> Shape:
 
 
 def grey_image(sizing: Sizing, job: Job) -> Image.Image:
-    size = image_target(sizing, _ASSUMED_SOURCE, job)
+    size = image_target(sizing, PLACEHOLDER_SOURCE, job)
     return Image.new("RGB", (size.width, size.height), (NEUTRAL_GREY,) * 3)
 
 
 def grey_clip(sizing: Sizing, job: Job) -> Clip:
     frames = job.rules.frame_factor
-    size = video_target(sizing, _ASSUMED_SOURCE, frames, job)
+    size = video_target(sizing, PLACEHOLDER_SOURCE, frames, job)
     canvas = Canvas(frames, size, job.options.dtype, job)
     canvas.array.fill(NEUTRAL_GREY)
     return list_clip(canvas, FrameListRequest(()))

@@ -74,7 +74,7 @@ class Loader:
                 media, made = self.handler_for(item).load(job)
                 repairs += made
         except MediaError as error:
-            if not self._goes_on_without_it():
+            if not self.goes_on_without_it():
                 self._note_refusal(item, error)
                 raise
             media, repairs = self._stand_in(item, job, error)
@@ -86,7 +86,7 @@ class Loader:
             with self._loading(item, job):
                 shape, _ = self.handler_for(item).measure(job, "least")
         except MediaError as error:
-            if not self._goes_on_without_it():
+            if not self.goes_on_without_it():
                 raise
             media, repairs = self._stand_in(item, job, error)
             return Loaded(item, None if media is None else shape_of(media), repairs)
@@ -201,7 +201,7 @@ class Loader:
             for repair in opened.repairs
         ]
 
-    def _goes_on_without_it(self) -> bool:
+    def goes_on_without_it(self) -> bool:
         """Whether this call is the one to put something in an unreadable item's place."""
         outer = nesting.open_item()
         if outer is not None and self.options == outer.job.options:
@@ -210,17 +210,23 @@ class Loader:
             return self.can_drop
         return self.options.on_unreadable == "placeholder"
 
+    def stand_in_repair(self, item: Item, error: MediaError) -> Repair:
+        """The record of an unreadable item that was dropped or replaced."""
+        cause = f"{type(error).__name__}: {cause_of(error)}"
+        if self.options.on_unreadable == "drop":
+            return Repair("dropped", item.source, cause, 1.0)
+        return Repair("placeholder", item.source, cause, 1.0)
+
     def _stand_in(
         self, item: Item, job: Job, error: MediaError
     ) -> tuple[Media | None, list[Repair]]:
-        cause = f"{type(error).__name__}: {cause_of(error)}"
         if self.options.on_unreadable == "drop":
-            return None, [Repair("dropped", item.source, cause, 1.0)]
+            return None, [self.stand_in_repair(item, error)]
         try:
             media = self._handler(blank_request(item.part, item.kind)).placeholder(job)
         except MediaError:  # the part's own sizes may be what was wrong with it
             media = self._handler(blank_request({}, item.kind)).placeholder(job)
-        return media, [Repair("placeholder", item.source, cause, 1.0)]
+        return media, [self.stand_in_repair(item, error)]
 
     def _note(self, repairs: list[Repair], first_use: bool = True) -> None:
         if nesting.open_item() is None:

@@ -80,7 +80,7 @@ def test_a_later_read_falls_back(videos, monkeypatch):
     repairs = []
     with safe.open_video(videos("plain.mp4"), on_repair=repairs.append) as video:
         video.read([1])
-        forbid(monkeypatch, reader.PyAVReader, "decode")
+        monkeypatch.delattr(reader.PyAVReader, "decode")
         assert [codes_of(video.read([n]).data) for n in (50, 2)] == [[50], [2]]
     assert [repair.kind for repair in repairs] == ["backend_fallback"]
     assert "pyav: AttributeError" in repairs[0].detail
