@@ -60,9 +60,9 @@ def sample_evenly(
     timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
 ) -> Selection:
     sampling = request.sampling
-    first, last, promised_beyond = _frame_range(timeline, request, rules)
+    first, last, beyond_the_cut = _frame_range(timeline, request, rules)
     total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
-    notes = damage_in_range(timeline, first, last, promised_beyond, options)
+    notes = damage_in_range(timeline, first, last, beyond_the_cut, options)
     with serial_torch():
         wanted = _spread(request, first, last, fps, rules, options).clip(first, last)
     count = len(wanted)
@@ -99,11 +99,11 @@ def _spread(
 def _frame_range(
     timeline: Timeline, request: VideoFileRequest, rules: Rules
 ) -> tuple[int, int, int]:
-    """First and last frame that exist in the range, and how many more were promised in it."""
-    count, promised = len(timeline), len(timeline) + timeline.missing_tail
+    """First and last frame that exist in the range, and how many more were declared in it."""
+    count, declared = len(timeline), len(timeline) + timeline.missing_tail
     sampling = request.sampling
     if (replaced := rules.calculate_video_frame_range) is not None:
-        first, last = map(int, replaced(request.element, promised, timeline.fps)[:2])
+        first, last = map(int, replaced(request.element, declared, timeline.fps)[:2])
         if not 0 <= first <= last:
             raise geometry.empty_range(sampling, timeline.duration)
     elif timeline.is_variable_rate:
@@ -119,7 +119,7 @@ def _frame_range(
         if first > last:
             raise geometry.empty_range(sampling, timeline.duration)
     else:
-        first, last = geometry.frame_range(sampling, promised, timeline.fps)
+        first, last = geometry.frame_range(sampling, declared, timeline.fps)
     if first >= count:
         raise DecodeError(
             f"the file is cut off at {timeline.duration:.2f} s, before the time range"

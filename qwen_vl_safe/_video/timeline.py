@@ -45,7 +45,7 @@ class Timeline:
     duration: float  # from the first frame's start to the last frame's end
     lost: Mask  # frames known to be missing or wrong; they keep their index
     depth: Indices  # packets to decode before each frame's own: 0 for a keyframe
-    missing_tail: int = 0  # frames that a cut file promises beyond the last one here
+    missing_tail: int = 0  # frames that a cut file declares beyond the last one here
     truncated: bool = False
     numbering: int = 0  # changes when a backend finds that it had counted wrongly
     repeated_bytes: int = 0  # of the file, left out because it holds them twice
@@ -89,7 +89,7 @@ class Note(NamedTuple):
 def damage_in_range(
     timeline: Timeline, first: int, last: int, beyond: int, options: Options
 ) -> list[Note]:
-    """Refuses too much damage, and notes a cut. ``beyond`` frames were promised past the end."""
+    """Refuses too much damage, and notes a cut. ``beyond`` frames were declared past the end."""
     return _repeat_notes(timeline, options) + _cut_notes(timeline, first, last, beyond, options)
 
 
@@ -108,13 +108,13 @@ def _cut_notes(
     cut = timeline.truncated and last == len(timeline) - 1
     if not (damaged or cut):
         return []
-    promised = last - first + 1 + beyond
-    what = f"{damaged + beyond} of {promised} frames are missing or damaged"
-    refuse_past(options.max_damage, (damaged + beyond) / promised, what)
+    declared = last - first + 1 + beyond
+    what = f"{damaged + beyond} of {declared} frames are missing or damaged"
+    refuse_past(options.max_damage, (damaged + beyond) / declared, what)
     if not cut:
         return []
     detail = f"the file is cut off after {len(timeline)} frames ({timeline.duration:.2f} s)"
-    return [Note("truncated", detail, beyond / promised)]
+    return [Note("truncated", detail, beyond / declared)]
 
 
 def replacement_notes(

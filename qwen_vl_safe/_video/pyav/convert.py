@@ -34,7 +34,6 @@ _KNOWN_TO_SWSCALE = (0, _BT709, _UNSPECIFIED, 4, _BT601, 6, 7, _BT2020)
 # At an even height, swscale repeats their chroma samples, so it does not matter where those lie.
 _CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
-
 # FFmpeg's numbers for transfer functions and primaries.
 _HDR_TRANSFERS: dict[int, Transfer] = {16: "PQ", 18: "HLG"}
 _BT709_PRIMARIES = 1
@@ -137,7 +136,7 @@ def _orientation_of(frame: av.VideoFrame) -> Orientation:
 
 
 @dataclass(frozen=True)
-class Look:
+class DisplayProperties:
     """What a stream's header says of how it is meant to be shown."""
 
     transfer: Transfer | None = None
@@ -160,20 +159,23 @@ class Look:
         return [name for name, applies in found.items() if applies]
 
 
-def look_of(video: av.VideoStream) -> Look:
+def display_properties(video: av.VideoStream) -> DisplayProperties:
     decoder, ratio = video.codec_context, video.sample_aspect_ratio
     aspect = Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
     tags = {name.lower(): value for name, value in video.metadata.items()}
     alpha_decoder = _DECODERS_WITH_ALPHA.get(decoder.codec.canonical_name)
     if tags.get("alpha_mode") != "1" or alpha_decoder not in av.codecs_available:
         alpha_decoder = None
-    return Look(
+    return DisplayProperties(
         transfer=_HDR_TRANSFERS.get(decoder.color_trc),
         wide_gamut=decoder.color_primaries != _BT709_PRIMARIES,
         pixel_aspect=aspect if 1 / _MOST_STRETCH <= aspect <= _MOST_STRETCH else Fraction(1),
         has_alpha=alpha_decoder is not None or _has_alpha(decoder.format),
         alpha_decoder=alpha_decoder,
     )
+
+
+Look, look_of = DisplayProperties, display_properties
 
 
 def _has_alpha(pixel_format: av.VideoFormat | None) -> bool:
@@ -183,14 +185,14 @@ def _has_alpha(pixel_format: av.VideoFormat | None) -> bool:
 class DisplayedConverter(Converter):
     """Pixels stay as wide as they are stored. The resize that follows makes them square."""
 
-    def __init__(self, look: Look, chroma_location: Callable[[], str]) -> None:
+    def __init__(self, display: DisplayProperties, chroma_location: Callable[[], str]) -> None:
         super().__init__(chroma_location)
-        self._look = look
+        self._display = display
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
-        if self._look.transfer is not None:
+        if self._display.transfer is not None:
             signal: Any = through_filter(frame, "left", "rgb48le").to_ndarray()
-            rgb = to_srgb(signal, self._look.transfer, self._look.wide_gamut)
+            rgb = to_srgb(signal, self._display.transfer, self._display.wide_gamut)
         elif _has_alpha(frame.format) or frame.format.has_palette:
             with_alpha = through_filter(frame, "left", "rgba").to_ndarray()
             rgb = np.asarray(to_rgb(Image.fromarray(with_alpha)))

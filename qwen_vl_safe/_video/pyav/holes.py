@@ -103,8 +103,8 @@ def with_fragment_damage(stream: OpenStream, table: PacketTable) -> PacketTable:
         table,
         damaged=table.damaged | (np.arange(len(table)) == len(table) - 1),
         truncated=True,
-        promised_frames=max(table.promised_frames, len(table) + sum(f.samples for f in unread)),
-        promised_end_s=table.seconds(max(ends)),
+        declared_frames=max(table.declared_frames, len(table) + sum(f.samples for f in unread)),
+        declared_end_s=table.seconds(max(ends)),
     )
 
 

@@ -46,8 +46,8 @@ class PacketTable:
     parameters_change: bool = False  # the container brings new ones for the codec part-way
     starts_in_hole: bool = False  # the first packets are lost, in a clock that starts at zero
     truncated: bool = False
-    promised_frames: int = 0  # by the header of a truncated file
-    promised_end_s: float = 0.0
+    declared_frames: int = 0  # by the header of a truncated file
+    declared_end_s: float = 0.0
 
     def __len__(self) -> int:
         return len(self.pts)
@@ -301,5 +301,5 @@ def _missing_at_start(table: PacketTable, first_pts: int, usual_step: float) -> 
 def _missing_tail(table: PacketTable, frames: int, duration_s: float, end_s: float) -> int:
     if not table.truncated:
         return 0
-    by_time = round(min((table.promised_end_s - end_s) * frames / duration_s, 1e9))
-    return max(0, table.promised_frames - frames, by_time if table.promised_end_s else 0)
+    by_time = round(min((table.declared_end_s - end_s) * frames / duration_s, 1e9))
+    return max(0, table.declared_frames - frames, by_time if table.declared_end_s else 0)

@@ -106,11 +106,11 @@ class PyAVReader:
         threads = self._settings.threads
         decoders = min(threads, len(runs))
         frames = sum(len(run.wanted) for run in runs)
-        crew, waiting, doubtful = WorkSharingPool(max(1, min(threads, frames))), deque(runs), []
+        pool, waiting, doubtful = WorkSharingPool(max(1, min(threads, frames))), deque(runs), []
 
         def offload(index: int, frame: av.VideoFrame) -> None:
             self.converter.observe(frame)
-            crew.offload(partial(on_frame, index, frame))
+            pool.offload(partial(on_frame, index, frame))
 
         def decode() -> None:
             with self._streams.borrow() as stream:
@@ -125,7 +125,7 @@ class PyAVReader:
                 finally:
                     waiting.clear()  # after an error, the other decoders stop too
 
-        crew.run([decode] * decoders)
+        pool.run([decode] * decoders)
         return sorted(doubtful, key=lambda doubt: doubt[0].start)
 
     def _inspect(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether a file was cut short, which packets survive, and how much its index promised."""
+"""Whether a file was cut short, which packets survive, and how long its index says that it was."""
 
 from __future__ import annotations
 
@@ -68,11 +68,13 @@ def cut_to(
     """The table without its incomplete packets. The ends are those of any stream's last packet."""
     if whole == 0:
         raise DecodeError("the file is cut off inside its first frame")
-    promised_frames, promised_end_s = int((~table.hidden).sum()), 0.0
+    declared_frames, declared_end_s = int((~table.hidden).sum()), 0.0
     truncated = whole < len(table)
     if stream.format == "mov":
-        if (listed := promised_mp4_frames(stream, table, whole, written_bytes(stream))) is not None:
-            promised_frames, truncated = listed, listed > int((~table.hidden[:whole]).sum())
+        if (
+            listed := _declared_mp4_frames(stream, table, whole, written_bytes(stream))
+        ) is not None:
+            declared_frames, truncated = listed, listed > int((~table.hidden[:whole]).sum())
     elif stream.format != "mpegts":
         # A header that overstates the duration is common, so the bytes must show a cut too.
         index_bytes = _INDEX_BYTES + _INDEX_BYTES_PER_KEYFRAME * int(table.keyframe.sum())
@@ -84,9 +86,9 @@ def cut_to(
             or _declared_bytes(stream) > stream.blob.size
         )
         if cut or unread:
-            promised_end_s = _promised_end_s(stream, table)
+            declared_end_s = _declared_end_s(stream, table)
             reached_s = table.seconds((table.pts + table.duration).max()) if cut else end_s
-            truncated |= ended_badly or promised_end_s - reached_s > GAP_STEPS / table.nominal_fps
+            truncated |= ended_badly or declared_end_s - reached_s > GAP_STEPS / table.nominal_fps
             # With reordering, the last frames to be stored are not the last to be shown.
             truncated |= cut and _ends_in_gap(table)
     columns: dict[str, Any] = {
@@ -98,8 +100,8 @@ def cut_to(
         table,
         **columns,
         truncated=bool(truncated),
-        promised_frames=promised_frames,
-        promised_end_s=promised_end_s,
+        declared_frames=declared_frames,
+        declared_end_s=declared_end_s,
     )
 
 
@@ -117,7 +119,7 @@ def _declared_bytes(stream: OpenStream) -> int:
     return matroska.declared_bytes(blob) if stream.format == "matroska" else 0
 
 
-def _promised_end_s(stream: OpenStream, table: PacketTable) -> float:
+def _declared_end_s(stream: OpenStream, table: PacketTable) -> float:
     if stream.format == "avi":
         return table.seconds(stream.video.frames)
     # The container's duration includes longer audio, so the stream's own tag comes first.
@@ -138,10 +140,10 @@ def lists_packets(stream: OpenStream) -> bool:
     return bool(stream.video.frames or mp4.samples_in_fragments(stream.blob, stream.video.id))
 
 
-def promised_mp4_frames(
+def _declared_mp4_frames(
     stream: OpenStream, table: PacketTable, whole: int, written: int
 ) -> int | None:
-    """The frames that an MP4 promises to show; None if it lists no more than the whole packets."""
+    """The frames that an MP4 lists to be shown; None if it lists no more than the whole packets."""
     if HAS_INDEX_ENTRIES:
         entries = stream.video.index_entries
         if len(entries) <= whole:
