@@ -5,10 +5,15 @@ the class is the category, and the message holds everything else.
 """
 
 import errno
+import inspect
 import re
+import signal
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from traceback import walk_tb
+from types import FrameType
+from typing import Any, TypeVar
 
 from qwen_vl_safe._pickling import public
 
@@ -36,6 +41,12 @@ _MACHINE_ERRNOS = (
     errno.ENOSPC,
     errno.EDQUOT,
     errno.EROFS,
+)
+# What a disk, a network mount or a connection reports when it falters.
+_PASSING_ERRNOS = (
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
+    *(errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.ENETDOWN, errno.ENETUNREACH),
 )
 
 
@@ -66,6 +77,12 @@ class MediaError(VisionError):
     # Kept apart from the message for the ledger and the dataset check.
     _source: str | None = None
     _cause: str | None = None
+    _passing = False  # see ``is_passing``
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if is_passing(self):  # a pickle leaves out the error's causes
+            self._passing = True
+        return super().__reduce__()
 
 
 @public
@@ -103,21 +120,84 @@ class MediaTimeoutError(MediaError, TimeoutError):
     """The item took longer than ``timeout_s``."""
 
 
-def is_machine_fault(error: BaseException) -> bool:
-    """Whether memory, descriptors or disk ran out. No record is to blame for that.
+_Error = TypeVar("_Error", bound=MediaError)
+_NOTED_FAULTS: ContextVar[tuple[list[MediaError], ...]] = ContextVar(
+    "qwen_vl_safe_passing_faults", default=()
+)
 
-    Other libraries wrap such a fault in errors of their own, so their causes count too.
+
+def mark_passing(error: _Error) -> _Error:
+    """Says that the error's cause may go away by itself, so that the record may well be good."""
+    error._passing = True
+    for faults in _NOTED_FAULTS.get():
+        faults.append(error)
+    return error
+
+
+def with_cause_weighed(error: _Error, cause: BaseException) -> _Error:
+    """The error, marked as passing if the system's error behind it is one that may pass."""
+    passes = isinstance(cause, OSError) and cause.errno in _PASSING_ERRNOS
+    return mark_passing(error) if passes or isinstance(cause, ConnectionError) else error
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it, or an error behind it, came of a busy server, a reset or a failed read."""
+    return any(isinstance(link, MediaError) and link._passing for link in error_chain(error))
+
+
+@contextmanager
+def noting_passing_faults() -> Iterator[list[MediaError]]:
+    """Lists the passing errors of the block, even those that it caught and repaired.
+
+    If there are any, the block's result says nothing lasting about its source and must not be kept.
     """
+    faults: list[MediaError] = []
+    token = _NOTED_FAULTS.set((*_NOTED_FAULTS.get(), faults))
+    try:
+        yield faults
+    finally:
+        _NOTED_FAULTS.reset(token)
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether memory, descriptors or disk ran out, or a signal handler raised it.
+
+    No record is to blame for that. Other libraries wrap such a fault in errors of their own, so
+    their causes count too.
+    """
+    for link in error_chain(error):
+        if _ran_out(link) or is_from_signal_handler(link):
+            return True
+        if isinstance(link, MediaError):
+            break  # the code that raised it has weighed its cause
+    return False
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler can raise any type on any line, so only the traceback tells its errors apart."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = [getattr(handler, "__code__", None) for handler in handlers]
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    return any(frame.f_code in codes or _is_called_as_handler(frame) for frame in frames)
+
+
+def _is_called_as_handler(frame: FrameType) -> bool:
+    """Finds one that is no plain function, or has removed itself: it is given its own caller."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    given = [values.get(name) for name in names]
+    if rest is not None and isinstance(more := values.get(rest), tuple):
+        given += more
+    return frame.f_back is not None and any(value is frame.f_back for value in given)
+
+
+def error_chain(error: BaseException) -> Iterator[BaseException]:
+    """The error, and then each earlier one behind it."""
     seen: set[int] = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
-        if _ran_out(link):
-            return True
-        if isinstance(link, MediaError):
-            return False  # the code that raised it has weighed its cause
+        yield link
         seen.add(id(link))
         link = earlier_error(link)
-    return False
 
 
 def is_raised_by(error: BaseException, libraries: Collection[str]) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
-from qwen_vl_safe.errors import MediaTimeoutError
+from qwen_vl_safe.errors import MediaError, MediaTimeoutError, is_passing, mark_passing
 
+DOWNLOADING = "downloading"
 _LONGEST_WAIT_S = 1e6  # sockets and locks refuse an infinite timeout
 
 _Result = TypeVar("_Result")
@@ -40,7 +41,9 @@ class Deadline:
         return time.monotonic() >= self._end
 
     def error(self, doing: str) -> MediaTimeoutError:
-        return MediaTimeoutError(f"timeout_s ({self.seconds:g} s) ran out while {doing}")
+        """A server may be quicker next time. A decoder that hangs on a file will hang again."""
+        error = MediaTimeoutError(f"timeout_s ({self.seconds:g} s) ran out while {doing}")
+        return mark_passing(error) if doing == DOWNLOADING else error
 
     def check(self, doing: str) -> None:
         if self.passed():
@@ -63,4 +66,6 @@ def in_background(work: Callable[[], _Result]) -> futures.Future[_Result]:
 def result_by(outcome: futures.Future[_Result], deadline: Deadline, doing: str) -> _Result:
     if not futures.wait([outcome], deadline.remaining()).done:
         raise deadline.error(doing)
+    if isinstance(error := outcome.exception(), MediaError) and is_passing(error):
+        mark_passing(error)  # again, so that it is noted on this thread too
     return outcome.result()

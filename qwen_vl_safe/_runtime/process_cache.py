@@ -77,8 +77,8 @@ _CACHES: list[BoundedCache[Any]] = []
 
 
 def clear() -> None:
-    for shelf in _CACHES:
-        shelf.clear()
+    for cache in _CACHES:
+        cache.clear()
 
 
 def _trim_heap() -> None:
@@ -88,8 +88,8 @@ def _trim_heap() -> None:
 
 
 def _renew_locks() -> None:
-    for shelf in _CACHES:
-        shelf._lock = threading.Lock()
+    for cache in _CACHES:
+        cache._lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

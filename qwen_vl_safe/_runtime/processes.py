@@ -14,13 +14,14 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe.errors import BackendUnavailableError
+from qwen_vl_safe.errors import BackendUnavailableError, is_from_signal_handler
 
 _HEADER = struct.Struct("=Qd")  # the message's length, and the seconds allowed for answering it
 _IDLE_LIFE_S = 60.0
@@ -100,14 +101,16 @@ class Child:
     def receive(self, deadline: Deadline, doing: str) -> Any:
         return self._exchange(lambda: _receive(self._link)[0], deadline, doing)
 
-    def _exchange(self, step: Any, deadline: Deadline, doing: str) -> Any:
+    def _exchange(self, step: Callable[[], object], deadline: Deadline, doing: str) -> Any:
         deadline.check(doing)
         self._link.settimeout(deadline.remaining())
         try:
             return step()
-        except TimeoutError as error:
-            raise deadline.error(doing) from error
-        except (EOFError, ConnectionError) as error:
+        except (TimeoutError, EOFError, ConnectionError) as error:
+            if is_from_signal_handler(error):
+                raise
+            if isinstance(error, TimeoutError):
+                raise deadline.error(doing) from error
             raise ChildDiedError(self._cause_of_death()) from error
         finally:
             self._last_used = time.monotonic()
@@ -246,5 +249,11 @@ def run_child(module: str, descriptor: str, parent_pid: str) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     link = socket.socket(fileno=int(descriptor))
     link.setblocking(True)
-    importlib.import_module(module).serve(Parent(link))
-    os._exit(0)  # a decoder's threads may never end by themselves
+    # A usual exit waits for a decoder's threads, which may never end, and can take seconds.
+    try:
+        importlib.import_module(module).serve(Parent(link))
+    except Exception:
+        traceback.print_exc()  # the parent reports the last line
+        sys.stderr.flush()
+        os._exit(1)
+    os._exit(0)

@@ -11,7 +11,9 @@ import zlib
 from abc import ABC, abstractmethod
 from typing import IO, Any
 
-from qwen_vl_safe.errors import DecodeError, is_machine_fault
+from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.signals import raise_lost_interrupt, uninterrupted
+from qwen_vl_safe.errors import DecodeError, is_machine_fault, mark_passing, with_cause_weighed
 
 _FINGERPRINT_BYTES = 4096
 
@@ -26,6 +28,10 @@ class Blob(ABC):
             return b""
         left = self.size - offset
         return self._read(offset, left if count is None or count < 0 else min(count, left))
+
+    def read_some(self, offset: int, count: int) -> bytes:
+        """As ``read``, but it may stop early where the bytes that are at hand end."""
+        return self.read(offset, count)
 
     @abstractmethod
     def _read(self, offset: int, count: int) -> bytes: ...
@@ -50,6 +56,9 @@ class Blob(ABC):
 
     def fetch_ahead(self) -> None:  # noqa: B027
         """Fetch now whatever any use of it will need."""
+
+    def expect_full_read(self) -> None:  # noqa: B027
+        """All of it is about to be read, so a remote source is best fetched in one go."""
 
     def cursor(self) -> Cursor:
         return Cursor(self)
@@ -83,7 +92,7 @@ class FileBlob(Blob):
         except OSError as error:
             if is_machine_fault(error):
                 raise
-            raise DecodeError(f"reading it failed: {error}") from error
+            raise with_cause_weighed(DecodeError(f"reading it failed: {error}"), error) from error
 
     def descriptor(self) -> int:
         return self._file.fileno()
@@ -101,11 +110,16 @@ class FileBlob(Blob):
         return self._hash
 
     def check_unchanged(self) -> None:
-        now = os.fstat(self._file.fileno())
+        try:
+            now = os.fstat(self._file.fileno())
+        except OSError as error:  # a network mount asks its server
+            if is_machine_fault(error):
+                raise
+            raise with_cause_weighed(DecodeError(f"reading it failed: {error}"), error) from error
         # A recording that has only grown still holds what was read of it.
         grown = now.st_size > self.size and self._fingerprint() in (self.identity() or "")
         if self._path is not None and now.st_mtime_ns != self._status.st_mtime_ns and not grown:
-            raise DecodeError("the file was rewritten while it was being read")
+            raise mark_passing(DecodeError("the file was rewritten while it was being read"))
 
     def close(self) -> None:
         self._file.close()
@@ -177,6 +191,7 @@ class Cursor(io.RawIOBase):
         buffer[: len(data)] = data
         return len(data)
 
+    @uninterrupted
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self.blob.size)[whence]
         if position < 0:
@@ -184,5 +199,40 @@ class Cursor(io.RawIOBase):
         self._position = position
         return position
 
+    @uninterrupted
     def tell(self) -> int:
         return self._position
+
+
+class DeferringCursor(Cursor):
+    """For a library that would lose a read's error, or take it for damage.
+
+    A read that fails looks like the end of the file. Call ``raise_failure`` once the library has
+    returned, and before believing anything that it says.
+    """
+
+    def __init__(self, blob: Blob, deadline: Deadline, doing: str) -> None:
+        super().__init__(blob)
+        self.deadline, self._doing = deadline, doing
+        self._failure: BaseException | None = None
+
+    @uninterrupted
+    def read(self, size: int | None = -1) -> bytes:
+        if self._failure is None:
+            try:
+                self.deadline.check(self._doing)
+                data = self._fetch(self._position, -1 if size is None else size)
+            except BaseException as error:
+                self._failure = error
+            else:
+                self._position += len(data)
+                return data
+        return b""
+
+    def raise_failure(self) -> None:
+        raise_lost_interrupt()
+        if self._failure is not None:
+            raise self._failure
+
+    def _fetch(self, offset: int, count: int) -> bytes:
+        return self.blob.read(offset, count)

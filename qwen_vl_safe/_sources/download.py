@@ -21,7 +21,9 @@ from qwen_vl_safe.errors import (
     InvalidElementError,
     MediaError,
     is_machine_fault,
+    mark_passing,
     summary_of,
+    with_cause_weighed,
 )
 from qwen_vl_safe.options import Options
 
@@ -53,13 +55,12 @@ def with_retries(attempt: Callable[[], _Result], deadline: Deadline) -> _Result:
             if deadline.passed():
                 raise deadline.error("downloading") from fault
             if number == _ATTEMPTS:
-                raise DownloadError(f"{fault}, after {number} attempts") from fault
+                raise mark_passing(DownloadError(f"{fault}, after {number} attempts")) from fault
             back_off = _FIRST_PAUSE_S * 2 ** (number - 1) * _JITTER.uniform(0.75, 1.25)
             pause = max(fault.retry_after_s, back_off)
             if pause >= deadline.remaining():
-                raise DownloadError(
-                    f"{fault}; waiting {pause:.1f} s to try again would pass timeout_s"
-                ) from fault
+                reason = f"{fault}; waiting {pause:.1f} s to try again would pass timeout_s"
+                raise mark_passing(DownloadError(reason)) from fault
             sleep(pause)
 
 
@@ -137,7 +138,8 @@ def copy_stream(stream: Any, options: Options, deadline: Deadline) -> Blob:
     except (OSError, ValueError) as error:
         if is_machine_fault(error):
             raise
-        raise DecodeError(f"the file object cannot be read: {summary_of(error)}") from error
+        failure = DecodeError(f"the file object cannot be read: {summary_of(error)}")
+        raise with_cause_weighed(failure, error) from error
 
 
 def _is_seekable(stream: Any) -> bool:

@@ -16,6 +16,7 @@ from qwen_vl_safe.errors import (
     MediaNotFoundError,
     VisionError,
     is_machine_fault,
+    with_cause_weighed,
 )
 from qwen_vl_safe.options import Options
 
@@ -62,6 +63,9 @@ def translating(path: str) -> Iterator[None]:
     except OSError as error:
         if is_machine_fault(error):
             raise
-        raise DecodeError(f"it cannot be opened: {error.strerror}") from error
+        failure = DecodeError(f"it cannot be opened: {error.strerror}")
+        raise with_cause_weighed(failure, error) from error
     except ValueError as error:
+        if is_machine_fault(error):
+            raise
         raise InvalidElementError(f"not a valid path: {error}") from error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.protocol import ReadSettings
 from qwen_vl_safe._video.pyav import repeats, versions
 from qwen_vl_safe._video.pyav.convert import Look
-from qwen_vl_safe._video.pyav.layout import Layout, PacketTable, lay_out
+from qwen_vl_safe._video.pyav.layout import DecodeRun, Layout, PacketTable, lay_out
 from qwen_vl_safe._video.pyav.scan import list_packets
 from qwen_vl_safe._video.pyav.stream import OpenStream, translating
 from qwen_vl_safe.errors import DecodeError
@@ -61,7 +61,7 @@ class Streams:
         options = settings.options
         self._key = identity and (identity, options.max_source_pixels, options.appearance)
         known = _INDEXES.get(self._key) if self._key else None
-        self._shelf = _READ_AGAIN if known else _READ_ONCE
+        self._idle_streams = _READ_AGAIN if known else _READ_ONCE
         with nullcontext() if known else translating():
             self.index = known or self._make_index()
         if known and (kept := _READ_AGAIN.take(self._key) or _READ_ONCE.take(self._key)):
@@ -84,6 +84,9 @@ class Streams:
         else:
             stream.close()
 
+    def fetch_for(self, runs: Sequence[DecodeRun]) -> None:
+        """These runs are about to be decoded."""
+
     def chroma_location(self) -> str:
         if self._chroma_location is None:
             with self.borrow() as stream:
@@ -94,7 +97,7 @@ class Streams:
         if self._key and self._idle:
             stream = self._idle.pop()
             stream.detach()
-            self._shelf.put(self._key, stream, self.index.stream_bytes)
+            self._idle_streams.put(self._key, stream, self.index.stream_bytes)
         while self._idle:
             self._idle.pop().close()
 

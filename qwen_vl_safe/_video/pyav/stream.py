@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, cast
 
 import av
@@ -13,9 +12,8 @@ import av.stream
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.limits import check_source_size
-from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._runtime.signals import keeping_interrupts, raise_lost_interrupt
-from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
+from qwen_vl_safe._runtime.signals import InterruptGuard, uninterrupted
+from qwen_vl_safe._sources.blob import Blob, DeferringCursor, MemoryBlob
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
 from qwen_vl_safe._video.pyav.convert import Look, look_of
 from qwen_vl_safe._video.pyav.versions import TAKES_OPTIONS_FOR_ANY_FORMAT, open_container
@@ -28,38 +26,26 @@ _NO_PARSE = av.container.Flags.no_parse.value
 _HEVC_PARAMETER_SET = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
 
 
-@contextmanager
-def translating() -> Iterator[None]:
-    """PyAV's errors cannot cross a process boundary, so none leaves this backend."""
-    try:
-        with keeping_interrupts():
-            yield
-    except av.FFmpegError as error:
-        raise CannotReadError(error.strerror or type(error).__name__) from error
+def translating() -> InterruptGuard:
+    """Every call into FFmpeg is made inside this block.
+
+    PyAV's errors cannot cross a process boundary, so none leaves this backend.
+    """
+    return _Translating()
 
 
-class _Input(Cursor):
-    """An exception cannot cross FFmpeg's C code. So a read that fails looks like the end of the
-    file there, and its error is raised once FFmpeg has returned."""
+class _Translating(InterruptGuard):
+    @uninterrupted
+    def __exit__(self, *raised: object) -> None:
+        InterruptGuard.__exit__(self)
+        if isinstance(error := raised[1], av.FFmpegError):
+            raise CannotReadError(error.strerror or type(error).__name__) from error
 
-    def __init__(self, blob: Blob, deadline: Deadline) -> None:
-        super().__init__(blob)
-        self.deadline = deadline
-        self.failure: Exception | None = None
 
-    def read(self, size: int | None = -1) -> bytes:
-        if self.failure is None:
-            try:
-                self.deadline.check("reading the video")
-                return super().read(size)
-            except Exception as error:
-                self.failure = error
-        return b""
-
-    def raise_failure(self) -> None:
-        raise_lost_interrupt()
-        if self.failure is not None:
-            raise self.failure
+class _Input(DeferringCursor):
+    def _fetch(self, offset: int, count: int) -> bytes:
+        """FFmpeg fills a buffer, and asks again if it needs more. So no download is made for it."""
+        return self.blob.read_some(offset, count)
 
 
 class OpenStream:
@@ -83,7 +69,7 @@ class OpenStream:
         probe_options = {}
         if TAKES_OPTIONS_FOR_ANY_FORMAT or sniffing.is_indexed_container(self.blob.read(0, 16)):
             probe_options["max_pixels"] = str(max(most_pixels, _PROBE_PIXELS))
-        self._input = _Input(self.blob, self.settings.deadline)
+        self._input = _Input(self.blob, self.settings.deadline, "reading the video")
         try:
             self.container = open_container(
                 self._input, options=probe_options, buffer_size=_READ_BYTES
@@ -179,6 +165,7 @@ class OpenStream:
         except av.FFmpegError:
             self._check()
             raise
+        self._input.raise_failure()
 
     def _check(self) -> None:
         self._input.raise_failure()
