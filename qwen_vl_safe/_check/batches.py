@@ -37,11 +37,11 @@ from qwen_vl_safe.errors import (
 )
 
 WORKERS = ChildPool("qwen_vl_safe._check.worker", most_idle=4096)
-_KIND = "check"
+_POOL_KEY = "check"
 _START_S = 300.0  # importing torch from a cold network disk is slow
 _GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
 
-Answers = list[tuple[Task, Verdict]]
+_TaskVerdicts = list[tuple[Task, Verdict]]
 
 
 Check = Callable[[list[Record]], BatchResult]
@@ -50,37 +50,41 @@ Results = Generator[BatchResult, None, None]
 _BATCHES_AHEAD_PER_WORKER = 4
 
 
-def check_batch(records: Sequence[Record], exam: CheckSettings) -> BatchResult:
-    answers = _answers([record.tasks for record in records], exam)
-    if exam.processor is not None:
-        counts = _answers(
-            [_length_tasks(*pair) for pair in zip(records, answers, strict=True)], exam
+def check_batch(records: Sequence[Record], settings: CheckSettings) -> BatchResult:
+    verdicts = _verdicts_by_record([record.tasks for record in records], settings)
+    if settings.processor is not None:
+        counts = _verdicts_by_record(
+            [_length_tasks(*pair) for pair in zip(records, verdicts, strict=True)], settings
         )
-        answers = [media + count for media, count in zip(answers, counts, strict=True)]
+        verdicts = [media + count for media, count in zip(verdicts, counts, strict=True)]
     result = BatchResult([], Totals(records=len(records)), [])
-    for record, own in zip(records, answers, strict=True):
-        _add(result, record, own, exam)
+    for record, own in zip(records, verdicts, strict=True):
+        _add_record(result, record, own, settings)
     return result
 
 
-def _answers(tasks: Sequence[Sequence[Task]], exam: CheckSettings) -> list[Answers]:
-    verdicts = iter(list(_verdicts([task for group in tasks for task in group], exam)))
+def _verdicts_by_record(
+    tasks: Sequence[Sequence[Task]], settings: CheckSettings
+) -> list[_TaskVerdicts]:
+    verdicts = iter(list(_verdicts([task for group in tasks for task in group], settings)))
     return [list(zip(group, verdicts, strict=False)) for group in tasks]
 
 
-def _length_tasks(record: Record, answers: Answers) -> list[Task]:
+def _length_tasks(record: Record, verdicts: _TaskVerdicts) -> list[Task]:
     """Its text is counted once all its media have been measured."""
-    measures = [v.measure for task, v in answers if isinstance(task, MediaTask) and task.counts]
+    measures = [v.measure for task, v in verdicts if isinstance(task, MediaTask) and task.counts]
     if record.chat is None or record.faults or None in measures:
         return []
     return [LengthTask(record.chat, [each for each in measures if each is not None])]
 
 
-def _add(result: BatchResult, record: Record, answers: Answers, exam: CheckSettings) -> None:
+def _add_record(
+    result: BatchResult, record: Record, verdicts: _TaskVerdicts, settings: CheckSettings
+) -> None:
     totals, vision_tokens, length = result.totals, 0, None
     own = [_finding(record, None, Problem("error", *fault)) for fault in record.faults]
     remarks = list(record.remarks)
-    for task, verdict in answers:
+    for task, verdict in verdicts:
         own += [_finding(record, task, problem) for problem in verdict.problems]
         remarks += verdict.remarks
         if isinstance(task, LengthTask):
@@ -99,8 +103,8 @@ def _add(result: BatchResult, record: Record, answers: Answers, exam: CheckSetti
     if usable and length:
         totals.lengths[bucket(length)] += 1
     result.findings.extend(own)
-    copies = [copy for _, verdict in answers for copy in verdict.copies]
-    if copies or exam.processor is not None:
+    copies = [copy for _, verdict in verdicts for copy in verdict.copies]
+    if copies or settings.processor is not None:
         result.outcomes.append(Outcome(record.dataset, record.number, usable, length, copies))
 
 
@@ -118,14 +122,14 @@ def _finding(record: Record, task: Task | None, problem: Problem) -> Finding:
     )
 
 
-def _verdicts(tasks: list[Task], exam: CheckSettings) -> Iterator[Verdict]:
+def _verdicts(tasks: list[Task], settings: CheckSettings) -> Iterator[Verdict]:
     """A worker may be killed for another's sake, so a task is blamed only on its second try."""
-    timeout_s = exam.loader.options.timeout_s
+    timeout_s = settings.loader.options.timeout_s
     done, suspect, allowed_s = 0, None, timeout_s + _GRACE_S
     while done < len(tasks):
-        child, problem, healthy = _ready_child(exam), None, False
+        child, problem, healthy = _ready_child(settings), None, False
         try:
-            child.send((exam, tasks[done:]), Deadline(allowed_s), "sending work")
+            child.send((settings, tasks[done:]), Deadline(allowed_s), "sending work")
             while done < len(tasks):
                 reply = child.receive(Deadline(allowed_s), "loading it")
                 if isinstance(reply, VisionError):
@@ -140,7 +144,7 @@ def _verdicts(tasks: list[Task], exam: CheckSettings) -> Iterator[Verdict]:
             problem = Problem("error", "DecodeError", f"it crashed the worker twice ({death})")
         finally:
             if healthy:
-                WORKERS.give_back(_KIND, child)
+                WORKERS.give_back(_POOL_KEY, child)
             else:
                 child.kill()
         if problem is not None and suspect == done:
@@ -150,16 +154,16 @@ def _verdicts(tasks: list[Task], exam: CheckSettings) -> Iterator[Verdict]:
             suspect = done
 
 
-def _ready_child(exam: CheckSettings, tries: int = 2) -> Child:
+def _ready_child(settings: CheckSettings, tries: int = 2) -> Child:
     """Its start is waited for apart, so that it is never held against an item."""
-    child, deadline = WORKERS.take(_KIND), Deadline(_START_S)
+    child, deadline = WORKERS.take(_POOL_KEY), Deadline(_START_S)
     try:
-        child.send((exam, []), deadline, "starting")
+        child.send((settings, []), deadline, "starting")
         refusal = child.receive(deadline, "starting")
     except (ChildDiedError, MediaTimeoutError) as error:
         child.kill()
         if tries > 1 and isinstance(error, ChildDiedError):
-            return _ready_child(exam, tries - 1)
+            return _ready_child(settings, tries - 1)
         raise BackendUnavailableError(f"a checking worker does not start: {error}") from error
     if refusal is not None:
         child.kill()

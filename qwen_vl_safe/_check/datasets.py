@@ -44,37 +44,37 @@ class Dataset(Protocol):
     def write_clean(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None: ...
 
 
-def open_dataset(path: Path, root: Path | None, exam: CheckSettings) -> Dataset:
+def open_dataset(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
     if root is not None and not root.is_dir():
         raise RequestError(f"the root {root} is not a folder")
     try:
-        dataset = _open(path, root, exam)
+        dataset = _open(path, root, settings)
     except (OSError, EOFError, zlib.error) as error:
         raise RequestError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from error
-    is_robot, trainer = isinstance(dataset, lerobot.LeRobotFolder), exam.trainer
+    is_robot, trainer = isinstance(dataset, lerobot.LeRobotFolder), settings.trainer
     if trainer.name is not None and is_robot != (trainer.name == "lerobot"):
         raise RequestError(
             f"{trainer.title} cannot read {path}: it is {'a' if is_robot else 'no'} LeRobot dataset"
         )
-    if is_robot and exam.repaired is not None:
+    if is_robot and settings.repaired is not None:
         raise RequestError("a LeRobot video cannot be replaced by a copy; use --write-clean alone")
-    if exam.processor is not None and not isinstance(dataset, Table):
+    if settings.processor is not None and not isinstance(dataset, Table):
         raise RequestError(f"{path} has no conversations for a processor to render")
     return dataset
 
 
-def _open(path: Path, root: Path | None, exam: CheckSettings) -> Dataset:
+def _open(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
     if (path / lerobot.INFO).is_file():
         return lerobot.LeRobotFolder(path)
     if path.is_dir() or path.suffix.lower() in _KIND_BY_SUFFIX:
         return _MediaFolder(path)
-    table = open_table(path, exam.trainer)
+    table = open_table(path, settings.trainer)
     first = next(table.rows(), Row()).value
     if isinstance(first, dict) and lerobot.SELECTION_KEY in first:
         return lerobot.LeRobotFolder(Path(first[lerobot.SELECTION_KEY]), first.get("episodes"))
-    return Table(path, table, root, exam)
+    return Table(path, table, root, settings)
 
 
 def open_table(path: Path, trainer: Trainer) -> ParquetFile | TextFile:
@@ -90,10 +90,13 @@ class Table:
         path: Path,
         table: ParquetFile | TextFile,
         root: Path | None,
-        exam: CheckSettings,
+        settings: CheckSettings,
     ) -> None:
-        self._path, self._table, self._trainer = path, table, exam.trainer
-        self._layout, self._with_chats = exam.trainer.layout(path, root), exam.processor is not None
+        self._path, self._table, self._trainer = path, table, settings.trainer
+        self._layout, self._with_chats = (
+            settings.trainer.layout(path, root),
+            settings.processor is not None,
+        )
         self.flaws: list[Finding] = []
         self._require_media(path)
 

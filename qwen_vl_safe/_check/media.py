@@ -44,52 +44,56 @@ TURNED = "turned by EXIF"
 _TOO_SHORT = "frames_repeated"  # the one repair that is not of damage
 
 
-def examine_media(task: MediaTask, exam: CheckSettings, job: Job) -> Verdict:
-    if defaults := exam.defaults[task.kind]:
+def examine_media(task: MediaTask, settings: CheckSettings, job: Job) -> Verdict:
+    if defaults := settings.defaults[task.kind]:
         task = task._replace(part=with_defaults(task.part, defaults))
-    measure, repairs = _measure(task, exam, job)
-    if exam.trainer.name is not None:
-        _require_plain_names(task, exam)
-        repairs = repairs or _foreign_format(task, exam, job)
-    remarks = [] if exam.depth == "quick" else _appearance(task, job)
+    measure, repairs = _measure(task, settings, job)
+    if settings.trainer.name is not None:
+        _require_plain_names(task, settings)
+        repairs = repairs or _foreign_format(task, settings, job)
+    remarks = [] if settings.depth == "quick" else _appearance(task, job)
     problems, copies = list[Problem](), list[Copy]()
-    if exam.repaired is not None and (damage := [r for r in repairs if r.kind != _TOO_SHORT]):
-        source, copies = mending.mend(task, exam.repaired, job)
+    if settings.repaired is not None and (damage := [r for r in repairs if r.kind != _TOO_SHORT]):
+        source, copies = mending.mend(task, settings.repaired, job)
         task = task._replace(part={**task.part, task.kind: source})
-        measure, repairs = _measure(task, exam, job)
+        measure, repairs = _measure(task, settings, job)
         if left := [repair.detail for repair in repairs if repair.kind != _TOO_SHORT]:
             raise DecodeError(f"its repaired copy is not intact: {left[0]}")
         problems = [Problem("repaired", r.kind, f"{r.detail}; a copy is written") for r in damage]
-    if repairs and exam.trainer.name and _trainer_fails(task, measure, repairs, exam, job):
-        problems += [_needs_repair(task, repair, exam) for repair in repairs]
+    if repairs and settings.trainer.name and _trainer_fails(task, measure, repairs, settings, job):
+        problems += [_needs_repair(task, repair, settings) for repair in repairs]
     else:
-        note = f"; {exam.trainer.title} loads it, damage and all" if exam.trainer.name else ""
+        note = (
+            f"; {settings.trainer.title} loads it, damage and all" if settings.trainer.name else ""
+        )
         problems += [Problem("repaired", repair.kind, repair.detail + note) for repair in repairs]
-    shape, has_tokens = measure.shape, task.counts and exam.trainer.counts_tokens
+    shape, has_tokens = measure.shape, task.counts and settings.trainer.counts_tokens
     return Verdict(
         problems,
         seconds=[shape.duration_s] if shape.frames else [],
         tokens=geometry.token_count(job.rules, shape, job.factor) if has_tokens else 0,
-        measure=measure if exam.processor and task.counts else None,
+        measure=measure if settings.processor and task.counts else None,
         copies=copies,
         remarks=remarks,
     )
 
 
-def _measure(task: MediaTask, exam: CheckSettings, job: Job) -> Measured:
-    return exam.trainer.measure(task, job, partial(_load, task.kind, exam=exam, job=job))
+def _measure(task: MediaTask, settings: CheckSettings, job: Job) -> Measured:
+    return settings.trainer.measure(
+        task, job, partial(_load, task.kind, settings=settings, job=job)
+    )
 
 
-def _load(kind: Kind, part: Mapping[str, Any], exam: CheckSettings, job: Job) -> Measured:
-    handler = exam.loader.handler_for(Item(kind, part))
+def _load(kind: Kind, part: Mapping[str, Any], settings: CheckSettings, job: Job) -> Measured:
+    handler = settings.loader.handler_for(Item(kind, part))
     # Other trainers, and whoever is given the clean copy, may take other frames.
-    any_frame = exam.repaired is not None or not exam.trainer.samples_like_upstream
-    if exam.depth == "load" and not (kind == "video" and any_frame):
+    any_frame = settings.repaired is not None or not settings.trainer.samples_like_upstream
+    if settings.depth == "load" and not (kind == "video" and any_frame):
         media, repairs = handler.load(job)
-        times = _clip_times(media) if isinstance(media, Clip) and exam.processor else []
+        times = _clip_times(media) if isinstance(media, Clip) and settings.processor else []
         return Measure(kind, shape_of(media), times), repairs
-    shape, repairs = handler.measure(job, "headers" if exam.depth == "quick" else "frames")
-    times = _planned_times(part, shape.frames, job) if shape.frames and exam.processor else []
+    shape, repairs = handler.measure(job, "headers" if settings.depth == "quick" else "frames")
+    times = _planned_times(part, shape.frames, job) if shape.frames and settings.processor else []
     return Measure(kind, shape, times), repairs
 
 
@@ -132,7 +136,7 @@ def _appearance(task: MediaTask, job: Job) -> list[str]:
     )
 
 
-def _require_plain_names(task: MediaTask, exam: CheckSettings) -> None:
+def _require_plain_names(task: MediaTask, settings: CheckSettings) -> None:
     """This package also finds folders of frames, and paths with backslashes. Trainers do not."""
     source = source_in(task.part, task.kind)
     is_list = isinstance(source, list)
@@ -141,33 +145,33 @@ def _require_plain_names(task: MediaTask, exam: CheckSettings) -> None:
             continue
         literal = name.removeprefix("file://")
         if not os.path.isfile(literal) and (not is_list or os.path.isfile(path_of(name))):
-            raise MediaNotFoundError(f"{exam.trainer.title} needs a file of exactly this name")
+            raise MediaNotFoundError(f"{settings.trainer.title} needs a file of exactly this name")
 
 
-def _foreign_format(task: MediaTask, exam: CheckSettings, job: Job) -> list[Repair]:
+def _foreign_format(task: MediaTask, settings: CheckSettings, job: Job) -> list[Repair]:
     """An intact image may be in a format that the trainer's decoder lacks."""
-    if task.kind != "image" or exam.depth == "quick":
+    if task.kind != "image" or settings.depth == "quick":
         return []
     source = source_in(task.part, "image")
     if isinstance(name := unwrap(source), str) and name.lower().endswith(_READ_EVERYWHERE):
         return []
-    failure = _failure("image", source, 1, exam, job)
+    failure = _failure("image", source, 1, settings, job)
     return [Repair("backend_fallback", "", f"its format is unusual ({failure})")] if failure else []
 
 
 def _trainer_fails(
-    task: MediaTask, measure: Measure, repairs: list[Repair], exam: CheckSettings, job: Job
+    task: MediaTask, measure: Measure, repairs: list[Repair], settings: CheckSettings, job: Job
 ) -> bool:
     kinds, source = {repair.kind for repair in repairs}, source_in(task.part, task.kind)
-    if exam.depth == "quick" or _TOO_SHORT in kinds:
+    if settings.depth == "quick" or _TOO_SHORT in kinds:
         return True
     if isinstance(source, list):
         replaced = "frames_replaced" in kinds
-        return replaced or any(_failure("image", frame, 1, exam, job) for frame in source)
-    return bool(_failure(task.kind, source, measure.shape.frames or 1, exam, job))
+        return replaced or any(_failure("image", frame, 1, settings, job) for frame in source)
+    return bool(_failure(task.kind, source, measure.shape.frames or 1, settings, job))
 
 
-def _failure(kind: Kind, source: Any, frames: int, exam: CheckSettings, job: Job) -> str:
+def _failure(kind: Kind, source: Any, frames: int, settings: CheckSettings, job: Job) -> str:
     """How the trainer's decoder fails on it, or nothing. One that is not installed counts too."""
     path = unwrap(source)
     is_on_disk = kind == "video" and isinstance(path, str) and os.path.isfile(path)
@@ -175,9 +179,9 @@ def _failure(kind: Kind, source: Any, frames: int, exam: CheckSettings, job: Job
         data = b"" if is_on_disk else blob.read()
     try:
         if kind == "image":
-            exam.trainer.open_image(data, exam.model)
+            settings.trainer.open_image(data, settings.model)
         else:
-            exam.trainer.open_video(data or path, frames)
+            settings.trainer.open_video(data or path, frames)
     except Exception as error:  # decoders raise most builtin types on bad data
         if is_machine_fault(error):
             raise
@@ -185,8 +189,8 @@ def _failure(kind: Kind, source: Any, frames: int, exam: CheckSettings, job: Job
     return ""
 
 
-def _needs_repair(task: MediaTask, repair: Repair, exam: CheckSettings) -> Problem:
-    trainer, ways = exam.trainer, []
+def _needs_repair(task: MediaTask, repair: Repair, settings: CheckSettings) -> Problem:
+    trainer, ways = settings.trainer, []
     lacks_frame = repair.kind == "frames_replaced" and isinstance(task.part[task.kind], list)
     if trainer.has_adapter and (trainer.run_repairs_lists or not lacks_frame):
         ways.append("`qwen-vl-safe run`")

@@ -58,7 +58,7 @@ def mend(task: MediaTask, folder: str, job: Job) -> tuple[Any, list[Copy]]:
     elif frames_in(unwrap(source)) is not None or frames_in_folder(source, job.options) is not None:
         raise DecodeError("a frame is damaged; list the frames in the record to have it replaced")
     else:
-        path = _store(source, folder, ".mp4", lambda draft: write_intact_video(source, draft, job))
+        path = _store(source, folder, ".mp4", lambda draft: _write_intact_video(source, draft, job))
     return path, [Copy(task.address, path)]
 
 
@@ -107,7 +107,7 @@ def _store(source: Any, folder: str, suffix: str, write: Callable[[Path], object
     return str(target)
 
 
-def write_intact_video(source: Any, target: Path, job: Job) -> None:
+def _write_intact_video(source: Any, target: Path, job: Job) -> None:
     with files.VideoFile(source, job) as video:
         timeline, _ = video.inspect(files.every_frame)
         good = int(timeline.lost.argmax()) if timeline.lost.any() else len(timeline)

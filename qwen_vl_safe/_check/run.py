@@ -93,11 +93,13 @@ def check_dataset(
     """
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise RequestError(f"workers must be 1 or more, not {workers!r}")
-    exam = settings_for(
+    settings = settings_for(
         options, depth, image_patch_size, host, processor, max_tokens, write_repaired, part_defaults
     )
     paths = [path] if isinstance(path, (str, os.PathLike)) else list(path)
-    return CheckRun(paths, exam, root, report, write_clean, lengths, shard).findings(workers, ray)
+    return CheckRun(paths, settings, root, report, write_clean, lengths, shard).findings(
+        workers, ray
+    )
 
 
 class CheckRun:
@@ -106,7 +108,7 @@ class CheckRun:
     def __init__(
         self,
         paths: Sequence[PathLike],
-        exam: CheckSettings,
+        settings: CheckSettings,
         root: PathLike | None,
         report: PathLike | None,
         write_clean: PathLike | None,
@@ -115,9 +117,9 @@ class CheckRun:
     ) -> None:
         if len(shard) != 2 or not 0 <= shard[0] < shard[1]:
             raise RequestError(f"a shard is I/N with I from 0 to N - 1, not {shard!r}")
-        if lengths is not None and exam.processor is None:
+        if lengths is not None and settings.processor is None:
             raise RequestError("lengths come from a processor; name its folder with --processor")
-        self._paths, self._exam, self._shard = [Path(path) for path in paths], exam, shard
+        self._paths, self._settings, self._shard = [Path(path) for path in paths], settings, shard
         if not paths or len({path.resolve() for path in self._paths}) < len(paths):
             raise RequestError("name one input or more, and each only once")
         self._root, self._report, clean, self._lengths = (
@@ -125,7 +127,7 @@ class CheckRun:
             for each in (root, report, write_clean, lengths)
         )
         self._datasets: Mapping[str | None, Dataset] = {
-            str(path) if len(paths) > 1 else None: open_dataset(path, self._root, exam)
+            str(path) if len(paths) > 1 else None: open_dataset(path, self._root, settings)
             for path in self._paths
         }
         self._offsets = [0]
@@ -145,8 +147,8 @@ class CheckRun:
             raise RequestError(
                 "an episode spans shards, so a LeRobot list is written unsharded only"
             )
-        if self._exam.repaired is not None:
-            folder = Path(self._exam.repaired).resolve()
+        if self._settings.repaired is not None:
+            folder = Path(self._settings.repaired).resolve()
             if any(folder.is_relative_to(path.resolve()) for path in self._paths):
                 raise RequestError(f"{folder} is inside the dataset; name a folder outside it")
             outputs.make_folder(folder)
@@ -200,12 +202,12 @@ class CheckRun:
             report, done = None, 0
             if self._report is not None:
                 inputs = dict(zip(self._paths, self._datasets.values(), strict=True))
-                header = header_of(inputs, self._root, self._shard, self._exam)
+                header = _report_header(inputs, self._root, self._shard, self._settings)
                 report = stack.enter_context(closing(Report(self._report, header)))
                 done = report.resumed.records
                 yield BatchResult([], report.resumed, [])
                 yield from report.earlier_results()
-            check, batches = partial(check_batch, exam=self._exam), self._batches(done)
+            check, batches = partial(check_batch, settings=self._settings), self._batches(done)
             if ray:
                 results = run_on_ray(check, batches, ray if isinstance(ray, str) else None)
             else:
@@ -226,35 +228,39 @@ class CheckRun:
     def _batches(self, already_done: int) -> Iterator[list[Record]]:
         for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
             records = dataset.records(partial(self._is_due, already_done, offset))
-            while batch := list(islice(records, _BATCH_RECORDS[self._exam.depth])):
+            while batch := list(islice(records, _BATCH_RECORDS[self._settings.depth])):
                 yield batch if name is None else [replace(each, dataset=name) for each in batch]
 
 
-def header_of(
-    inputs: Mapping[Path, Dataset], root: Path | None, shard: tuple[int, int], exam: CheckSettings
+def _report_header(
+    inputs: Mapping[Path, Dataset],
+    root: Path | None,
+    shard: tuple[int, int],
+    settings: CheckSettings,
 ) -> dict[str, Any]:
     """A setting that is not in use is None, which matches a report that lacks it."""
     names = [str(path.resolve()) for path in inputs]
-    trainer = exam.trainer
+    trainer = settings.trainer
     header = {
         "dataset": names[0] if len(names) == 1 else names,
         "names": list(map(str, inputs)) if len(names) > 1 else None,
         "state": [each for dataset in inputs.values() for each in dataset.state()],
         "root": root and str(root),
-        "depth": exam.depth,
+        "depth": settings.depth,
         "shard": shard,
-        "factor": exam.loader.factor,
+        "factor": settings.loader.factor,
         "options": {
             name: value
-            for name, value in asdict(exam.loader.options).items()
+            for name, value in asdict(settings.loader.options).items()
             if name not in _SPEED_ONLY_OPTIONS and (name, value) not in _OMITTED_AT.items()
         },
-        "constants": asdict(exam.loader.rules),
+        "constants": asdict(settings.loader.rules),
         "host": trainer.name and {"name": trainer.name, "from": str(Path.cwd()), **vars(trainer)},
-        "defaults": exam.defaults if any(exam.defaults.values()) else None,
-        "processor": exam.processor and [exam.processor, _latest_change(Path(exam.processor))],
-        "max_tokens": exam.max_tokens,
-        "repaired": exam.repaired,
+        "defaults": settings.defaults if any(settings.defaults.values()) else None,
+        "processor": settings.processor
+        and [settings.processor, _latest_change(Path(settings.processor))],
+        "max_tokens": settings.max_tokens,
+        "repaired": settings.repaired,
     }
     as_read_back: dict[str, Any] = json.loads(json.dumps(header, default=str))
     return as_read_back

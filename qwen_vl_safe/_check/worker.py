@@ -40,7 +40,7 @@ from qwen_vl_safe.errors import (
     is_machine_fault,
 )
 
-TOLERANCE_S = 1e-4  # LeRobot's default
+_TOLERANCE_S = 1e-4  # LeRobot's default
 _ROUNDING_S = 1e-6
 _BLOCKS_ALL = "LeRobot opens no episode at all while this file is there"
 
@@ -48,31 +48,31 @@ _BLOCKS_ALL = "LeRobot opens no episode at all while this file is there"
 def serve(parent: Parent) -> None:
     """Answers each task with a verdict, and a request without tasks with None once it is ready."""
     logging.disable(logging.WARNING)  # this process is ours, and findings say the same
-    for (exam, tasks), _ in parent.requests():
+    for (settings, tasks), _ in parent.requests():
         try:
             with stopping_on_faults("loading media", any_os_error=False):
-                exam = exam.settled()
+                settings = settings.settled()
                 if not tasks:
                     parent.send(None)
                 for task in tasks:
                     parent.renew_time()
-                    parent.send(examine(task, exam))
+                    parent.send(examine(task, settings))
         except VisionError as error:  # not the record's fault, so it ends the scan
             parent.send(error)
 
 
-def examine(task: Task, exam: CheckSettings) -> Verdict:
-    job = exam.loader.job(threads=1)
+def examine(task: Task, settings: CheckSettings) -> Verdict:
+    job = settings.loader.job(threads=1)
     try:
         if isinstance(task, MediaTask):
-            return examine_media(task, exam, job)
+            return examine_media(task, settings, job)
         if isinstance(task, EpisodesTask):
-            return examine_video(task, exam, job)
+            return _examine_episodes(task, settings, job)
         if isinstance(task, DataFileTask):
-            return examine_data(task, exam, job)
+            return _examine_data_file(task, settings, job)
         if isinstance(task, AudioTask):
             return _examine_audio(task, job)
-        return _examine_length(task, exam)
+        return _examine_length(task, settings)
     except MediaError as error:
         missing = any(isinstance(each, MediaNotFoundError) for each in (error, error.__cause__))
         return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
@@ -83,24 +83,24 @@ def _examine_audio(task: AudioTask, job: Job) -> Verdict:
         return Verdict([])
 
 
-def _examine_length(task: LengthTask, exam: CheckSettings) -> Verdict:
-    model = exam.model
+def _examine_length(task: LengthTask, settings: CheckSettings) -> Verdict:
+    model = settings.model
     assert model is not None
-    length = model.length(exam.trainer.text(task.chat, task.measures, model), task.measures)
-    if exam.max_tokens is None or length <= exam.max_tokens:
+    length = model.length(settings.trainer.text(task.chat, task.measures, model), task.measures)
+    if settings.max_tokens is None or length <= settings.max_tokens:
         return Verdict([], tokens=length)
-    detail = f"it has {length:,} tokens, and the limit is {exam.max_tokens:,}"
+    detail = f"it has {length:,} tokens, and the limit is {settings.max_tokens:,}"
     return Verdict([Problem("error", "too_long", detail)], tokens=length)
 
 
-def examine_video(task: EpisodesTask, exam: CheckSettings, job: Job) -> Verdict:
+def _examine_episodes(task: EpisodesTask, settings: CheckSettings, job: Job) -> Verdict:
     def ends(timeline: Timeline) -> Iterable[int]:
         asked = [_times(episode, task.fps) for episode in task.episodes if episode.length]
         times = np.array([time for each in asked for time in (each[0], each[-1])])
-        return [] if exam.depth == "quick" else nearest_in(timeline.seconds, times).tolist()
+        return [] if settings.depth == "quick" else nearest_in(timeline.seconds, times).tolist()
 
     with files.VideoFile(task.path, job) as video:
-        timeline, _ = video.inspect(files.every_frame if exam.depth == "full" else ends)
+        timeline, _ = video.inspect(files.every_frame if settings.depth == "full" else ends)
     # LeRobot goes by the file's own clock, which need not start at 0.
     shown = timeline.seconds + video_header(task.path, job).start_s
     short, damaged, off_time, worst = [], [], [], 0.0
@@ -108,13 +108,13 @@ def examine_video(task: EpisodesTask, exam: CheckSettings, job: Job) -> Verdict:
         times = _times(episode, task.fps)
         frames = nearest_in(shown, times)
         distance = np.abs(shown[frames] - times).max()
-        if exam.trainer.name is not None:
+        if settings.trainer.name is not None:
             distance = max(distance, np.abs(shown[_by_mean_rate(timeline, times)] - times).max())
         if times[-1] > shown[-1] + 0.5 / task.fps:
             short.append(episode)
         elif timeline.lost[frames].any():
             damaged.append(episode)
-        elif distance > TOLERANCE_S:
+        elif distance > _TOLERANCE_S:
             off_time.append(episode)
             worst = max(worst, distance)
     needed = max(each.start_s + each.length / task.fps for each in task.episodes)
@@ -151,10 +151,12 @@ def _by_mean_rate(timeline: Timeline, times: Seconds) -> Indices:
 
 
 def _too_far(distance_s: float) -> str:
-    return f"{distance_s * 1000:.3g} ms from its time, and LeRobot allows {TOLERANCE_S * 1000:g} ms"
+    return (
+        f"{distance_s * 1000:.3g} ms from its time, and LeRobot allows {_TOLERANCE_S * 1000:g} ms"
+    )
 
 
-def examine_data(task: DataFileTask, exam: CheckSettings, job: Job) -> Verdict:
+def _examine_data_file(task: DataFileTask, settings: CheckSettings, job: Job) -> Verdict:
     with open_source(task.path, job.options, job.deadline) as blob:
         if blob.read(0, 4) != MAGIC or blob.read(blob.size - 4) != MAGIC:
             raise DecodeError(f"it is not a whole Parquet file; {_BLOCKS_ALL}")
@@ -164,7 +166,7 @@ def examine_data(task: DataFileTask, exam: CheckSettings, job: Job) -> Verdict:
     worst: dict[int, float] = {}
     try:
         table = ParquetFile(Path(task.path))
-        for batch in table.batches(wanted.__contains__ if exam.depth == "quick" else None):
+        for batch in table.batches(wanted.__contains__ if settings.depth == "quick" else None):
             if not set(wanted) <= set(batch.schema.names):
                 raise DecodeError(f"it lacks one of the columns {' and '.join(wanted)}")
             numbers, times = (np.ravel(batch[name].to_pylist()).astype(float) for name in wanted)
@@ -181,7 +183,7 @@ def examine_data(task: DataFileTask, exam: CheckSettings, job: Job) -> Verdict:
         problems.append(
             Problem("error", "episode_without_rows", "it has no rows of theirs", absent)
         )
-    if uneven := tuple(number for number in listed if worst.get(number, 0) > TOLERANCE_S):
+    if uneven := tuple(number for number in listed if worst.get(number, 0) > _TOLERANCE_S):
         detail = f"a row's timestamp is {_too_far(max(worst[number] for number in uneven))}"
         problems.append(Problem("error", "episode_off_time", detail, uneven))
     return Verdict(problems)

@@ -60,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from qwen_vl_safe._datasets.findings import UNREAD_REST
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    exam = settings_for(
+    settings = settings_for(
         None,
         arguments.depth or "load",
         arguments.patch_size,
@@ -71,20 +71,20 @@ def execute(arguments: argparse.Namespace) -> int:
         part_settings(arguments),
     )
     written = (arguments.report, arguments.write_clean, arguments.lengths)
-    scan = CheckRun(arguments.paths, exam, arguments.root, *written, arguments.shard)
-    progress, causes = Progress(scan.record_count(), "records"), Causes()
-    for finding in scan.findings(
+    run = CheckRun(arguments.paths, settings, arguments.root, *written, arguments.shard)
+    progress, causes = Progress(run.record_count(), "records"), Causes()
+    for finding in run.findings(
         arguments.workers,
         arguments.ray,
         lambda totals: progress.show(totals.records, f"{totals.unusable:,} unusable"),
     ):
         causes.add_finding(finding)
-    print(*causes.lines(with_examples=True), *totals_lines(scan.totals), sep="\n")
-    for flaw in scan.flaws:
+    print(*causes.lines(with_examples=True), *totals_lines(run.totals), sep="\n")
+    for flaw in run.flaws:
         if flaw.kind == UNREAD_REST:
             print(
                 f"The rest of {flaw.source} went unread, so no clean copy or lengths are written."
             )
-    for path in scan.clean_copies:
+    for path in run.clean_copies:
         print(f"The usable records are in {safe_line(str(path))}.")
-    return 1 if scan.totals.unusable or scan.flaws else 0
+    return 1 if run.totals.unusable or run.flaws else 0

@@ -79,7 +79,7 @@ class TextFile:
             return (_parsed(each) if isinstance(each, Row) else each for each in self._lines())
         try:
             with self._text() as file:
-                return read_document(file.read())
+                return _read_document(file.read())
         except _BROKEN_GZIP as error:
             return iter([_gzip_flaw(1, error)])
 
@@ -127,7 +127,7 @@ def _parsed(row: Row) -> Row:
         return row._replace(error=f"not valid JSON: {error}")
 
 
-def read_document(text: str) -> Iterator[Row | Flaw]:
+def _read_document(text: str) -> Iterator[Row | Flaw]:
     """The elements of an array, or objects one after another, each with its own text."""
     opening = _after_gap(text, 0)
     is_array = text.startswith("[", opening)
