@@ -14,11 +14,17 @@ from typing import IO, Protocol
 
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets import layouts, lerobot
-from qwen_vl_safe._datasets.findings import MALFORMED_FILE, UNREAD_REST, CleanSelection, Finding
+from qwen_vl_safe._datasets.findings import (
+    MALFORMED_FILE,
+    UNREAD_REST,
+    CleanSelection,
+    CopyFormat,
+    Finding,
+)
 from qwen_vl_safe._datasets.json_files import TextFile
-from qwen_vl_safe._datasets.parquet import MAGIC, ParquetFile
 from qwen_vl_safe._datasets.records import Flaw, MediaTask, Record, Row, with_copies
-from qwen_vl_safe._frameworks.rules import REJECTED, Trainer
+from qwen_vl_safe._datasets.tables import TableFile, open_table
+from qwen_vl_safe._frameworks.rules import REJECTED
 from qwen_vl_safe._request.kinds import KINDS
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import RequestError
@@ -26,7 +32,7 @@ from qwen_vl_safe.errors import RequestError
 _KIND_BY_SUFFIX = {
     suffix: kind for kind, facts in KINDS.items() for suffix in facts.suffixes.split()
 }
-_TABLE_SUFFIXES = (".json", ".jsonl", ".parquet", ".gz")
+_TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet", ".gz")
 _MOST_FLAWS = 100
 
 
@@ -41,7 +47,8 @@ class Dataset(Protocol):
     def state(self) -> list[int]:
         """Changes when the dataset does. A folder's own time would change with the report in it."""
 
-    def write_clean(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None: ...
+    def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
+        """``name`` is the one that the copy will have."""
 
 
 def open_dataset(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
@@ -70,25 +77,18 @@ def _open(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
         return lerobot.LeRobotFolder(path)
     if path.is_dir() or path.suffix.lower() in _KIND_BY_SUFFIX:
         return _MediaFolder(path)
-    table = open_table(path, settings.trainer)
+    table = open_table(path)
     first = next(table.rows(), Row()).value
     if isinstance(first, dict) and lerobot.SELECTION_KEY in first:
         return lerobot.LeRobotFolder(Path(first[lerobot.SELECTION_KEY]), first.get("episodes"))
     return Table(path, table, root, settings)
 
 
-def open_table(path: Path, trainer: Trainer) -> ParquetFile | TextFile:
-    with path.open("rb") as file:
-        if file.read(4) == MAGIC:
-            return ParquetFile(path)
-    return TextFile(path, trainer.name and "utf-8", trainer.needs_array)
-
-
 class Table:
     def __init__(
         self,
         path: Path,
-        table: ParquetFile | TextFile,
+        table: TableFile,
         root: Path | None,
         settings: CheckSettings,
     ) -> None:
@@ -121,7 +121,7 @@ class Table:
                 found = f"found {layouts.shape_of(row.value)}"
         raise RequestError(
             f"no record of {path} names an image or a video: {found or 'it has no records'}; "
-            f"expected JSON, JSON Lines or Parquet with {layouts.EXPECTED}"
+            f"expected JSON, JSON Lines, CSV or Parquet with {layouts.EXPECTED}"
         )
 
     def count(self) -> int:
@@ -129,6 +129,10 @@ class Table:
 
     def state(self) -> list[int]:
         return _file_state(self._path)
+
+    def values(self, wanted: Callable[[int], bool]) -> Iterator[object]:
+        """As ``records``, but as the file has them."""
+        return (row.value for number, row in enumerate(self._table.rows()) if wanted(number))
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         number, self.flaws = -1, []
@@ -167,8 +171,12 @@ class Table:
             source = describe(self._path)
             self.flaws.append(Finding(after, "error", kind, source, flaw.detail, flaw.line))
 
-    def write_clean(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None:
-        self._table.write(out, selection, compress)
+    def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
+        encoding, by_line = (
+            self._trainer.name and "utf-8",
+            False if self._trainer.needs_array else None,
+        )
+        self._table.write(out, selection, CopyFormat(name.endswith(".gz"), encoding, by_line))
 
 
 class _MediaFolder:
@@ -215,8 +223,9 @@ class _MediaFolder:
     def state(self) -> list[int]:
         return [self.count()] if self._path.is_dir() else _file_state(self._path)
 
-    def write_clean(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None:
+    def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
         """A JSON Lines list of the usable files."""
+        compress = name.endswith(".gz")
         with gzip.GzipFile("", "wb", fileobj=out) if compress else nullcontext(out) as file:
             for number, task in enumerate(self._files()):
                 if selection.keeps(number):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import heapq
 import os
+import pickle
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from qwen_vl_safe._datasets.findings import Outcome
-from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError, VisionError, is_machine_fault, summary_of
-
-_LENGTHS, _LENGTHS_VERSION = "qwen-vl-safe-lengths", 1
 
 
 class Draft:
@@ -32,10 +32,32 @@ class Draft:
         self.file.close()
 
 
-def length_line(outcome: Outcome) -> bytes:
-    entry = {"record": outcome.record, "tokens": outcome.tokens, "usable": outcome.usable}
-    named = {} if outcome.dataset is None else {"dataset": outcome.dataset}
-    return jsonlines.encode(_LENGTHS, {**named, **entry}, _LENGTHS_VERSION)
+class OutcomeSpool:
+    """Keeps outcomes on disk until the end, and gives them back in the records' order."""
+
+    def __init__(self, folder: Path, datasets: Sequence[str | None]) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._positions = {name: position for position, name in enumerate(datasets)}
+        self._count, self._latest = 0, (0, -1)
+        self._out_of_order: list[Outcome] = []  # those of records that were tried again
+
+    def _place(self, outcome: Outcome) -> tuple[int, int]:
+        return self._positions[outcome.dataset], outcome.record
+
+    def add(self, outcome: Outcome) -> None:
+        if self._place(outcome) < self._latest:
+            self._out_of_order.append(outcome)
+        else:
+            pickle.dump(outcome, self._file)
+            self._count, self._latest = self._count + 1, self._place(outcome)
+
+    def in_order(self) -> Iterator[Outcome]:
+        self._file.seek(0)
+        spooled = (pickle.load(self._file) for _ in range(self._count))
+        return heapq.merge(spooled, self._out_of_order, key=self._place)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def clean_targets(inputs: Sequence[Path], clean: Path | None) -> list[Path]:
@@ -78,7 +100,7 @@ def refuse_clashes(inputs: Sequence[Path], report: Path | None, replaced: Sequen
 
 
 class CheckStoppedError(VisionError, OSError):
-    """Memory, disk or descriptors ran out, or a file of the scan's own failed."""
+    """Memory, disk or descriptors ran out, or an input or an output failed under the check."""
 
 
 @contextmanager

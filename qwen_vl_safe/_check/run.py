@@ -6,16 +6,16 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from qwen_vl_safe._check import outputs
 from qwen_vl_safe._check.batches import Results, check_batch, run_locally, run_on_ray
-from qwen_vl_safe._check.datasets import Dataset, open_dataset
+from qwen_vl_safe._check.datasets import Dataset, Table, open_dataset
 from qwen_vl_safe._check.outputs import stopping_on_faults
 from qwen_vl_safe._check.report import Report
 from qwen_vl_safe._check.settings import CheckSettings, settings_for
@@ -25,8 +25,10 @@ from qwen_vl_safe._datasets.findings import (
     CleanSelection,
     Depth,
     Finding,
+    Outcome,
     Totals,
 )
+from qwen_vl_safe._datasets.lengths_file import length_line
 from qwen_vl_safe._datasets.lerobot import LeRobotFolder
 from qwen_vl_safe._datasets.records import Record
 from qwen_vl_safe._pickling import public
@@ -37,8 +39,6 @@ from qwen_vl_safe.options import Options
 PathLike = str | os.PathLike[str]
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
-
-
 _SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
 # Reports that are older than these options were written with these values.
 _OMITTED_AT = {"appearance": "stored", "sample_by": "index"}
@@ -165,14 +165,14 @@ class CheckRun:
     ) -> Iterator[Finding]:
         selections = defaultdict[str | None, CleanSelection](CleanSelection)
         with stopping_on_faults("reading or writing its own files"), ExitStack() as stack:
-            lengths = self._lengths and stack.enter_context(
-                closing(outputs.Draft(self._lengths.parent))
+            spool = self._lengths and stack.enter_context(
+                closing(outputs.OutcomeSpool(self._lengths.parent, list(self._datasets)))
             )
             for result in stack.enter_context(closing(self._results(workers, ray))):
                 self.totals.add(result.totals)
                 for outcome in result.outcomes:
-                    if lengths:
-                        lengths.file.write(outputs.length_line(outcome))
+                    if spool:
+                        spool.add(outcome)
                     if outcome.copies:
                         selections[outcome.dataset].copies[outcome.record] = outcome.copies
                 for finding in result.findings if self._clean else ():
@@ -182,20 +182,31 @@ class CheckRun:
                 yield from result.findings
             yield from self.flaws
             unread = {flaw.dataset for flaw in self.flaws if flaw.kind == UNREAD_REST}
-            if lengths and self._lengths and not unread:
-                lengths.commit(self._lengths)
+            if spool and self._lengths and not unread:
+                self._write_lengths(self._lengths, spool.in_order())
         for name, offset, target in zip(self._datasets, self._offsets, self._clean, strict=False):
             if name not in unread:
                 selections[name].in_shard = partial(self._is_due, 0, offset)
-                with (
-                    stopping_on_faults(f"writing {target}"),
-                    closing(outputs.Draft(target.parent)) as draft,
-                ):
-                    self._datasets[name].write_clean(
-                        draft.file, selections[name], target.suffix == ".gz"
-                    )
-                    draft.commit(target)
+                with self._writing(target) as file:
+                    self._datasets[name].write_clean(file, selections[name], target.name)
                 self.clean_copies.append(target)
+
+    @contextmanager
+    def _writing(self, target: Path) -> Iterator[IO[bytes]]:
+        with (
+            stopping_on_faults(f"writing {target}"),
+            closing(outputs.Draft(target.parent)) as draft,
+        ):
+            yield draft.file
+            draft.commit(target)
+
+    def _write_lengths(self, target: Path, outcomes: Iterator[Outcome]) -> None:
+        with self._writing(target) as file:
+            for table, offset in zip(self._datasets.values(), self._offsets, strict=True):
+                assert isinstance(table, Table)  # nothing else is opened with a processor
+                values = table.values(partial(self._is_due, 0, offset))
+                for value, outcome in zip(values, outcomes, strict=False):
+                    file.write(length_line(outcome, value))
 
     def _results(self, workers: int | None, ray: bool | str) -> Results:
         with ExitStack() as stack:

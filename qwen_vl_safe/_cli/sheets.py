@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from qwen_vl_safe._check.datasets import open_table
 from qwen_vl_safe._check.media import TURNED
 from qwen_vl_safe._datasets.records import Chat, MediaTask
+from qwen_vl_safe._datasets.tables import open_table
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._frameworks.rules import Trainer
 from qwen_vl_safe._image.decode import image_header_size
@@ -258,7 +258,7 @@ def preview_record(
 
 def _record_at(path: Path, number: int) -> Any:
     try:
-        row = next(islice(open_table(path, Trainer()).rows(), number, None), None)
+        row = next(islice(open_table(path).rows(), number, None), None)
     except (OSError, EOFError) as error:
         raise RequestError(f"cannot read {path} as a table: {error}") from error
     if row is None:

@@ -83,3 +83,11 @@ class CleanSelection:
 
     def keeps(self, number: int) -> bool:
         return self.in_shard(number) and number not in self.bad_records
+
+
+class CopyFormat(NamedTuple):
+    """How a clean copy of a text file is saved. None stands for "as the input is"."""
+
+    compress: bool = False
+    encoding: str | None = None
+    by_line: bool | None = None  # JSON Lines, or else an array

@@ -94,7 +94,7 @@ class LeRobotFolder:
             if wanted(number):
                 yield Record(number, tasks=(DataFileTask(path, episodes, self._fps),))
 
-    def write_clean(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None:
+    def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
         """LeRobot finds an episode by its row, so rows cannot go; it takes a list of episodes."""
         listed = {episode.number for episodes in self._files.values() for episode in episodes}
         usable = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from qwen_vl_safe._datasets.findings import CleanSelection
+from qwen_vl_safe._datasets.findings import CleanSelection, CopyFormat
 from qwen_vl_safe._datasets.records import Copy, Row, with_copies
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 
@@ -59,7 +59,7 @@ class ParquetFile:
         with self._open() as file:
             return int(file.metadata.num_rows)
 
-    def write(self, out: IO[bytes], selection: CleanSelection, compress: bool) -> None:
+    def write(self, out: IO[bytes], selection: CleanSelection, form: CopyFormat) -> None:
         with self._open() as file:
             schema = file.schema_arrow
         first, held, held_bytes = 0, [], 0

@@ -136,7 +136,15 @@ class Verdict(NamedTuple):
     remarks: Sequence[str] = ()
 
 
+def is_pack(value: object) -> bool:
+    """Whether a row is a list of records that qwen-vl-finetune joins into one sample."""
+    if not isinstance(value, list):
+        return False
+    return any(isinstance(each, Mapping) and "conversations" in each for each in value)
+
+
 def with_copies(record: Any, copies: Iterable[Copy]) -> Any:
+    """Changes the record in place, and returns it."""
     for address, path in copies:
         record = _put(record, address, path)
     return record

@@ -6,6 +6,7 @@ import json
 import pytest
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._datasets.tables import open_table
 from tests.support.calls import chat
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
@@ -124,6 +125,34 @@ def test_files_as_people_save_them(folder, saving, as_array):
     text = json.dumps(records, indent=2, ensure_ascii=False) if as_array else lines(records)
     (path := folder / "data.json").write_bytes(SAVINGS[saving](text))
     assert_planted_then_clean(path, folder / "clean.json.gz")
+
+
+@pytest.mark.parametrize("saving", [s for s in SAVINGS if s not in ("blank lines", "backslashes")])
+def test_csv(folder, saving):
+    rows = [
+        "query,response,images\n",
+        '"<image>Two\nlines, ""quoted"", 世界",Yes.,media/good.jpg\n',
+        "<image>Gone?,Yes.,media/absent.jpg\n",
+        "<image>One comma, too many?,Yes.,media/good.jpg\n",
+        f"<image>{'Long. ' * 30_000},Yes.,media/cut.jpg\n",
+    ]
+    (path := folder / "data.csv").write_bytes(SAVINGS[saving]("".join(rows)))
+    findings = check(path, write_clean=folder / "clean.csv", write_repaired=folder / "repaired")
+    assert [(each.record, each.line, each.kind) for each in findings] == [
+        (1, 4, "MediaNotFoundError"), (2, 5, "malformed_record"), (3, 6, "truncated"),
+    ]  # fmt: skip
+    first, second = (row.value for row in open_table(folder / "clean.csv").rows())
+    assert first == next(open_table(path).rows()).value and "世界" in first["query"]
+    assert second["images"].endswith(".png") and not check(folder / "clean.csv")
+
+
+def test_csv_that_cannot_be_read_says_why(folder):
+    (path := folder / "data.csv").write_text("query;images\n<image>;media/good.jpg\n")
+    with pytest.raises(safe.RequestError, match="separated by semicolons"):
+        check(path)
+    path.write_text('images,response\nmedia/good.jpg,A\nmedia/good.jpg,"B\nmedia/good.jpg,C\n')
+    (flaw,) = check(path, write_clean=folder / "clean.csv")
+    assert (flaw.kind, flaw.line) == ("unread_rest", 3) and not (folder / "clean.csv").exists()
 
 
 def test_faults_of_the_records_themselves(folder):

@@ -13,7 +13,7 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._datasets.findings import CleanSelection
+from qwen_vl_safe._datasets.findings import CleanSelection, CopyFormat
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.records import Flaw, Row
 from qwen_vl_safe._runtime import processes
@@ -98,7 +98,7 @@ def test_every_good_record_is_kept_or_accounted_for(tmp_path, style):
                 assert swallowed or text.count("\n", 0, at) + 1 in named, text
                 assert swallowed or table.by_line or not broken, text
         bad = {number for number, row in enumerate(rows) if row.error}
-        table.write(out := io.BytesIO(), CleanSelection(bad_records=bad), False)
+        table.write(out := io.BytesIO(), CleanSelection(bad_records=bad), CopyFormat())
         assert parses(out.getvalue().decode(table.encoding), table.by_line)
 
 

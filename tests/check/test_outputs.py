@@ -14,6 +14,7 @@ from PIL import Image, ImageCms
 import qwen_vl_safe as safe
 from qwen_vl_safe._check import report
 from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._datasets.lengths_file import read_lengths
 from tests.support.calls import ROOT, chat
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
@@ -57,11 +58,27 @@ def test_lengths_are_those_of_prepare_inputs(folder, monkeypatch):
     lengths = read(folder / "lengths.jsonl")
     assert [line["tokens"] for line in lengths] == [*real, None]
     assert [line["usable"] for line in lengths] == [True, True, True, False, False]
+    records = [{"messages": each, "unused": None} for each in conversations]
+    assert list(read_lengths(folder / "lengths.jsonl", records)) == [*real, -1]
+    assert list(read_lengths(folder / "lengths.jsonl", records[:3])) == real[:3]  # the clean copy
+    for others in (records[::-1], records[:2], [*records, records[0]], [records[0]] * 5):
+        with pytest.raises(safe.RequestError, match="is for other data"):
+            read_lengths(folder / "lengths.jsonl", others)
 
     write(folder / "report.jsonl", read(folder / "report.jsonl")[:-1])  # as if it had been killed
     shutil.rmtree(folder / "media")
     list(safe.check_dataset(path, workers=1, max_tokens=1500, **files, **budget))
     assert read(folder / "lengths.jsonl") == lengths
+
+
+def test_lengths_of_the_release_are_held_to_their_number():
+    path = ROOT / "tests/stored/lengths-v1.jsonl"
+    lines = read(path)
+    assert list(read_lengths(path, [{}] * len(lines))) == [line["tokens"] or -1 for line in lines]
+    with pytest.raises(safe.RequestError, match="is for other data"):
+        read_lengths(path, [{}] * (len(lines) + 1))
+    with pytest.raises(safe.RequestError, match="line 1 .* was not written by"):
+        read_lengths(ROOT / "tests/stored/check-v1.jsonl", [])
 
 
 def packets(path):

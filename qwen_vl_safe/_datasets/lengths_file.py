@@ -1,0 +1,128 @@
+"""The file that ``check --lengths`` writes. Each line says by a digest which record it is for."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from qwen_vl_safe._datasets.findings import Outcome
+from qwen_vl_safe._datasets.records import with_copies
+from qwen_vl_safe.errors import RequestError
+
+NOT_COUNTED = -1
+_FORMAT, _VERSION = "qwen-vl-safe-lengths", 1
+
+
+class _OtherRecordsError(Exception):
+    pass
+
+
+class _Line(NamedTuple):
+    dataset: str | None
+    tokens: int
+    usable: bool
+    digests: list[str]  # none in a file that is older than digests
+
+
+def digest_of(record: object) -> str:
+    """The same whatever the file's format, the order of the keys, or the keys that hold null."""
+    text = json.dumps(_comparable(record), sort_keys=True, default=str)
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _comparable(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {str(key): _comparable(each) for key, each in value.items() if each is not None}
+    if isinstance(value, (list, tuple)):
+        return [_comparable(each) for each in value]
+    if isinstance(value, float) and value.is_integer():  # an Arrow column may turn 2 into 2.0
+        return int(value)
+    return zlib.crc32(value) if isinstance(value, bytes) else value
+
+
+def length_line(outcome: Outcome, record: object) -> bytes:
+    entry: dict[str, object] = {"format": _FORMAT, "version": _VERSION}
+    if outcome.dataset is not None:
+        entry["dataset"] = outcome.dataset
+    entry.update(record=outcome.record, tokens=outcome.tokens, usable=outcome.usable)
+    entry["digest"] = digest_of(record)
+    if outcome.copies:
+        entry["clean_digest"] = digest_of(with_copies(record, outcome.copies))
+    return (json.dumps(entry) + "\n").encode()
+
+
+def read_lengths(path: Path, records: Iterable[object]) -> array[int]:
+    """Each record's tokens, or ``NOT_COUNTED``.
+
+    The records are a checked input or its clean copy. If the file is for several inputs, they are
+    gone through once for each that is tried.
+
+    Raises:
+        RequestError: The file cannot be read, or is for other records.
+    """
+    has_digests = {line.dataset: bool(line.digests) for line in _lines(path)} or {None: True}
+    refusals = []
+    for dataset in has_digests:
+        match = _matched_by_digest if has_digests[dataset] else _matched_by_count
+        try:
+            return match(path, dataset, records)
+        except _OtherRecordsError as refusal:
+            refusals.append(str(refusal))
+    raise RequestError(
+        f"{path} is for other data: {refusals[0]}; write it anew with `check --lengths`"
+    )
+
+
+def _matched_by_digest(path: Path, dataset: str | None, records: Iterable[object]) -> array[int]:
+    lengths, lines = array("q"), (each for each in _lines(path) if each.dataset == dataset)
+    for number, record in enumerate(records):
+        digest = digest_of(record)
+        # The clean copy lacks the unusable records, so their lines may be passed over.
+        line = next((each for each in lines if each.usable or digest in each.digests), None)
+        if line is None or digest not in line.digests:
+            raise _OtherRecordsError(f"record {number} is not the one that was checked")
+        lengths.append(line.tokens)
+    if any(each.usable for each in lines):
+        raise _OtherRecordsError(f"it goes on after the dataset's {len(lengths):,} records")
+    return lengths
+
+
+def _matched_by_count(path: Path, dataset: str | None, records: Iterable[object]) -> array[int]:
+    count = sum(1 for _ in records)
+    for only_usable in (False, True):
+        lines = (each for each in _lines(path) if each.dataset == dataset)
+        lengths = array("q", (each.tokens for each in lines if each.usable or not only_usable))
+        if len(lengths) == count:
+            return lengths
+    raise _OtherRecordsError(f"it has {len(lengths):,} usable records, not {count:,}")
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    try:
+        with path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                if text.strip():
+                    yield _parsed(text, path, number)
+    except OSError as error:
+        raise RequestError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _parsed(text: bytes, path: Path, number: int) -> _Line:
+    try:
+        entry = json.loads(text)
+        version = entry["version"] if entry["format"] == _FORMAT else None
+        if version == _VERSION:
+            tokens = NOT_COUNTED if entry["tokens"] is None else int(entry["tokens"])
+            digests = [entry[key] for key in ("digest", "clean_digest") if key in entry]
+            return _Line(entry.get("dataset"), tokens, bool(entry["usable"]), digests)
+    except (ValueError, TypeError, KeyError):
+        version = None
+    if version is None:
+        raise RequestError(f"line {number} of {path} was not written by `check --lengths`")
+    raise RequestError(
+        f"{path} is in version {version!r} of its format; upgrade qwen-vl-safe to read it"
+    )
