@@ -29,3 +29,4 @@ class Job:
     backends: tuple[str, ...]
     hosted: bool = False  # under ``run`` or ``install``
     rendering: Rendering = Rendering()
+    verifies_jpegs: bool = False  # check every JPEG's scans, even where that takes a second decode
