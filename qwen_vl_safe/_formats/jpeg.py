@@ -6,12 +6,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 SIGNATURE, END = b"\xff\xd8\xff", b"\xff\xd9"
-HUFFMAN_TABLES, START_OF_SCAN, _END_OF_IMAGE = 0xC4, 0xDA, 0xD9
+HUFFMAN_TABLES, START_OF_SCAN, RESTART_INTERVAL, _END_OF_IMAGE = 0xC4, 0xDA, 0xDD, 0xD9
 SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
@@ -30,12 +31,17 @@ class JpegScan(NamedTuple):
     coefficients: int
     is_last_bit: bool
     zeros: Zeros
+    intervals: int  # how many its restart markers should divide it into; 0 if not Huffman-coded
 
 
 class Structure(NamedTuple):
     scans: list[JpegScan]
     progressive: bool
     is_complete: bool  # it reaches its end marker
+
+    def finished_coefficients(self) -> list[int]:
+        """How many each scan of a progressive file gives their last bit. A block has 64."""
+        return [scan.components * scan.coefficients * scan.is_last_bit for scan in self.scans]
 
 
 Segment = tuple[int, int, int, int]  # its marker, where that is, and its payload's start and end
@@ -68,7 +74,7 @@ def huffman_tables(payload: bytes) -> Iterator[tuple[int, bytes]]:
 def walk(data: bytes) -> Structure:
     scans: list[JpegScan] = []
     first_symbols: dict[int, bytes] = {}  # of each Huffman table: its code is all zeros
-    frame, in_scan = 0, False
+    frame, frame_payload, restart_interval, in_scan = 0, b"", 0, False
     for marker, position, start, end in _segments(data):
         if in_scan:
             scans[-1], in_scan = scans[-1]._replace(end=position), False
@@ -77,16 +83,21 @@ def walk(data: bytes) -> Structure:
         if end > len(data):
             break
         if marker in _FRAMES:
-            frame = marker
+            frame, frame_payload = marker, data[start:end]
+        elif marker == RESTART_INTERVAL:
+            restart_interval = int.from_bytes(data[start:end][:2], "big")
         elif marker == HUFFMAN_TABLES:
             first_symbols |= {n: table[16:17] for n, table in huffman_tables(data[start:end])}
         elif marker == START_OF_SCAN and end - start >= 4:
             payload, in_scan = data[start:end], True
             first, last, bits = payload[-3:]
             zeros = _meaning_of_zeros(frame, payload, first_symbols)
-            scans.append(
-                JpegScan(end, len(data), payload[0], last - first + 1, bits & 15 == 0, zeros)
-            )
+            intervals = 0
+            if frame in (*SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN):
+                mcus = _count_mcus(frame_payload, payload)
+                intervals = math.ceil(mcus / restart_interval) if restart_interval else 1
+            coded = (payload[0], last - first + 1, bits & 15 == 0)
+            scans.append(JpegScan(end, len(data), *coded, zeros, intervals))
     return Structure(scans, frame in _PROGRESSIVE_FRAMES, is_complete=False)
 
 
@@ -96,6 +107,24 @@ def _segments(data: bytes) -> Iterator[Segment]:
         after = found.end()
         end = after + max(2, int.from_bytes(data[after : after + 2], "big"))
         yield data[after - 1], after - 2, after + 2, end
+
+
+def _count_mcus(frame: bytes, scan: bytes) -> int:
+    """An MCU is the blocks that cover one spot. In a scan of one component, it is a single block.
+
+    frame   |bits|height|width|components|, and then |name|sampling|table| for each component
+    scan    |components|, and then |name|tables| for each
+    """
+    height, width = int.from_bytes(frame[1:3], "big"), int.from_bytes(frame[3:5], "big")
+    samplings = [divmod(sampling, 16) for sampling in frame[7::3]]
+    if not samplings or not all(map(all, samplings)):
+        return 0
+    most_across, most_down = map(max, zip(*samplings, strict=True))
+    by_name = dict(zip(frame[6::3], samplings, strict=False))
+    across, down = by_name.get(scan[1], (1, 1)) if scan[0] == 1 else (1, 1)
+    return math.ceil(width * across / (8 * most_across)) * math.ceil(
+        height * down / (8 * most_down)
+    )
 
 
 def _meaning_of_zeros(frame: int, payload: bytes, first_symbols: dict[int, bytes]) -> Zeros:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import ExifTags, Image
 
-from qwen_vl_safe._image import jpeg, opening, png
+from qwen_vl_safe._formats.jpeg import SIGNATURE as JPEG_SIGNATURE
+from qwen_vl_safe._image import jpeg, jpeg_damage, opening, png
 from qwen_vl_safe._image.colour import changes_colours, in_srgb, to_rgb
-from qwen_vl_safe._image.jpeg import decode_reduced, decode_resized, decode_to_array
 from qwen_vl_safe._image.resize import image_kernel, image_resizer
 from qwen_vl_safe._image.salvage import Salvage, fill_gaps
+from qwen_vl_safe._kernels.jpeg import baseline_jpeg, matches_pillow
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import image_target
@@ -21,7 +22,7 @@ from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._request.requests import ImageRequest
 from qwen_vl_safe._runtime.logs import warn_once
-from qwen_vl_safe._sources.blob import MemoryBlob
+from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import is_machine_fault, summary_of
 from qwen_vl_safe.options import is_chosen
@@ -29,7 +30,7 @@ from qwen_vl_safe.repairs import Repair, refuse_past
 
 _logger = logging.getLogger("qwen_vl_safe")
 
-_SALVAGERS = {"JPEG": jpeg.salvage, "MPO": jpeg.salvage, "PNG": png.salvage}
+MORE_PAGES = "more pages"
 _TRANSPOSITIONS = {
     from_exif(2): Image.Transpose.FLIP_LEFT_RIGHT,
     from_exif(3): Image.Transpose.ROTATE_180,
@@ -68,41 +69,95 @@ def decode_image(
     turns = _turns_by_exif(source, job)
     with opening.opened(source, job) as (image, blob):
         orientation, size = _upright(image, turns)
-        target = target_for(size)
-        salvage, damage, data = None, "", b""
-        if blob is not None and image.format in _SALVAGERS:
-            salvage = _SALVAGERS[image.format](data := blob.read())
-        if salvage is not None:
-            damage = (
-                f"the {image.format} is cut off or corrupt; {salvage.lost_rows:.0%} of its rows"
-            )
-            damage += " are missing" + (", and detail" if salvage.lost > salvage.lost_rows else "")
-            refuse_past(job.options.max_damage, salvage.lost, damage)
-            image = opening.open_blob(blob := MemoryBlob(salvage.data), job.deadline)
-        elif blob is not None and job.options.resize == "fast" and image.format in ("JPEG", "MPO"):
-            sizes = orientation.size(size), orientation.size(target)
-            image = decode_reduced(blob, *sizes, job.options.kernels) or image
-        colour_managed = job.options.appearance == "displayed" and changes_colours(image)
-        as_it_is = salvage is None and not colour_managed and job.rules.to_rgb is None
-        if for_resizing and as_it_is and data and (kernel := image_kernel(job.options)):
-            if orientation == UPRIGHT and (resized := decode_resized(image, data, target, kernel)):
-                return Picture(image, target, resized=resized)
-            if (pixels := decode_to_array(image, data)) is not None:
-                _note_turning(orientation, job)
-                return Picture(image, target, orientation, pixels=orientation.apply(pixels))
+        picture = Picture(image, target_for(size), orientation)
         if blob is not None:
-            image = opening.load(image, blob, job.deadline)
-        if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
-            orientation, size = _upright(image, turns)
-            target = target_for(size)
-        image = in_srgb(image) if colour_managed else image
-        image = to_rgb(image if job.rules.to_rgb is None else job.rules.to_rgb(image))
-        if salvage is not None:
-            image = fill_gaps(image, salvage)
-        if orientation != UPRIGHT:
-            image = image.transpose(_TRANSPOSITIONS[orientation])
-        _note_turning(orientation, job)
-        return Picture(image, target, orientation, salvage, damage)
+            picture = _decode_file(picture, blob, job, for_resizing)
+        if picture.content is picture.image:
+            if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
+                orientation, size = _upright(picture.image, turns)
+                picture = replace(picture, target=target_for(size), orientation=orientation)
+            picture = replace(picture, image=_upright_rgb(picture, job))
+        _note_turning(picture.orientation, job)
+        return picture
+
+
+def find_damage(data: bytes, job: Job, kernel_decoded: bool | None = None) -> Salvage | None:
+    """None for a sound JPEG or PNG, and for any other format. It must be within the limits.
+
+    ``kernel_decoded`` says how the JPEG kernel fared on the file, or is None if it was not tried.
+    The kernel checks a scan as it decodes. Other scans need a decode of their own for that, which
+    they get if the kernel has declined them, or if the job asks for it.
+    """
+    if data.startswith(png.SIGNATURE):
+        return png.salvage(data)
+    if not data.startswith(JPEG_SIGNATURE):
+        return None
+    if (salvage := jpeg_damage.salvage(data)) or kernel_decoded:
+        return salvage
+    was_declined = kernel_decoded is False and matches_pillow()
+    return jpeg_damage.verify(data, job) if was_declined or _verifies_every_jpeg(job) else None
+
+
+def _verifies_every_jpeg(job: Job) -> bool:
+    return job.verifies_jpegs or job.options.max_damage == 0
+
+
+def _decode_file(header: Picture, blob: Blob, job: Job, for_resizing: bool) -> Picture:
+    """The picture by the quickest way that suits it. Its ``image`` may still need converting."""
+    image, orientation, target = header.image, header.orientation, header.target
+    if image.format not in ("JPEG", "MPO"):
+        if image.format == "PNG" and (salvage := find_damage(blob.read(), job)):
+            return _salvaged(header, salvage, job)
+        return replace(header, image=opening.load(image, blob, job.deadline))
+
+    data, stored = blob.read(), Size(image.height, image.width)
+    needs_no_converting = job.rules.to_rgb is None and not _is_colour_managed(image, job)
+    kernel = image_kernel(job.options) if for_resizing and needs_no_converting else None
+    decoded, kernel_decoded = None, None
+    if kernel and (baseline := baseline_jpeg(data)) and baseline.size == stored:
+        decoded = jpeg.decode_by_kernel(
+            baseline, target if orientation == UPRIGHT else None, kernel
+        )
+        kernel_decoded = decoded is not None
+    if salvage := find_damage(data, job, kernel_decoded):
+        return _salvaged(header, salvage, job)
+    if isinstance(decoded, Image.Image):
+        return replace(header, resized=decoded)
+    if decoded is not None:
+        return replace(header, pixels=orientation.apply(decoded))
+
+    if job.options.resize == "fast":
+        image = jpeg.decode_reduced(blob, stored, orientation.size(target)) or image
+    if (pixels := jpeg.decode_to_array(image, data) if kernel else None) is None:
+        image.load()
+    is_suspect = not _verifies_every_jpeg(job) and jpeg_damage.may_end_early(data, image, pixels)
+    if is_suspect and (salvage := jpeg_damage.verify(data, job)):
+        return _salvaged(header, salvage, job)
+    return replace(
+        header, image=image, pixels=None if pixels is None else orientation.apply(pixels)
+    )
+
+
+def _salvaged(header: Picture, salvage: Salvage, job: Job) -> Picture:
+    damage = salvage.describe(header.image.format)
+    refuse_past(job.options.max_damage, salvage.lost, damage)
+    blob = MemoryBlob(salvage.data)
+    image = opening.load(opening.open_blob(blob, job.deadline), blob, job.deadline)
+    return replace(header, image=image, salvage=salvage, damage=damage)
+
+
+def _is_colour_managed(image: Image.Image, job: Job) -> bool:
+    return job.options.appearance == "displayed" and changes_colours(image)
+
+
+def _upright_rgb(picture: Picture, job: Job) -> Image.Image:
+    image = in_srgb(picture.image) if _is_colour_managed(picture.image, job) else picture.image
+    image = to_rgb(image if job.rules.to_rgb is None else job.rules.to_rgb(image))
+    if picture.salvage is not None:
+        image = fill_gaps(image, picture.salvage)
+    if picture.orientation == UPRIGHT:
+        return image
+    return image.transpose(_TRANSPOSITIONS[picture.orientation])
 
 
 def image_header_size(source: Any, job: Job) -> Size:
@@ -175,14 +230,14 @@ def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repai
     image = picture.resized or image_resizer(job.options).resize(picture.content, picture.target)
     image.info = picture.image.info.copy()
     drop_orientation(image)
-    return image, truncation(picture, request.source)
+    return image, _truncation(picture, request.source)
 
 
 def measure_image(request: ImageRequest, job: Job) -> Size:
     return image_target(request.sizing, image_header_size(request.source, job), job)
 
 
-def truncation(picture: Picture, source: Any) -> list[Repair]:
+def _truncation(picture: Picture, source: Any) -> list[Repair]:
     if picture.salvage is None:
         return []
     return [Repair("truncated", describe(source), picture.damage, picture.salvage.lost)]

@@ -24,6 +24,19 @@ class Salvage(NamedTuple):
     lost_rows: float  # the share of stored rows, at the bottom, that hold no picture
     lost: float  # that share, plus an allowance for rows that lack detail
     grid: Grid | None = None
+    finding: str = ""  # what is wrong, if more is known than that the file is cut off or corrupt
+    caveat: str = ""
+    is_located: bool = (
+        True  # if not, ``data`` is the damaged file, and any of its rows may be wrong
+    )
+
+    def describe(self, image_format: str | None) -> str:
+        finding = self.finding or f"the {image_format} is cut off or corrupt"
+        if not self.is_located:
+            return f"{finding}; where the damage starts is unknown, so its pixels are kept"
+        text = f"{finding}; {self.lost_rows:.0%} of its rows are missing"
+        text += ", and detail" if self.lost > self.lost_rows else ""
+        return f"{text} ({self.caveat})" if self.caveat else text
 
 
 def fill_gaps(image: Image.Image, salvage: Salvage) -> Image.Image:

@@ -12,7 +12,7 @@ import functools
 
 @functools.cache
 def why_unavailable() -> str | None:
-    """None if ``_kernels`` can be imported."""
+    """None if ``_native`` can be imported."""
     try:
         import qwen_vl_safe._kernels._native  # noqa: F401
     except ModuleNotFoundError:

@@ -1,4 +1,8 @@
-"""Baseline JPEGs by the compiled kernel, and the self-test that it gives Pillow's pixels."""
+"""Baseline JPEGs by the compiled kernel, and the self-test that it gives Pillow's pixels.
+
+Headers are read here, so that C sees only tables and coded bits. Whatever is unusual or wrong in
+them is left to Pillow, which therefore decides every error.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from PIL import Image
 from qwen_vl_safe._formats.jpeg import (
     AC_TABLE,
     HUFFMAN_TABLES,
+    RESTART_INTERVAL,
     SEQUENTIAL_HUFFMAN,
     SIGNATURE,
     START_OF_SCAN,
@@ -26,7 +31,7 @@ from qwen_vl_safe._request.orientation import Pixels
 
 Tables = tuple[bytes, bytes, bytes]  # a component's quantisation steps, DC codes and AC codes
 
-_QUANTISATION_TABLES, _RESTART_INTERVAL, _EXIF, _ADOBE = 0xDB, 0xDD, 0xE1, 0xEE
+_QUANTISATION_TABLES, _EXIF, _ADOBE = 0xDB, 0xE1, 0xEE
 _METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
 _TABLE_NUMBERS = frozenset(kind | number for kind in (0, AC_TABLE) for number in range(4))
 _ADOBE_TRANSFORM_AT, _ADOBE_YCC = 11, b"\1"
@@ -38,15 +43,7 @@ _LONGEST_SIDE = 65500  # libjpeg's limit
 _TURNING_TAG = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
 
 
-# The usual kind of JPEG by the compiled kernel, and the self-test that it gives Pillow's pixels.
-#
-# Headers are read here, so that C sees only tables and coded bits. Whatever is unusual or wrong in
-# them is left to Pillow, which therefore decides every error.
-
-
-class _Scan(NamedTuple):
-    """The kernel's arguments."""
-
+class _KernelArguments(NamedTuple):
     start: int
     size: Size
     luma: Tables
@@ -60,7 +57,7 @@ class BaselineJpeg(NamedTuple):
     """A file with a header that the kernel can take. Its coded bits may still be damaged."""
 
     data: bytes
-    scan: _Scan
+    scan: _KernelArguments
     exif: bytes  # and whatever else shares its marker
 
     @property
@@ -69,11 +66,16 @@ class BaselineJpeg(NamedTuple):
 
     def decode_into(self, pixels: Pixels) -> bool:
         """Fill an RGB or RGBX array of its size. False if that is left to Pillow."""
-        return pixels.shape[:2] == self.size and matches_pillow() and _run_kernel(self, pixels)
+        return pixels.shape[:2] == self.size and matches_pillow() and _decodes(self, pixels)
 
     def resize_into(self, rgbx: Pixels, down_first: bool) -> bool:
         """As decoding and then the resize kernel, but the rows between them stay in the cache."""
-        return matches_pillow() and _run_kernel(self, rgbx, down_first)
+        return matches_pillow() and _decodes(self, rgbx, down_first)
+
+    def has_bad_codes(self) -> bool:
+        """Whether the kernel finds bits that code no block. libjpeg reads past those."""
+        pixels = np.empty((*self.size, 4), np.uint8)
+        return matches_pillow() and _run_kernel(self, pixels) == "bad codes"
 
     def may_be_turned(self) -> bool:
         """False only if no reader of EXIF would turn it."""
@@ -94,12 +96,16 @@ def matches(decode: Callable[[bytes], Pixels]) -> bool:
     for subsampling in ("4:4:4", "4:2:2", "4:2:0"):
         Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         jpeg, pixels = baseline_jpeg(file.getvalue()), np.empty_like(noise)
-        if not (jpeg and _run_kernel(jpeg, pixels) and np.array_equal(pixels, decode(jpeg.data))):
+        if not (jpeg and _decodes(jpeg, pixels) and np.array_equal(pixels, decode(jpeg.data))):
             return False
     return True
 
 
-def _run_kernel(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) -> bool:
+def _decodes(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) -> bool:
+    return _run_kernel(jpeg, pixels, down_first) == "done"
+
+
+def _run_kernel(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) -> str:
     from qwen_vl_safe._kernels import _native
 
     return _native.decode_jpeg(jpeg.data, *jpeg.scan, pixels, down_first)
@@ -121,14 +127,14 @@ def baseline_jpeg(data: bytes) -> BaselineJpeg | None:
             steps |= {payload[at]: payload[at + 1 : at + 65] for at in range(0, len(payload), 65)}
         elif marker == HUFFMAN_TABLES and (tables := _whole_huffman_tables(payload)):
             codes |= tables
-        elif marker == _RESTART_INTERVAL and len(payload) == 2:
+        elif marker == RESTART_INTERVAL and len(payload) == 2:
             interval = int.from_bytes(payload, "big")
         elif marker in SEQUENTIAL_HUFFMAN and not frame and _is_ycc(payload):
             frame = payload
         elif marker == START_OF_SCAN and frame and _covers(payload, frame):
             if (ycc := _tables(frame, payload, steps, codes)) is None:
                 return None
-            scan = _Scan(end, _size(frame), *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
+            scan = _KernelArguments(end, _size(frame), *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
             return BaselineJpeg(data, scan, bytes(exif))
         elif marker == _EXIF:
             exif += payload

@@ -49,8 +49,6 @@ _Result = TypeVar("_Result")
 FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
 
 _REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
-
-
 _FILTER_REACH = 4  # source rows over which two bicubic resizes smear the edge of a loss
 
 
@@ -60,7 +58,7 @@ def load_frame_list(
     frames, sizing = request.frames, request.sizing
     count = _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
-    cuts: dict[int, Cut] = {}
+    cuts: dict[int, _Cut] = {}
     resizer = image_resizer(job.options)
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
@@ -93,11 +91,11 @@ def load_frame_list(
         # Upstream resizes twice: as an image, and then as a frame of the video.
         canvas.paint([position], resizer.resize_to_pixels(picture.content, picture.target))
         if picture.salvage is not None:
-            cuts[position] = cut_of(picture, size)
+            cuts[position] = _cut_of(picture, size)
 
     map_in_threads(paint, range(start, len(frames)), workers)
-    refuse_if_too_few(frames, failures, job)
-    repairs = conceal(canvas, frames, failures, cuts)
+    _refuse_if_too_few(frames, failures, job)
+    repairs = _conceal(canvas, frames, failures, cuts)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
     warn_of_overrun(sizing, size, count, describe(frames), job)
     return replace(
@@ -120,11 +118,23 @@ def measure_frame_list(
     if every_header:
         for position in range(start + 1, len(frames)):
             _attempt(frames, position, failures, header)
-        refuse_if_too_few(frames, failures, job)
+        _refuse_if_too_few(frames, failures, job)
     size = video_target(
         sizing, list_frame_target(sizing, source, job), count, job, unpadded=len(frames)
     )
-    return Shape(size, count, count / request.sample_fps), replacement_repairs(frames, failures)
+    return Shape(size, count, count / request.sample_fps), _replacement_repairs(frames, failures)
+
+
+def read_frames(
+    frames: Sequence[Any], job: Job, read: Callable[[int], _Result]
+) -> tuple[dict[int, _Result], list[Repair]]:
+    """For a host that decodes frames itself: what ``read`` gives for each good one, by position."""
+    _padded_count(frames, job)
+    failures: dict[int, MediaError] = {}
+    results = {at: _attempt(frames, at, failures, read) for at in range(len(frames))}
+    _refuse_if_too_few(frames, failures, job)
+    good = {at: result for at, result in results.items() if result is not None}
+    return good, _replacement_repairs(frames, failures)
 
 
 def list_clip(canvas: Canvas, request: FrameListRequest) -> Clip:
@@ -196,25 +206,25 @@ def _first_good(
     while (result := _attempt(frames, position, failures, read)) is None:
         position += 1
         if position == len(frames):
-            refuse_if_too_few(frames, failures, job)
+            _refuse_if_too_few(frames, failures, job)
     return position, result
 
 
 @dataclass(frozen=True)
-class Cut:
+class _Cut:
     orientation: Orientation
     lost_rows: float
     lost: float
     damage: str
 
 
-def cut_of(picture: Picture, output: Size) -> Cut:
+def _cut_of(picture: Picture, output: Size) -> _Cut:
     salvage = picture.salvage
     assert salvage is not None
     rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
     margin = _FILTER_REACH / min(rows, *output) if salvage.lost_rows else 0.0
     lost_rows = min(1.0, salvage.lost_rows + margin)
-    return Cut(picture.orientation, lost_rows, salvage.lost, picture.damage)
+    return _Cut(picture.orientation, lost_rows, salvage.lost, picture.damage)
 
 
 def _failure_text(frames: Sequence[Any], failures: dict[int, MediaError]) -> str:
@@ -225,7 +235,7 @@ def _failure_text(frames: Sequence[Any], failures: dict[int, MediaError]) -> str
     )
 
 
-def refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], job: Job) -> None:
+def _refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], job: Job) -> None:
     if failures:
         try:
             share = len(failures) / len(frames)
@@ -234,15 +244,15 @@ def refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], jo
             raise error from failures[min(failures)]
 
 
-def replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:
+def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:
     if not failures:
         return []
     detail = f"{_failure_text(frames, failures)}; their nearest good frames stand in"
     return [Repair("frames_replaced", describe(frames), detail, len(failures) / len(frames))]
 
 
-def conceal(
-    canvas: Canvas, frames: Sequence[Any], failures: dict[int, MediaError], cuts: dict[int, Cut]
+def _conceal(
+    canvas: Canvas, frames: Sequence[Any], failures: dict[int, MediaError], cuts: dict[int, _Cut]
 ) -> list[Repair]:
     decoded = [position for position in range(len(frames)) if position not in failures]
     intact = [position for position in decoded if position not in cuts]
@@ -261,10 +271,10 @@ def conceal(
         repairs.append(Repair("truncated", describe(frames[position]), detail, cut.lost))
     for position in failures:
         canvas.array[position] = canvas.array[nearest(position)]
-    return repairs + replacement_repairs(frames, failures)
+    return repairs + _replacement_repairs(frames, failures)
 
 
-def _lost_region(cut: Cut, size: Size) -> tuple[slice, ...]:
+def _lost_region(cut: _Cut, size: Size) -> tuple[slice, ...]:
     """Where the last stored rows lie in the upright output."""
     transpose, flip_rows, flip_columns = cut.orientation
     length = math.ceil(cut.lost_rows * (size.width if transpose else size.height))

@@ -12,6 +12,7 @@
 
 #define FIRST_RESTART 0xD0
 #define END_OF_IMAGE 0xD9
+#define MOST_SPARE_BYTES 8 /* some encoders write a few after an interval's last block */
 /* Blocks wait in batches: the transform would stall on coefficients that were only just stored. */
 #define BATCH 16
 
@@ -23,7 +24,7 @@ typedef struct {
 } Plane;
 
 typedef struct {
-    const Scan *scan;
+    const BaselineScan *scan;
     Status status;
     ptrdiff_t mcu_columns, mcu_rows, next_mcu_row, next_row;
     Plane planes[3];
@@ -42,31 +43,50 @@ static bool read_tables(const Component *component, Plane *plane) {
            read_huffman(component->ac, false, &plane->ac);
 }
 
-/* Copies up to the next marker, without the 00 that follows each coded FF. */
-static bool begin_interval(Work *work, uint8_t closing_marker) {
+/* Copies up to the next marker, without the 00 that follows each coded FF. Returns that marker,
+ * or 0 if there is none. */
+static uint8_t begin_interval(Work *work) {
     const uint8_t *from = work->unread.data, *end = from + work->unread.size;
     uint8_t *to = work->interval;
     do {
         const uint8_t *found = memchr(from, 0xFF, (size_t)(end - from));
-        if (!found || end - found < 2) return false;
+        if (!found || end - found < 2) return 0;
         memcpy(to, from, (size_t)(found - from + 1));
         to += found - from + 1;
         from = found + 2;
     } while (from[-1] == 0);
+    while (from[-1] == 0xFF && from < end) from++; /* any number of these may precede a marker */
     work->unread = (Bytes){from, end - from};
     work->interval_end = to - 1;
     memset(work->interval_end, 0, MOST_BLOCK_BYTES);
     work->bits = (Bits){.next = work->interval};
     for (int c = 0; c < 3; c++) work->planes[c].last_dc = 0;
-    return from[-1] == closing_marker;
+    return from[-1];
+}
+
+static const uint8_t *first_unread_byte(const Bits *bits) { return bits->next - bits->count / 8; }
+
+/* A run of one value at the interval's end is padding, however long it is. */
+static bool has_bytes_left_over(const Work *work) {
+    const uint8_t *unread = first_unread_byte(&work->bits), *end = work->interval_end;
+    while (end > unread && end[-1] == work->interval_end[-1]) end--;
+    return end - unread > MOST_SPARE_BYTES;
+}
+
+static bool is_end_of_image(Bytes rest) {
+    return rest.size >= 2 && rest.data[0] == 0xFF && rest.data[1] == END_OF_IMAGE;
 }
 
 static bool begin_mcu(Work *work, ptrdiff_t number) {
     ptrdiff_t total = work->mcu_rows * work->mcu_columns;
     ptrdiff_t length = work->scan->restart_interval ? work->scan->restart_interval : total;
     if (number % length) return true;
-    bool is_last = total - number <= length;
-    return begin_interval(work, is_last ? END_OF_IMAGE : FIRST_RESTART + number / length % 8);
+    if (number && has_bytes_left_over(work)) return false;
+    uint8_t marker = begin_interval(work);
+    bool restarts = marker == FIRST_RESTART + number / length % 8;
+    if (total - number > length) return restarts;
+    /* Some cameras write a restart marker after the last interval too. */
+    return marker == END_OF_IMAGE || (restarts && is_end_of_image(work->unread));
 }
 
 static bool transform_batch(Work *work) {
@@ -80,36 +100,40 @@ static bool transform_batch(Work *work) {
     return in_range;
 }
 
-static bool take_block(Work *work, Plane *plane, uint8_t *corner) {
+static Status take_block(Work *work, Plane *plane, uint8_t *corner) {
     Block *block = &work->batch[work->waiting++];
     block->steps = plane->steps;
     block->corner = corner;
     Bits *bits = &work->bits;
-    if (!decode_block(bits, &plane->dc, &plane->ac, &plane->last_dc, block->coefficients))
-        return false;
-    bool overran = bits->next - bits->count / 8 > work->interval_end;
-    return !overran && (work->waiting < BATCH || transform_batch(work));
+    bool is_block =
+        decode_block(bits, &plane->dc, &plane->ac, &plane->last_dc, block->coefficients);
+    if (first_unread_byte(bits) > work->interval_end) return DECLINED;
+    if (!is_block) return BAD_CODES;
+    return work->waiting < BATCH || transform_batch(work) ? DONE : DECLINED;
 }
 
-static bool decode_mcu_row(Work *work, ptrdiff_t row) {
+static Status decode_mcu_row(Work *work, ptrdiff_t row) {
     uint8_t *tops[3];
     for (int c = 0; c < 3; c++)
         tops[c] = ring_row(&work->planes[c].rows, row * work->planes[c].down * BLOCK_SIDE);
     for (ptrdiff_t column = 0; column < work->mcu_columns; column++) {
-        if (!begin_mcu(work, row * work->mcu_columns + column)) return false;
+        if (!begin_mcu(work, row * work->mcu_columns + column)) return DECLINED;
         for (int c = 0; c < 3; c++) {
             Plane *plane = &work->planes[c];
             for (ptrdiff_t y = 0; y < plane->down; y++)
-                for (ptrdiff_t x = column * plane->across; x < (column + 1) * plane->across; x++)
-                    if (!take_block(work, plane, tops[c] + BLOCK_SIDE * (y * plane->rows.step + x)))
-                        return false;
+                for (ptrdiff_t x = column * plane->across; x < (column + 1) * plane->across; x++) {
+                    uint8_t *corner = tops[c] + BLOCK_SIDE * (y * plane->rows.step + x);
+                    Status status = take_block(work, plane, corner);
+                    if (status != DONE) return status;
+                }
         }
     }
-    return transform_batch(work);
+    if (row == work->mcu_rows - 1 && has_bytes_left_over(work)) return DECLINED;
+    return transform_batch(work) ? DONE : DECLINED;
 }
 
 static const uint8_t *chroma_row(const Work *work, const Plane *plane, ptrdiff_t y) {
-    const Scan *scan = work->scan;
+    const BaselineScan *scan = work->scan;
     ptrdiff_t near = y / scan->down;
     if (scan->across == 1) return ring_row(&plane->rows, near);
     ptrdiff_t far = y % 2 ? smaller(near + 1, (scan->height - 1) / 2) : larger(near - 1, 0);
@@ -126,7 +150,7 @@ static void next_row(void *state, uint8_t *rgbx) {
     /* The last row of an MCU needs the chroma below it. */
     ptrdiff_t needed = smaller((y + 1) / (work->scan->down * BLOCK_SIDE), work->mcu_rows - 1);
     while (work->status == DONE && work->next_mcu_row <= needed)
-        if (!decode_mcu_row(work, work->next_mcu_row++)) work->status = DECLINED;
+        work->status = decode_mcu_row(work, work->next_mcu_row++);
     if (work->status != DONE) {
         memset(rgbx, 0, 4 * (size_t)work->scan->width);
         return;
@@ -155,7 +179,7 @@ static Status resized(Work *work, const Picture *target, bool down_first) {
 }
 
 static Status run(Work *work, const Picture *target, bool down_first) {
-    const Scan *scan = work->scan;
+    const BaselineScan *scan = work->scan;
     for (int c = 0; c < 3; c++) {
         Plane *plane = &work->planes[c];
         if (!plane->rows.first || !plane->upsampled.first) return OUT_OF_MEMORY;
@@ -166,7 +190,7 @@ static Status run(Work *work, const Picture *target, bool down_first) {
     return resizes ? resized(work, target, down_first) : at_own_size(work, target);
 }
 
-Status decode_jpeg(const Scan *scan, const Picture *target, bool down_first) {
+Status decode_jpeg(const BaselineScan *scan, const Picture *target, bool down_first) {
     /* libjpeg does not smooth chroma that is only one or two samples wide. */
     if (!avx2_loops() || scan->width <= 4) return DECLINED;
     Work *work = calloc(1, sizeof(Work));
@@ -202,7 +226,7 @@ Status decode_jpeg(const Scan *scan, const Picture *target, bool down_first) {
 
 #else
 
-Status decode_jpeg(const Scan *scan, const Picture *target, bool down_first) {
+Status decode_jpeg(const BaselineScan *scan, const Picture *target, bool down_first) {
     (void)scan, (void)target, (void)down_first;
     return DECLINED;
 }

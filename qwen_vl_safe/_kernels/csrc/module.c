@@ -186,14 +186,14 @@ static bool is_interleaved(const Picture *picture) {
            (picture->pixel_step == picture->channels || picture->width == 1);
 }
 
-static bool suits_scan(const Picture *target, const Scan *scan) {
+static bool suits_scan(const Picture *target, const BaselineScan *scan) {
     bool resizes = target->height != scan->height || target->width != scan->width;
     return require(is_interleaved(target), "the target must be RGB or RGBX") &&
            require(!resizes || is_rgbx(target), "a target of another size must be RGBX");
 }
 
 static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Scan scan;
+    BaselineScan scan;
     Component *ycc = scan.components;
     PyObject *target_object;
     ptrdiff_t start;
@@ -222,7 +222,9 @@ static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments
     }
     release_array(&array);
     if (status == OUT_OF_MEMORY) PyErr_NoMemory();
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
+    if (PyErr_Occurred()) return NULL;
+    if (status == BAD_CODES) return PyUnicode_FromString("bad codes");
+    return PyUnicode_FromString(status == DONE ? "done" : "declined");
 }
 
 static PyObject *py_decode_base64(PyObject *Py_UNUSED(module), PyObject *text) {
@@ -233,9 +235,9 @@ static PyObject *py_decode_base64(PyObject *Py_UNUSED(module), PyObject *text) {
     if (!result) return NULL;
     uint8_t *out = (uint8_t *)PyBytes_AsString(result);
     PyThreadState *thread = PyEval_SaveThread();
-    bool is_plain = decode_base64((const uint8_t *)digits, length / 4, out);
+    bool is_base64 = decode_base64((const uint8_t *)digits, length / 4, out);
     PyEval_RestoreThread(thread);
-    if (is_plain) return result;
+    if (is_base64) return result;
     Py_DECREF(result);
     return Py_NewRef(Py_None);
 }

@@ -1,0 +1,169 @@
+"""JPEGs that reach their end marker, although their scans are damaged."""
+
+import io
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import qwen_vl_safe as safe
+from qwen_vl_safe._formats.jpeg import END, walk
+from qwen_vl_safe._image import jpeg_damage
+from qwen_vl_safe._kernels.jpeg import matches_pillow
+from tests.support import footage
+from tests.support.calls import forbid, image, video
+
+HEIGHT = 252
+KINDS = {
+    "baseline": {},
+    "4:4:4": {"subsampling": 0, "optimize": True},
+    "restarts": {"restart_marker_blocks": 5},
+    "progressive": {"progressive": True},
+    "progressive with restarts": {"progressive": True, "restart_marker_rows": 2},
+    "grey": {"mode": "L"},
+    "CMYK": {"mode": "CMYK"},
+}
+SEQUENTIAL = [kind for kind in KINDS if "progressive" not in kind]
+with_and_without_kernels = pytest.mark.parametrize("kernels", [True, False])
+needs_the_kernel = pytest.mark.skipif(not matches_pillow(), reason="needs the JPEG kernel")
+
+
+def photograph(mode="RGB", size=(336, HEIGHT), **save):
+    picture = Image.fromarray(footage.landscape(*size)).convert(mode)
+    picture.save(file := io.BytesIO(), "JPEG", **{"quality": 90, **save})
+    return file.getvalue()
+
+
+def load(data, **options):
+    loaded, repairs = image(data, options)
+    return np.asarray(loaded), repairs
+
+
+def closed_at(data, share):
+    return data[: int(len(data) * share)].rstrip(b"\xff") + END
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("kind", SEQUENTIAL)
+def test_a_scan_that_ends_early_is_like_any_cut(kind, kernels):
+    data = photograph(**KINDS[kind])
+    pixels, (repair,) = load(closed_at(data, 0.6), kernels=kernels)
+    cut_pixels, (cut,) = load(closed_at(data, 0.6)[:-2])
+    assert (repair.kind, repair.lost) == ("truncated", cut.lost) and 0.35 < cut.lost < 0.5
+    assert "ends early" in repair.detail and np.array_equal(pixels, cut_pixels)
+    with pytest.raises(safe.DecodeError, match="ends early.*max_damage is 0.75"):
+        load(closed_at(data, 0.15), kernels=kernels)
+
+
+@pytest.mark.parametrize("share", [0.04, 0.1, 0.5])
+def test_a_progressive_file_that_ends_early_is_noticed_by_default(share):
+    data = closed_at(photograph(progressive=True), share)
+    (repair,), (cut,) = (load(each, max_damage=1)[1] for each in (data, data[:-2]))
+    assert repair.lost == cut.lost > 0.2
+
+
+def test_a_cut_just_before_a_restart_marker():
+    data = photograph(restart_marker_rows=1)
+    _, (repair,) = load(data[: data.rindex(b"\xff\xd3")] + END)
+    assert repair.lost == pytest.approx(1 - 12 * 16 / HEIGHT)
+
+
+def test_in_a_list_the_lost_rows_come_from_a_neighbour():
+    data = photograph()
+    loaded = video([data, closed_at(data, 0.5)], min_pixels=336 * HEIGHT)
+    assert loaded.kinds == ["truncated"] and "taken from frame 0" in loaded.repairs[0].detail
+    assert np.array_equal(loaded.frames[0], loaded.frames[1])
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("damage", [footage.dropped, footage.repeated])
+@pytest.mark.parametrize("kind", KINDS)
+def test_at_max_damage_0_every_kind_is_verified(kind, damage, kernels):
+    data = photograph(**KINDS[kind])
+    assert not load(data, max_damage=0, kernels=kernels)[1]
+    start = len(data) // 3
+    with pytest.raises(safe.DecodeError, match="scan.*max_damage is 0"):
+        load(damage(data, start, start + 700), max_damage=0, kernels=kernels)
+
+
+@needs_the_kernel
+def test_bytes_left_over_are_reported_and_the_pixels_kept():
+    data = footage.repeated(photograph(), 9000, 10_000)
+    pixels, (repair,) = load(data)
+    assert (repair.kind, repair.lost) == ("truncated", 0)
+    assert re.search("left over.*where the damage starts is unknown", repair.detail)
+    assert np.array_equal(pixels, Image.open(io.BytesIO(data)))
+
+
+@needs_the_kernel
+def test_bad_codes_are_reported_where_the_length_is_right():
+    data, details = photograph(), []
+    for start in range(5000, 5400, 20):
+        details += [r.detail for r in load(data[:start] + b"\xff\0" * 4 + data[start + 8 :])[1]]
+    assert len(details) == 20 and any("bad codes" in detail for detail in details)
+
+
+@needs_the_kernel
+@pytest.mark.parametrize("length", [300, 5000])
+def test_restart_markers_tell_where_the_damage_starts(length):
+    data = photograph(restart_marker_rows=1)
+    start = len(data) // 2
+    pixels, (repair,) = load(footage.dropped(data, start, start + length))
+    kept = round(HEIGHT * (1 - repair.lost))
+    assert repair.lost == pytest.approx(0.5, abs=0.1) and (pixels[kept:] == 128).all()
+    assert np.array_equal(pixels[: kept - 1], load(data)[0][: kept - 1])
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("kind", ["baseline", "restarts", "progressive", "grey"])
+@pytest.mark.parametrize(
+    "ending",
+    [b"\x12\x34\x56" + END, bytes(900) + END, b"\xff" * 40 + END, b"\xff\xd3" + END, END + b"more"],
+    ids=["spare bytes", "zeros", "fill bytes", "spare marker", "trailer"],
+)
+def test_what_healthy_files_have_at_their_end(kind, ending, kernels):
+    data = photograph(**KINDS[kind])
+    pixels, _ = load(data[:-2] + ending, max_damage=0, kernels=kernels)
+    assert np.array_equal(pixels, load(data)[0])
+
+
+@settings(max_examples=120)
+@given(
+    st.tuples(st.integers(1, 90), st.integers(1, 90)),
+    st.sampled_from(["RGB", "L", "CMYK"]),
+    st.fixed_dictionaries(
+        {
+            "quality": st.sampled_from([1, 30, 75, 100]),
+            "subsampling": st.integers(0, 2),
+            "progressive": st.booleans(),
+            "restart_marker_blocks": st.sampled_from([0, 0, 1, 7]),
+        }
+    ),
+    st.sampled_from([0, 1, 40]),
+)
+def test_no_sound_file_is_called_damaged(size, mode, save, contrast):
+    noise = np.random.default_rng(0).integers(128 - contrast, 129 + contrast, (*size, 3), np.uint8)
+    Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **save)
+    load(file.getvalue(), max_damage=0, kernels=False)
+
+
+def test_a_progressive_file_may_leave_out_its_last_scans():
+    data = photograph(progressive=True)
+    assert not load(data[: walk(data).scans[4].end] + END, max_damage=0)[1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_by_default_a_sound_file_is_decoded_once(kind, monkeypatch):
+    forbid(monkeypatch, jpeg_damage, "verify")
+    data = photograph(**KINDS[kind])
+    assert not load(data)[1] and not load(data[:-2] + b"\xff\xff" + END)[1]
+
+
+def test_real_damaged_files(public_media):
+    with pytest.raises(safe.DecodeError, match="ends early"):
+        image(public_media / "faults/ends_early.jpg")
+    with pytest.raises(safe.DecodeError, match="scan"):
+        image(public_media / "images/pil_hopper_bad_exif.jpg", {"max_damage": 0})
