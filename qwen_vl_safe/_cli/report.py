@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from qwen_vl_safe._check.report import finding_from, totals_from
 from qwen_vl_safe._cli.summary import Causes, place_of, problem_line, totals_lines
 from qwen_vl_safe._datasets.findings import Totals
 from qwen_vl_safe._ledger import jsonlines
+from qwen_vl_safe._ledger.ledger import STREAM
 from qwen_vl_safe.errors import RequestError, safe_line
 
 _HEADINGS = {
@@ -35,8 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-
-    tally = Tally()
+    tally = _Tally()
     for path in arguments.paths:
         lines_before = tally.events.total()
         for entry in _entries(path):
@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 "the first skip or repair; `qwen-vl-safe run --ledger DIR` always does."
             )
     if tally.events:
-        print(*report_lines(tally, arguments.all), sep="\n")
+        print(*_report_lines(tally, arguments.all), sep="\n")
     return 0
 
 
@@ -68,18 +68,20 @@ def _is_ours(file: Path) -> bool:
 
 
 class _Problem(NamedTuple):
-    record: int  # -1 if it is not known, as in what ``run`` writes
+    record: int  # -1 if it is not known
     place: str
     source: str
     cause: str
     kind: str
     heading: str
+    identity: str  # the same for every line about one record, whichever epoch or rank wrote it
+    within: str = ""  # what ``record`` counts in, if that is not the one dataset
 
 
 @dataclass
-class Tally:
+class _Tally:
     events: Counter[str] = field(default_factory=Counter)
-    problems: Counter[_Problem] = field(default_factory=Counter)
+    problems: dict[tuple[str, ...], _Problem] = field(default_factory=dict)
     checked: Totals = field(default_factory=Totals)
     loaded: Counter[tuple[int, int]] = field(default_factory=Counter)  # by rank and worker
 
@@ -98,23 +100,45 @@ class Tally:
             worker = -1 if entry["worker"] is None else int(entry["worker"])
             self.loaded[int(entry["rank"]), worker] += int(entry["items"])
         elif event == "finding":
-            self.problems[_finding_problem(entry)] += 1
+            self._keep(_finding_problem(entry))
         elif event in _HEADINGS:
-            self.problems[_ledger_problem(entry)] += 1
+            self._keep(_ledger_problem(entry))
         return event
 
+    def _keep(self, problem: _Problem) -> None:
+        key = (problem.heading, problem.identity, problem.source, problem.kind, problem.cause)
+        # Of the lines about one fault, the fullest place is kept: only some have the record's id.
+        if key not in self.problems or len(problem.place) > len(self.problems[key].place):
+            self.problems[key] = problem
 
-def report_lines(tally: Tally, everything: bool) -> Iterator[str]:
-    events = tally.events
+
+def _without_repeats(problems: Collection[_Problem]) -> list[_Problem]:
+    """``run`` writes a line for the file, and a skip helper another that names the record."""
+    numbered = [problem for problem in problems if problem.record >= 0]
+    skipped = {problem.source for problem in numbered if problem.heading == "Skips"}
+    repaired = {(problem.source, problem.kind) for problem in numbered}
+    return numbered + [
+        problem
+        for problem in problems
+        if problem.record < 0
+        and problem.source not in skipped
+        and (problem.source, problem.kind) not in repaired
+    ]
+
+
+def _report_lines(tally: _Tally, everything: bool) -> Iterator[str]:
+    events, problems = tally.events, _without_repeats(tally.problems.values())
     yield from _load_lines(tally, everything)
     if not events["start"] or events["skip"] or events["repair"] or events["refusal"]:
-        refusals = f"{events['refusal']:,} refusals, " if events["refusal"] or tally.loaded else ""
-        yield f"{refusals}{events['skip']:,} skips and {events['repair']:,} repairs."
+        records = Counter(heading for heading, _ in {(p.heading, p.identity) for p in problems})
+        shows_refusals = records["Refusals"] or tally.loaded
+        refusals = f"{records['Refusals']:,} refusals, " if shows_refusals else ""
+        yield f"{refusals}{records['Skips']:,} skips and {records['Repairs']:,} repairs."
     causes = Causes()
-    for problem, count in tally.problems.items():
-        causes.add(problem.heading, problem.kind, problem.cause, "", count)
+    for problem in {(p.heading, p.identity, p.kind): p for p in problems}.values():
+        causes.add(problem.heading, problem.kind, problem.cause, "")
     yield from causes.lines(with_examples=False, most=None if everything else _MOST_CAUSES)
-    yield from _problem_lines(tally.problems, everything)
+    yield from _problem_lines(problems, everything)
     if events["start"]:
         yield from totals_lines(tally.checked)
     if events["start"] > events["end"]:
@@ -123,7 +147,7 @@ def report_lines(tally: Tally, everything: bool) -> Iterator[str]:
         yield f"{count} unreadable lines were left out, as a killed writer can leave them."
 
 
-def _load_lines(tally: Tally, everything: bool) -> Iterator[str]:
+def _load_lines(tally: _Tally, everything: bool) -> Iterator[str]:
     if tally.loaded:
         processes = tally.events["loaded"]
         where = "1 process" if processes == 1 else f"{processes:,} processes"
@@ -137,7 +161,7 @@ def _load_lines(tally: Tally, everything: bool) -> Iterator[str]:
         )
 
 
-def _problem_lines(problems: Counter[_Problem], everything: bool) -> Iterator[str]:
+def _problem_lines(problems: list[_Problem], everything: bool) -> Iterator[str]:
     worst_first = sorted(problems, key=lambda problem: (problem.heading == "Repairs", problem))
     shown = worst_first if everything else worst_first[:_MOST_PROBLEMS]
     if shown:
@@ -146,8 +170,7 @@ def _problem_lines(problems: Counter[_Problem], everything: bool) -> Iterator[st
         line = problem_line(problem.place, problem.source, problem.cause)
         if not everything and len(line) > _LONGEST_LINE:
             line = f"{line[:_LONGEST_LINE]}..."
-        times = f" ({problems[problem]} times)" if problems[problem] > 1 else ""
-        yield f"  {line} [{safe_line(problem.kind)}]{times}"
+        yield f"  {line} [{safe_line(problem.kind)}]{safe_line(problem.within)}"
     if len(shown) < len(problems):
         yield f"  and {len(problems) - len(shown):,} more; --all lists them"
 
@@ -156,13 +179,26 @@ def _finding_problem(entry: dict[str, Any]) -> _Problem:
     finding = finding_from(entry)
     texts = (place_of(finding), finding.source or "", finding.detail, finding.kind)
     place, source, cause, kind = map(str, texts)
-    return _Problem(int(finding.record), place, source, cause, kind, _HEADINGS[finding.severity])
+    heading = _HEADINGS[finding.severity]
+    return _Problem(int(finding.record), place, source, cause, kind, heading, place)
 
 
 def _ledger_problem(entry: dict[str, Any]) -> _Problem:
-    record = -1 if entry["record"] is None else int(entry["record"])
-    place = "" if entry["record"] is None else f"record {record}"
-    if entry["record_id"]:
-        place += f" (id {safe_line(str(entry['record_id']))})"
     source, cause, kind = map(str, (entry["source"] or "", entry["cause"], entry["kind"]))
-    return _Problem(record, place, source, cause, kind, _HEADINGS[entry["event"]])
+    heading, dataset = _HEADINGS[entry["event"]], entry.get("dataset")
+    if entry["record"] is None:
+        return _Problem(-1, "", source, cause, kind, heading, source)
+    record, record_id = int(entry["record"]), entry["record_id"]
+    place = f"record {record}"
+    if dataset == STREAM:
+        worker = "" if entry["worker"] is None else f", worker {entry['worker']}"
+        within = f" in the stream of rank {entry['rank']}{worker}"
+        # A stream's order may change with each epoch, so any name is better than the position.
+        is_named = source and not source.startswith("<")
+        identity = str(record_id or (source if is_named else place + within))
+    else:
+        within = f" in the {dataset} set" if dataset else ""
+        # A record is skipped for one file. Another file means another dataset with this ledger.
+        identity = place + within + (source if heading == "Skips" else "")
+    place += f" (id {record_id})" if record_id else ""
+    return _Problem(record, place, source, cause, kind, heading, identity, within)

@@ -10,19 +10,20 @@ import sys
 import threading
 import uuid
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from datetime import datetime, timezone
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
-from qwen_vl_safe._ledger import jsonlines, overlap
+from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError, safe_line, without_secrets
+
+# As a line's "dataset": its record is a position in one worker's stream, and not an index.
+STREAM = "stream"
 
 _COUNT_LINE_BYTES = 256  # room to grow, so that rewriting it never needs more disk
 _logger = logging.getLogger("qwen_vl_safe")
 
-
+# What differs between two errors of the same cause: remarks in brackets, names and numbers.
 _PARTICULARS = (
     (re.compile(r" ?\([^()]*\)"), ""),
     (re.compile(r"'[^']*'|\S*[/\\]\S+"), "..."),
@@ -48,24 +49,14 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._real_folder = os.path.realpath(folder)
         self._path: Path | None = None
         self._lock = threading.Lock()
 
-    def attempt(self) -> AbstractContextManager[None]:
-        """Encloses one record's load and the writes about it, which ``run`` must not repeat."""
-        return overlap.attempt(self._real_folder)
-
-    def write(self, **entry: Any) -> None:
-        """A skip helper's line about a record."""
-        overlap.claim(self._real_folder, entry)
+    def write(self, **entry: object) -> None:
+        """A skip helper's line about a record, which every release can read."""
         self.append(entry, version=1)
 
-    def write_unless_claimed(self, **entry: Any) -> None:
-        """The run's line about an item. A skip helper's line, which names the record, wins."""
-        overlap.offer(self._real_folder, entry, self.append)
-
-    def append(self, entry: Mapping[str, Any], version: int | None = None) -> None:
+    def append(self, entry: Mapping[str, object], version: int | None = None) -> None:
         line = _stamped_line(entry, version)
         with self._lock:
             self._path = self._path or _new_file_in(self._folder)
@@ -115,7 +106,7 @@ class LoadCount:
             self._file.close()
 
 
-def _stamped_line(entry: Mapping[str, Any], version: int | None = None) -> bytes:
+def _stamped_line(entry: Mapping[str, object], version: int | None = None) -> bytes:
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
     stamp = {"rank": _rank(), "worker": _worker(), "time": time}
     return jsonlines.encode(jsonlines.LEDGER, {**entry, **stamp}, version)
@@ -156,6 +147,7 @@ def _worker() -> int | None:
 
 
 def cause_group(kind: str, detail: str) -> str:
+    """The words by which failures are counted together."""
     text = without_secrets(detail).partition("\n")[0][:_LONGEST_READ]
     for pattern, replacement in _PARTICULARS:
         text = pattern.sub(replacement, text)

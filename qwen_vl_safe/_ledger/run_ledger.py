@@ -1,4 +1,4 @@
-"""Records what the engine loads, repairs and refuses in the folder of ``QWEN_VL_SAFE_LEDGER``."""
+"""Records what is loaded, repaired and refused in the folder of ``QWEN_VL_SAFE_LEDGER``."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qwen_vl_safe._ledger.ledger import Ledger, LoadCount, prepare_folder
-from qwen_vl_safe.errors import MediaError, cause_of
+from qwen_vl_safe.errors import MediaError, cause_of, source_of
 from qwen_vl_safe.repairs import Repair
 
 LEDGER_VARIABLE = "QWEN_VL_SAFE_LEDGER"
@@ -44,14 +44,14 @@ def note_loaded(repairs: Sequence[Repair], items: int) -> None:
 
 def note_refused(source: str, error: MediaError) -> None:
     if (files := _files()) is not None:
-        _write(files, "refusal", type(error).__name__, source, cause_of(error), 1.0)
+        kind = type(error).__name__
+        _write(files, "refusal", kind, source_of(error) or source, cause_of(error), 1.0)
 
 
 def _write(files: _Files, event: str, kind: str, source: str, cause: str, lost: float) -> None:
     cause = " ".join(cause.split())[:_LONGEST_CAUSE]
-    files.events.write_unless_claimed(
-        event=event, record=None, record_id=None, kind=kind, source=source, cause=cause, lost=lost
-    )
+    entry = {"event": event, "record": None, "record_id": None, "kind": kind, "source": source}
+    files.events.append({**entry, "cause": cause, "lost": lost})
 
 
 def _files() -> _Files | None:

@@ -10,6 +10,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from types import ModuleType
 from typing import Any
@@ -38,12 +39,24 @@ def make_loader(
     if on_repair is not None and not callable(on_repair):
         raise RequestError(f"on_repair must be callable, not {type(on_repair).__name__}")
     require_positive(image_patch_size=image_patch_size)
+    options = _for_the_open_record(options)
     rules = current_rules()
     factor = int(image_patch_size * rules.spatial_merge_size) if factor is None else factor
     require_positive(factor=factor)
     backends, reader = _backends_and_reader(options)
     replaced = Replacements(reader, replacement_for("fetch_image"))
     return Loader(options, rules, int(factor), backends, on_repair, replaced, can_drop)
+
+
+def _for_the_open_record(options: Options) -> Options:
+    record = nesting.open_record()
+    if record is None or nesting.open_item() is not None:
+        return options
+    record.calls += 1
+    if record.spares_a_generator and options.on_unreadable == "raise":
+        record.forced_placeholders = True
+        return replace(options, on_unreadable="placeholder")
+    return options
 
 
 def current_rules() -> Rules:

@@ -10,22 +10,28 @@ unnamed, since the wrapper may have swapped the user's path for nameless bytes. 
 logged, written to the ledger and passed to ``on_repair`` once, under the name that the user gave.
 
 A skip helper opens a record in the same way, to hear of the repairs that are made inside a user's
-``__getitem__``.
+``__getitem__``. A thread that the user starts inherits no context, so its repairs have no record.
+They are handed to the next record that closes, to be counted and written without a number.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from qwen_vl_safe._request.job import Job
+from qwen_vl_safe.errors import MediaError, cause_of
 from qwen_vl_safe.repairs import OnRepair, Repair
+
+# ``run`` and ``install`` set these, for this process and those that it starts.
+HOSTS_VARIABLE, SKIP_VARIABLE = "QWEN_VL_SAFE_HOSTS", "QWEN_VL_SAFE_SKIP"
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class OpenItem:
 
 class Heard(NamedTuple):
     repair: Repair
-    is_own: bool = True  # False if it may belong to another record that was loading meanwhile
+    is_own: bool = True  # False if it was made on a thread that knows no record
     written_to: tuple[Path | None, ...] = ()  # the ledgers of helpers nested inside this one
 
 
@@ -49,7 +55,11 @@ class OpenRecord:
 
     outer: OpenRecord | None
     heard: list[Heard] = field(default_factory=list)
-    heard_all: bool = True  # False if one of its repairs may have gone to another record
+    # A generator ends at its first error. To keep one alive, an unreadable item becomes a
+    # placeholder where it would have raised, and the helper throws the sample away.
+    spares_a_generator: bool = False
+    forced_placeholders: bool = False  # whether a call's options were changed for that
+    calls: int = 0  # of our functions, not counting nested ones
 
 
 class _Scope(NamedTuple):
@@ -61,12 +71,20 @@ _OUTERMOST = _Scope()
 _SCOPE: ContextVar[_Scope] = ContextVar("qwen_vl_safe_scope")
 # Of all threads. Each use is one atomic step, so there is no lock for a fork to meet.
 _open_records: set[OpenRecord] = set()
+_without_record: deque[Repair] = deque()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_open_records.clear)
+    os.register_at_fork(after_in_child=_without_record.clear)
 
 
 def open_item() -> OpenItem | None:
     return _current().item
+
+
+def open_record() -> OpenRecord | None:
+    """A worker that was forked while its parent loaded a record does not work for that record."""
+    record = _current().record
+    return record if record in _open_records else None
 
 
 def listeners() -> tuple[OnRepair, ...]:
@@ -74,29 +92,38 @@ def listeners() -> tuple[OnRepair, ...]:
 
 
 def _hear(repair: Repair) -> None:
-    """A user's thread does not inherit the scope, so it is taken to work for an open record."""
-    records = _open_records.copy()
-    if (own := _current().record) is not None and own in records:
-        own.heard.append(Heard(repair))
-    elif records and threading.current_thread() is not threading.main_thread():
-        outers = {record.outer for record in records}
-        innermost = [record for record in records if record not in outers]
-        alone = len(innermost) == 1
-        for record in innermost:
-            record.heard_all &= alone
-        # Spread out, so that as many records count as failed as really did.
-        min(innermost, key=lambda record: len(record.heard)).heard.append(Heard(repair, alone))
+    if (record := open_record()) is not None:
+        record.heard.append(Heard(repair))
+    elif threading.current_thread() is not threading.main_thread():
+        _without_record.append(repair)
+
+
+def is_discarded(repairs: Sequence[Repair]) -> bool:
+    """Whether the item is a placeholder that no model will see, and so is not worth reporting."""
+    record = open_record()
+    forced = record is not None and record.forced_placeholders
+    return forced and any(repair.kind == "placeholder" for repair in repairs)
+
+
+def mention_skipping(error: MediaError) -> None:
+    """Tells someone whose trainer is about to stop that it need not."""
+    if os.environ.get(HOSTS_VARIABLE) and not (os.environ.get(SKIP_VARIABLE) or _open_records):
+        error._cause = cause_of(error)
+        error.args = (f"{error}. To train on past bad records, use `qwen-vl-safe run --skip`.",)
 
 
 @contextmanager
-def loading_record() -> Iterator[OpenRecord]:
-    record = OpenRecord(outer=_current().record)
+def loading_record(spares_a_generator: bool = False) -> Iterator[OpenRecord]:
+    record = OpenRecord(open_record(), spares_a_generator=spares_a_generator)
     _open_records.add(record)
     try:
         with _entered(_Scope(record, _current().item)):
             yield record
     finally:
         _open_records.discard(record)
+        with suppress(IndexError):  # another thread may take the last one
+            while _without_record:
+                record.heard.append(Heard(_without_record.popleft(), is_own=False))
 
 
 def loading(item: OpenItem) -> AbstractContextManager[None]:

@@ -43,6 +43,8 @@ class _Copier:
         self._copies: dict[int, Any] = {}  # by the original's id, so that a cycle ends
 
     def copy(self, value: Any) -> Any:
+        if type(value) in (int, float):  # a list of tokens holds thousands
+            return value
         if id(value) in self._copies:
             return self._copies[id(value)]
         self.size += _size_of(value)

@@ -52,7 +52,16 @@ def is_map_style(dataset: Any) -> bool:
     return indexed and not isinstance(dataset, IterableDataset)
 
 
-def call_and_wrap(
+def stand_in_order(index: int, count: int, seed: int = 0) -> Iterator[int]:
+    """Each number below ``count`` once, in an order of the index's own that needs no table."""
+    chooser = random.Random(f"{seed}:{index}")
+    start, stride = chooser.randrange(count), chooser.randrange(1, count + 1)
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return ((start + attempt * stride) % count for attempt in range(count))
+
+
+def _call_and_wrap(
     dataset: Any,
     group: Group | None,
     method: str,
@@ -214,17 +223,11 @@ class SafeDataset(Dataset[_Sample_co]):
         raise self._guard.give_up(f"record {index} failed, and no other {among} loads")
 
     def _stand_ins(self, index: int) -> Iterator[int]:
-        """Every other record of the group once, in an order that needs no table."""
-        count, chooser = len(self), random.Random(f"{self._seed}:{index}")
-        start, stride = chooser.randrange(count), chooser.randrange(1, count + 1)
-        while math.gcd(stride, count) != 1:
-            stride += 1
         group = self._group or (lambda _: None)
         wanted = group(index)
-        for attempt in range(count):
-            candidate = (start + attempt * stride) % count
-            if candidate != index and group(candidate) == wanted:
-                yield candidate
+        for other in stand_in_order(index, len(self), self._seed):
+            if other != index and group(other) == wanted:
+                yield other
 
     def _as_the_dataset_would(self, samples: list[Any]) -> Any:
         """A ``datasets`` table gives several rows as a dict of columns."""
@@ -237,7 +240,7 @@ class SafeDataset(Dataset[_Sample_co]):
         return {name: _column([sample.get(name) for sample in samples], layout) for name in names}
 
     def _call_method(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-        return call_and_wrap(self.dataset, self._group, name, arguments, keywords, self._around)
+        return _call_and_wrap(self.dataset, self._group, name, arguments, keywords, self._around)
 
     def _around(self, dataset: Any, group: Group | None) -> SafeDataset[_Sample_co]:
         if dataset is self.dataset:

@@ -10,7 +10,6 @@ import threading
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -43,15 +42,13 @@ _FAILING_REPAIRS = ("placeholder", "dropped")
 _MOST_CAUSES_KEPT, _MOST_CAUSES_SHOWN, _LONGEST_CAUSE = 1000, 5, 1000
 # Several, since some records need no mount, and one may fail by chance.
 _CANARIES, _DEAD_CANARIES_TO_STOP = 16, 4
-_logger = logging.getLogger("qwen_vl_safe")
-
-
 _LEAST_FAILURES_TO_STOP = 20
 # Chance reaches this much evidence about once in e**14, a million, tries. That leaves room for
 # many workers, each of which looks after every failure.
 _CONVINCING = 14.0
 _RECENT_ATTEMPTS, _FAILURES_IN_A_BURST, _FAILURES_BETWEEN_ALARMS = 128, 32, 64
 _SKIPS_THAT_START_A_STRETCH = 3
+_logger = logging.getLogger("qwen_vl_safe")
 
 
 class _Failure(NamedTuple):
@@ -97,8 +94,14 @@ class _Tally:
 class Guard:
     """A skip helper's settings. A copy, a pickle or a fork starts its counts afresh."""
 
+    _dataset: str | None = None  # its name in the ledger; older pickles lack it
+
     def __init__(
-        self, ledger: str | os.PathLike[str] | None, max_failure_rate: float, catch: Catch
+        self,
+        ledger: str | os.PathLike[str] | None,
+        max_failure_rate: float,
+        catch: Catch,
+        dataset: str | None = None,
     ) -> None:
         if not (isinstance(max_failure_rate, Real) and 0 <= float(max_failure_rate) <= 1):
             raise RequestError(f"max_failure_rate must be from 0 to 1, not {max_failure_rate!r}")
@@ -108,6 +111,7 @@ class Guard:
         self._catch: tuple[type[Exception], ...] = (MediaError, OSError, *extra)
         self._rate: float = max_failure_rate
         self._folder: Path | None = None if ledger is None else prepare_folder(ledger)
+        self._dataset = dataset
         self._counts: _Tally | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,15 +137,14 @@ class Guard:
         tally = self._tally
         slot = tally.canary_slot()
         untouched = None if slot is None else snapshot(record)  # ``load`` may change it
-        with tally.ledger.attempt() if tally.ledger else nullcontext():
-            outcome, opened = self._run(load, record)
-            failure = self._report(outcome, opened, position, record_id)
+        outcome, opened = self.try_unreported(load, record)
+        failure = self.report(outcome, opened, position, record_id)
         error = None if isinstance(outcome, Success) else outcome
         with tally.lock:
             tally.budget.count(failure is not None)
             if dataset_size and not is_stand_in:
                 tally.budget.follow_stretch(error is not None)
-            if failure is None and slot is not None and opened.heard_all:
+            if failure is None and slot is not None:
                 tally.canaries[slot] = _Canary(load, untouched, position)
         if failure and (reason := self._reason_to_stop(failure, position, dataset_size)):
             raise self.give_up(reason) from _if_fit_to_show(error)
@@ -149,6 +152,17 @@ class Guard:
             return outcome
         del outcome, error  # their traceback leads back here, and would pin what was half loaded
         return None
+
+    def count_success(
+        self, load: Callable[[_Record], object], record: _Record, position: int
+    ) -> None:
+        """For a record that has loaded as part of a batch. ``load`` would load it alone."""
+        tally = self._tally
+        with tally.lock:
+            if (slot := tally.canary_slot()) is not None:
+                tally.canaries[slot] = _Canary(load, record, position)
+            tally.budget.count(False)
+            tally.budget.follow_stretch(False)
 
     def give_up(self, reason: str) -> TooManyFailuresError:
         tally = self._tally
@@ -160,19 +174,23 @@ class Guard:
         where = f"\nAll are listed by: qwen-vl-safe report {self._folder}" if self._folder else ""
         return TooManyFailuresError(f"{reason}. The main causes:{causes}{where}")
 
-    def _run(
+    def blames_the_record(self, error: Exception) -> bool:
+        is_setup = isinstance(error, VisionError) and not isinstance(error, MediaError)
+        return isinstance(error, self._catch) and not (is_setup or is_machine_fault(error))
+
+    def try_unreported(
         self, load: Callable[[_Record], _Sample], record: _Record
     ) -> tuple[Success[_Sample] | Exception, OpenRecord]:
+        """The sample, or the error that blames the record; and the repairs that were made."""
         with nesting.loading_record() as opened:
             try:
                 return Success(load(record)), opened
-            except self._catch as error:
-                is_setup = isinstance(error, VisionError) and not isinstance(error, MediaError)
-                if is_setup or is_machine_fault(error):
+            except Exception as error:
+                if not self.blames_the_record(error):
                     raise
                 return error, opened
 
-    def _report(
+    def report(
         self,
         outcome: Success[Any] | Exception,
         opened: OpenRecord,
@@ -191,7 +209,7 @@ class Guard:
                 each._replace(written_to=(*each.written_to, self._folder)) for each in heard
             ]
         if not isinstance(outcome, Exception):
-            return next((_described(e) for e in heard if e.repair.kind in _FAILING_REPAIRS), None)
+            return _first_failure(heard)
         failure = _failure_of(outcome)
         _logger.warning("skipped record %d: %s", position, _in_words(failure))
         self._write("skip", position, record_id, failure, 1.0)
@@ -207,6 +225,8 @@ class Guard:
     ) -> None:
         if (ledger := self._tally.ledger) is not None:
             identity = {"record": position, "record_id": _id_without_secrets(record_id)}
+            if self._dataset is not None:
+                identity["dataset"] = self._dataset
             ledger.write(event=event, **identity, **what._asdict(), lost=lost)
 
     def _reason_to_stop(self, failure: _Failure, position: int, dataset_size: int) -> str | None:
@@ -233,20 +253,25 @@ class Guard:
         return None
 
     def _retry(self, canary: _Canary) -> _Failure | None:
+        """It is neither counted nor written down, since no model gets the result."""
         try:
-            outcome, opened = self._run(canary.load, snapshot(canary.record))
+            outcome, opened = self.try_unreported(canary.load, snapshot(canary.record))
         except Exception as error:  # it loaded once, so it may be of a kind that loads only once
             if isinstance(error, VisionError) or is_machine_fault(error):
                 raise
             _logger.warning("cannot try record %d again: %s", canary.position, summary_of(error))
             return None
-        for each in opened.heard:
-            if not each.is_own:
-                self._write_repair(each, None, None)
-        if isinstance(outcome, Exception):
-            return _failure_of(outcome)
-        failing = (e for e in opened.heard if e.is_own and e.repair.kind in _FAILING_REPAIRS)
-        return next(map(_described, failing), None)
+        return (
+            _failure_of(outcome) if isinstance(outcome, Exception) else _first_failure(opened.heard)
+        )
+
+
+def counts_as_failure(heard: Heard) -> bool:
+    return heard.repair.kind in _FAILING_REPAIRS
+
+
+def _first_failure(heard: Iterable[Heard]) -> _Failure | None:
+    return next(map(_described, filter(counts_as_failure, heard)), None)
 
 
 def _described(heard: Heard) -> _Failure:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
+from qwen_vl_safe._ledger.ledger import STREAM
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._skipping.copies import duplicate, duplicate_and_weigh
 from qwen_vl_safe._skipping.guard import Catch, Guard
@@ -14,7 +15,6 @@ from qwen_vl_safe.errors import RequestError
 
 _Record = TypeVar("_Record")
 _Sample = TypeVar("_Sample")
-
 
 _FEWEST, _MOST, _MOST_BYTES = 4, 64, 128 * 2**20
 _BYTES_COPIED_PER_SAMPLE, _LONGEST_PAUSE = 2 * 2**20, 31
@@ -48,7 +48,7 @@ def safe_map(
     """
     if not callable(transform):
         raise RequestError("the first argument of safe_map is the function to apply to each record")
-    return _mapped(transform, records, Guard(ledger, max_failure_rate, catch), keep_count)
+    return _mapped(transform, records, Guard(ledger, max_failure_rate, catch, STREAM), keep_count)
 
 
 def _mapped(
@@ -57,7 +57,7 @@ def _mapped(
     guard: Guard,
     keep_count: bool,
 ) -> Iterator[_Sample]:
-    spares: _RecentSamples[_Sample] = _RecentSamples()
+    spares: RecentSamples[_Sample] = RecentSamples()
     owed = 0
     for position, record in enumerate(records):
         record_id = record.get("id") if isinstance(record, Mapping) else None
@@ -74,15 +74,15 @@ def _mapped(
         raise guard.give_up(f"all {owed} records failed, so there is none to repeat")
 
 
-class _RecentSamples(Generic[_Sample]):
-    """They are copies, since whoever gets a sample may edit it in place."""
+class RecentSamples(Generic[_Sample]):
+    """A stream's stand-ins. They are copies, since whoever gets a sample may edit it."""
 
     def __init__(self) -> None:
         self._kept: deque[tuple[_Sample, int]] = deque()  # newest first, each with its bytes
         self._bytes = self._pause = self._turn = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._kept)
+    def __len__(self) -> int:
+        return len(self._kept)
 
     def offer(self, sample: _Sample) -> None:
         if self._pause and len(self._kept) >= _FEWEST:

@@ -88,16 +88,31 @@ def test_a_killed_process_leaves_its_count(ledger, paths, report):
 
 
 @pytest.mark.parametrize("on_a_thread", [False, True])
-def test_a_skip_helper_on_the_same_folder_doubles_nothing(ledger, paths, on_a_thread):
+def test_a_skip_helper_on_the_same_folder_doubles_nothing(ledger, paths, on_a_thread, report):
     dataset = Images([paths["good"], paths["cut"], paths["absent"]], on_a_thread)
     guarded = safe.SafeDataset(dataset, ledger=ledger, group=lambda index: index == 1)
-    guarded[1], guarded[2], dataset[1]
-    lines = media.ledger_lines(ledger, "repair", "skip", "refusal")
-    assert sorted((line["event"], str(line["record"])) for line in lines) == [
-        ("repair", "1"),
-        ("repair", "None"),
-        ("skip", "2"),
-    ]
+    for _ in range(3):
+        guarded[1], guarded[2], dataset[1]
+    out = report(ledger)
+    assert "0 refusals, 1 skips and 1 repairs" in out and "  1  MediaNotFoundError" in out
+    assert out.count("cut.jpg") == out.count("absent.jpg") == 1
+    assert f"record 2: {paths['absent']}" in out
+    assert (f"record 1: {paths['cut']}" in out) != on_a_thread
+
+
+def test_records_are_counted_and_placed(tmp_path, report):
+    frames = [{"event": "repair", "record": 4, "source": name} for name in ("0.jpg", "1.jpg")]
+    in_a_stream = [{"dataset": "stream", "record": n, "source": "s.jpg"} for n in (7, 8)]
+    same_index = [{"record": 3, "dataset": "evaluation"}, {"record": 3}, {"record": 3}]
+    write_lines(tmp_path, *frames, *in_a_stream, *same_index, {"record": 3, "record_id": "x"})
+    out = report(tmp_path)
+    assert "3 skips and 1 repairs" in out and "record 4: 1.jpg" in out
+    assert (
+        "record 7: s.jpg: b [DecodeError] in the stream of rank 0" in out and "record 8" not in out
+    )
+    assert (
+        "record 3: a: b [DecodeError] in the evaluation set" in out and "record 3 (id x): a" in out
+    )
 
 
 def test_what_a_skip_helper_does_not_write_is_still_recorded(ledger, paths):

@@ -12,7 +12,6 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,9 +187,7 @@ def test_repairs_on_other_threads_reach_the_ledger_and_the_budget(tmp_path, at_o
             list(workers.map(dataset.__getitem__, range(100)))
     written = entries(tmp_path)
     assert len({entry["source"] for entry in written}) == len(written) >= 20
-    for entry in written:
-        own = int(Path(entry["source"]).stem)
-        assert entry["record"] in ((own,) if at_once == 1 else (own, None))
+    assert {entry["record"] for entry in written} == {None}
     assert "placeholder" in command("report", tmp_path).stdout
 
 
