@@ -134,10 +134,15 @@ def mark_passing(error: _Error) -> _Error:
     return error
 
 
+def may_pass(error: BaseException) -> bool:
+    """Whether the system reports a fault of a disk, a mount or a connection."""
+    has_errno = isinstance(error, OSError) and error.errno in _PASSING_ERRNOS
+    return has_errno or isinstance(error, ConnectionError)
+
+
 def with_cause_weighed(error: _Error, cause: BaseException) -> _Error:
-    """The error, marked as passing if the system's error behind it is one that may pass."""
-    passes = isinstance(cause, OSError) and cause.errno in _PASSING_ERRNOS
-    return mark_passing(error) if passes or isinstance(cause, ConnectionError) else error
+    """The error, marked as passing if the system's error behind it may pass."""
+    return mark_passing(error) if may_pass(cause) else error
 
 
 def is_passing(error: BaseException) -> bool:

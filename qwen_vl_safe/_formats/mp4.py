@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from qwen_vl_safe._formats import Readable
 
+Numbers = NDArray[np.int64]
+
 _MOST_BOXES = 4096
-
-
 # Durations, offsets from dts to pts, keyframes and sizes.
 _SAMPLE_TABLES = (b"stts", b"ctts", b"stss", b"stsz")
 
@@ -22,6 +22,12 @@ class Box(NamedTuple):
     kind: bytes
     start: int  # of the payload
     end: int
+
+
+class Samples(NamedTuple):
+    position: Numbers
+    size: Numbers
+    seconds: NDArray[np.float64]  # when each is decoded, before any edit list
 
 
 def mp4_boxes(blob: Readable, start: int, end: int) -> Iterator[Box]:
@@ -60,13 +66,56 @@ def track_at(blob: Readable, index: int) -> Box | None:
     return tracks[index] if index < len(tracks) else None
 
 
-def sample_tables(blob: Readable, track: Box) -> dict[bytes, NDArray[np.int64]]:
+def sample_tables(
+    blob: Readable, track: Box, kinds: tuple[bytes, ...] = _SAMPLE_TABLES
+) -> dict[bytes, Numbers]:
     return {
         box.kind: words(blob, box)
         for parent in boxes_at(blob, track, b"mdia", b"minf", b"stbl")
         for box in mp4_boxes(blob, parent.start, parent.end)
-        if box.kind in _SAMPLE_TABLES
+        if box.kind in kinds
     }
+
+
+def sample_positions(blob: Readable, track: Box) -> Numbers | None:
+    """Each sample's byte offset; None if the tables do not add up, or give all samples one size.
+
+    Samples lie end to end in chunks. One table has each chunk's offset, and another says how many
+    samples the chunks hold, as rows of a first chunk and a count.
+    """
+    tables = sample_tables(blob, track, (b"stsz", b"stsc", b"stco", b"co64"))
+    absent = np.zeros(1, np.int64)
+    sizes, rows = tables.get(b"stsz", absent), tables.get(b"stsc", absent)
+    if len(sizes) < 3 or sizes[0] or len(rows) < 4 or not 0 < 3 * rows[0] < len(rows):
+        return None
+    chunks = tables.get(b"stco", tables.get(b"co64", absent))[1:] & 0xFFFFFFFF
+    if b"stco" not in tables:
+        chunks = chunks[: len(chunks) // 2 * 2 : 2] << 32 | chunks[1::2]
+    first_chunks, counts, _ = rows[1 : 1 + 3 * rows[0]].reshape(-1, 3).T
+    repeats = np.diff(first_chunks, append=len(chunks) + 1)
+    if first_chunks[0] != 1 or repeats.min() < 0 or counts.min() < 0:
+        return None
+    per_chunk, size = np.repeat(counts, repeats), sizes[2:]
+    if per_chunk.sum() != len(size):
+        return None
+    chunk_of = np.repeat(np.arange(len(chunks)), per_chunk)
+    bytes_before = np.cumsum(size) - size
+    first_in_chunk = (np.cumsum(per_chunk) - per_chunk)[chunk_of]
+    positions: Numbers = chunks[chunk_of] + bytes_before - bytes_before[first_in_chunk]
+    return positions
+
+
+def samples_of(blob: Readable, track: Box) -> Samples | None:
+    positions, tables = sample_positions(blob, track), sample_tables(blob, track)
+    headers = boxes_at(blob, track, b"mdia", b"mdhd")
+    if positions is None or b"stts" not in tables or not headers:
+        return None
+    # Two dates come before the clock's rate. In version 1 they take 64 bits each.
+    rate = words(blob, headers[0])[4 if blob.read(headers[0].start, 1) == b"\1" else 2 :]
+    durations = per_sample(tables[b"stts"], len(positions))
+    if durations is None or not len(rate) or rate[0] <= 0:
+        return None
+    return Samples(positions, tables[b"stsz"][2:], (np.cumsum(durations) - durations) / rate[0])
 
 
 def sample_entries(blob: Readable, track_index: int) -> int:

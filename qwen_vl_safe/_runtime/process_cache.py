@@ -37,6 +37,10 @@ class BoundedCache(Generic[_Value]):
         self._lock = threading.Lock()
         _CACHES.append(self)
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(size for _, size in self._entries.values())
+
     def get(self, key: Hashable) -> _Value | None:
         """For a value that threads can share."""
         with self._lock:
@@ -57,7 +61,7 @@ class BoundedCache(Generic[_Value]):
         with self._lock:
             gone = [self._entries.pop(key)] if key in self._entries else []
             self._entries[key] = (value, size_bytes)
-            held = sum(size for _, size in self._entries.values())
+            held = self.size_bytes
             while held > self._most_bytes or len(self._entries) > self._most_entries:
                 gone.append(self._entries.popitem(last=False)[1])
                 held -= gone[-1][1]

@@ -14,14 +14,13 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe.errors import BackendUnavailableError, is_from_signal_handler
+from qwen_vl_safe.errors import BackendUnavailableError, is_from_signal_handler, summary_of
 
 _HEADER = struct.Struct("=Qd")  # the message's length, and the seconds allowed for answering it
 _IDLE_LIFE_S = 60.0
@@ -122,7 +121,7 @@ class Child:
             return "it closed its connection"
         if code < 0:
             return f"signal {-code}, {signal.strsignal(-code)}"
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
         last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"exit code {code}: {last_line}"
 
@@ -252,8 +251,8 @@ def run_child(module: str, descriptor: str, parent_pid: str) -> None:
     # A usual exit waits for a decoder's threads, which may never end, and can take seconds.
     try:
         importlib.import_module(module).serve(Parent(link))
-    except Exception:
-        traceback.print_exc()  # the parent reports the last line
+    except BaseException as error:
+        sys.stderr.write(f"\n{summary_of(error)}\n")  # the parent reports the last line
         sys.stderr.flush()
         os._exit(1)
     os._exit(0)

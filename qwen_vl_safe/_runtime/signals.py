@@ -95,8 +95,9 @@ class InterruptGuard:
 
     def _unwrap(self) -> None:
         for number, wrapper in (self._wrappers or {}).items():
+            original = wrapper.handler
             if signal.getsignal(number) is wrapper:  # a handler may have put another in its place
-                _replace_handler(number, wrapper.handler)
+                _replace_handler(number, original)
 
 
 def keeping_interrupts() -> InterruptGuard:

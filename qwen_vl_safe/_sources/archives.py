@@ -1,27 +1,40 @@
 """A member of a local tar or zip, named as fsspec names it: ``tar://member::path``.
 
-fsspec lists the whole archive for each member. Here the list is kept from call to call.
+fsspec lists the whole archive for each member. Here the list is kept from call to call, in 12 bytes
+for each member: a hash of its name, and the offset of its header. Names can share a hash, so the
+header is read again to confirm the name.
 """
 
 from __future__ import annotations
 
 import lzma
 import os
+import posixpath
 import re
+import struct
+import sys
 import tarfile
 import zipfile
 import zlib
-from typing import IO, NamedTuple
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple, cast
 
+import numpy as np
+
+from qwen_vl_safe._formats import zip as zip_format
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._sources import local
-from qwen_vl_safe._sources.blob import Blob, Cursor, MemoryBlob
-from qwen_vl_safe._sources.download import chunks_of, spool
-from qwen_vl_safe._sources.names import is_remote
+from qwen_vl_safe._sources.blob import Blob, DeferringCursor, MemoryBlob
+from qwen_vl_safe._sources.download import chunks_of, sole_use_of, spooled
+from qwen_vl_safe._sources.names import describe, is_remote
 from qwen_vl_safe.errors import (
     DownloadError,
     LimitError,
+    MediaError,
     MediaNotFoundError,
     VisionError,
     is_machine_fault,
@@ -30,10 +43,12 @@ from qwen_vl_safe.errors import (
 from qwen_vl_safe.options import Options
 
 _MEMBER_URL = re.compile(r"(tar|zip)://(.+?)::(.+)", re.DOTALL)
-_BYTES_PER_MEMBER = 600
-# RuntimeError: a zip's member is encrypted, or compressed in a way that Python lacks.
+_MOST_LISTED_BYTES, _BYTES_PER_LISTING = 90_000_000, 1000
+_DECOMPRESSOR_BYTES = 8 << 20  # what xz takes by default; gzip takes far less
+_MOST_LINKS = 8
+# RuntimeError: a zip's member is compressed in a way that Python lacks.
 _BAD_ARCHIVE = (
-    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, OSError, RuntimeError, ValueError),
 )
 
@@ -51,50 +66,164 @@ def member_in(url: str) -> Member | None:
     return Member(found[1], found[2].strip("/"), local.path_of(found[3]))
 
 
-class _Archive:
-    """Its list of members. It reads through a cursor, and so holds no descriptor when idle."""
-
-    def __init__(self, format_name: str, blob: Blob) -> None:
-        self.cursor = Cursor(blob)
-        self._zip, self._tar = None, None
-        if format_name == "zip":
-            self._zip = zipfile.ZipFile(self.cursor)
-            self.members = len(self._zip.infolist())
-        else:
-            self._tar = tarfile.open(fileobj=self.cursor)  # noqa: SIM115
-            self._tar_members = {each.name.strip("/"): each for each in self._tar}
-            self.members = len(self._tar_members)
-
-    def open(self, name: str) -> IO[bytes]:
-        if self._zip is not None:
-            return self._zip.open(name)
-        assert self._tar is not None
-        if (file := self._tar.extractfile(self._tar_members[name])) is None:
-            raise KeyError(name)  # a folder
-        return file
-
-
-_ARCHIVES: BoundedCache[_Archive] = BoundedCache(most_entries=64, most_bytes=128 << 20)
-
-
 def open_member(member: Member, options: Options, deadline: Deadline) -> Blob:
     if options.allowed_hosts is not None or options.allowed_folders is not None:
         raise LimitError("a chained URL cannot be held to allowed_hosts or allowed_folders")
     with local.open_file(os.path.expanduser(member.archive), options) as blob:
-        key, archive = (member.format, blob.identity()), None
+        opener = _zip_member if member.format == "zip" else _tar_member
         try:
-            archive = _ARCHIVES.take(key) or _Archive(member.format, blob)
-            archive.cursor.blob = blob
-            with archive.open(member.name) as file:
-                return spool(chunks_of(file), None, options, deadline)
-        except KeyError:
-            raise MediaNotFoundError("the archive has no such member") from None
+            with opener(blob, member, deadline) as file:
+                return spooled(chunks_of(file), None, options, deadline)
         except _BAD_ARCHIVE as error:
             if isinstance(error, VisionError) or is_machine_fault(error):
                 raise
-            archive = None
             raise DownloadError(f"the archive cannot be read ({summary_of(error)})") from error
+
+
+class _Listing:
+    """Where the members' headers are, up to any place at which the archive is cut or damaged."""
+
+    def __init__(self, members: Iterator[tuple[str, int]]) -> None:
+        hashes, offsets = array("I"), array("q")
+        self.damage: str | None = None
+        try:
+            for name, offset in members:
+                hashes.append(_hash_of(name))
+                offsets.append(offset)
+        except _BAD_ARCHIVE as error:
+            if isinstance(error, VisionError) or is_machine_fault(error):
+                raise
+            self.damage = summary_of(error)
+        order = np.argsort(hashes, kind="stable")
+        self._hashes, self._offsets = np.asarray(hashes)[order], np.asarray(offsets)[order]
+        self.size_bytes = self._hashes.nbytes + self._offsets.nbytes + _BYTES_PER_LISTING
+
+    def candidates(self, name: str) -> list[int]:
+        """The last in the archive comes first, since it replaces earlier members of its name."""
+        wanted = np.uint32(_hash_of(name))
+        first, stop = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
+        offsets: list[int] = self._offsets[first:stop].tolist()
+        return offsets[::-1]
+
+    def absence(self) -> MediaError:
+        if self.damage is None:
+            return MediaNotFoundError("the archive has no such member")
+        return DownloadError(f"the archive cannot be read as far as this member ({self.damage})")
+
+
+def _hash_of(name: str) -> int:
+    return zlib.crc32(name.encode(errors="backslashreplace"))
+
+
+_LISTINGS: BoundedCache[_Listing] = BoundedCache(most_entries=20_000, most_bytes=_MOST_LISTED_BYTES)
+
+
+def _listing_of(
+    blob: Blob, member: Member, deadline: Deadline, members: Callable[[], Iterator[tuple[str, int]]]
+) -> _Listing:
+    key = (member.format, blob.identity())
+    if (listing := _LISTINGS.get(key)) is not None:
+        return listing
+    with sole_use_of(sys.intern(member.archive), deadline):  # one thread lists it for all
+        if (listing := _LISTINGS.get(key)) is None:
+            listing = _Listing(members())
+            if listing.size_bytes > _MOST_LISTED_BYTES:
+                warn_once(
+                    f"{describe(member.archive)} has too many members for their list to be kept, "
+                    "so it is listed again for each; split it into several archives"
+                )
+            _LISTINGS.put(key, listing, listing.size_bytes)
+    return listing
+
+
+@contextmanager
+def _zip_member(blob: Blob, member: Member, deadline: Deadline) -> Iterator[IO[bytes]]:
+    directory = zip_format.directory_of(blob)
+
+    def members() -> Iterator[tuple[str, int]]:
+        if directory is not None:
+            yield from zip_format.central_names(blob, directory, deadline)
+        else:
+            yield from zip_format.local_names(blob, deadline)
+            raise EOFError("it is cut short")
+
+    listing = _listing_of(blob, member, deadline, members)
+    for offset in listing.candidates(member.name):
+        entry = zip_format.entry_at(blob, offset, directory.shift if directory else 0, deadline)
+        if member.name in entry.names:
+            break
+    else:
+        raise listing.absence()
+    if entry.is_encrypted:
+        raise zipfile.BadZipFile("the member is encrypted")
+    (cursor := blob.cursor()).seek(entry.data_start)
+    with zipfile.ZipExtFile(cursor, "r", entry.info) as file:
+        yield cast("IO[bytes]", file)
+
+
+class _TarStream:
+    """A tar's bytes, decompressed if need be. It holds no descriptor when idle."""
+
+    def __init__(self, blob: Blob, deadline: Deadline) -> None:
+        # tarfile takes any OSError for a sign of another format.
+        self.cursor = DeferringCursor(blob, deadline, "reading the archive")
+        try:
+            self._tar = tarfile.open(fileobj=self.cursor)  # noqa: SIM115
         finally:
-            if archive is not None:
-                archive.cursor.blob = MemoryBlob(b"")
-                _ARCHIVES.put(key, archive, archive.members * _BYTES_PER_MEMBER)
+            self.cursor.raise_failure()
+        self._file = cast("IO[bytes]", self._tar.fileobj)
+        self.is_compressed = self._tar.fileobj is not self.cursor
+
+    def members(self) -> Iterator[tuple[str, int]]:
+        try:
+            tar = self.at(0)
+            while (info := tar.next()) is not None:
+                vars(tar)["members"].clear()  # it would keep them all
+                yield info.name.strip("/"), info.offset
+        finally:
+            self.cursor.raise_failure()
+        if self._file.tell() < tar.offset + tarfile.BLOCKSIZE:
+            raise EOFError("it is cut short")
+
+    def at(self, offset: int) -> tarfile.TarFile:
+        """The archive as if it began with the member whose header is here."""
+        self._file.seek(offset)
+        return tarfile.TarFile(fileobj=self._file)
+
+
+# A compressed tar can only be read onwards. So its place is kept, for members that come in order.
+_DECOMPRESSORS: BoundedCache[_TarStream] = BoundedCache(most_entries=16, most_bytes=128 << 20)
+
+
+@contextmanager
+def _tar_member(blob: Blob, member: Member, deadline: Deadline) -> Iterator[IO[bytes]]:
+    stream = _DECOMPRESSORS.take(blob.identity()) or _TarStream(blob, deadline)
+    stream.cursor.blob, stream.cursor.deadline = blob, deadline
+    try:
+        listing = _listing_of(blob, member, deadline, stream.members)
+        with _find_in_tar(stream, listing, member.name) as file:
+            yield file
+    finally:
+        stream.cursor.raise_failure()
+    if stream.is_compressed:
+        stream.cursor.blob = MemoryBlob(b"")
+        _DECOMPRESSORS.put(blob.identity(), stream, _DECOMPRESSOR_BYTES)
+
+
+def _find_in_tar(stream: _TarStream, listing: _Listing, name: str) -> IO[bytes]:
+    names = [name]
+    for _ in range(_MOST_LINKS):
+        tars = ((each, stream.at(offset)) for each in names for offset in listing.candidates(each))
+        for wanted, tar in tars:
+            if (info := tar.next()) is not None and info.name.strip("/") == wanted:
+                break
+        else:
+            raise listing.absence()
+        if not (info.islnk() or info.issym()):
+            if (file := tar.extractfile(info)) is None:  # a folder
+                break
+            return file
+        folder = posixpath.dirname(info.name) if info.issym() else ""
+        target = posixpath.normpath(posixpath.join(folder, info.linkname)).strip("/")
+        names = [target, f"./{target}"]
+    raise MediaNotFoundError("the archive has no such member")

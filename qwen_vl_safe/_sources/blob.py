@@ -22,6 +22,7 @@ class Blob(ABC):
     """Bytes with positioned reads. It has no name, so no decoder can treat one as a URL."""
 
     size: int
+    is_remote = False  # whether a read may cost a request
 
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
         if not 0 <= offset < self.size:
@@ -186,6 +187,7 @@ class Cursor(io.RawIOBase):
         self._position += len(data)
         return data
 
+    @uninterrupted
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))
         buffer[: len(data)] = data

@@ -1,323 +1,206 @@
-"""Opens an http(s) URL: whole, or by ranges where that is wanted and the server has them.
-
-Each process has one pool of connections. Every request runs under its item's deadline, and every
-failure comes out as one of our own errors.
-"""
+"""Opens an http(s) URL: whole, or by ranges where that is wanted and the server has them."""
 
 from __future__ import annotations
 
-import email.utils
-import functools
 import hashlib
-import os
 import re
-import socket
-import ssl
-import threading
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import Any
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import requests
-import requests.adapters
-import requests.utils
-import urllib3.exceptions
 
+from qwen_vl_safe._request.limits import check_download
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.download import (
     CHUNK_BYTES,
-    PASSING_STATUSES,
     PassingFaultError,
-    spool,
+    Spool,
+    spooled,
     with_retries,
 )
-from qwen_vl_safe._sources.names import check_host
-from qwen_vl_safe._sources.ranged import FIRST_BYTES, RangedBlob, changed
-from qwen_vl_safe.errors import (
-    BackendUnavailableError,
-    DownloadError,
-    MediaNotFoundError,
-    VisionError,
-    is_machine_fault,
-    summary_of,
-)
+from qwen_vl_safe._sources.http_client import Address, Client, is_encoded
+from qwen_vl_safe._sources.prefetch import Wanted
+from qwen_vl_safe._sources.ranged import HEAD_BYTES, RangedBlob, RangesInDoubtError
 from qwen_vl_safe.options import Options
 
-_KEPT_PER_HOST = 32
-
-
-_STALL_S = 30.0  # a silent connection is dropped and tried again
-_ABSENT = (404, 410)
-RANGE_NOT_SATISFIABLE = 416
-
-
 _PARTIAL = 206
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,14})-(\d{1,14})/(\d{1,13})")
+_CONNECTIONS = 16
+_FINGERPRINT_BYTES = 4096
+# The query parameters with which S3, Google, Azure, Alibaba and the common CDNs sign a URL.
+_SIGNING_PARAMETER = re.compile(
+    r"(x-amz-|x-goog-|x-oss-)?(signature|credential|date|expires|security-token)"
+    r"|(aws|oss)accesskeyid|googleaccessid|policy|key-pair-id|auth_key|token"
+    r"|sig|se|st|sk[et]",
+    re.IGNORECASE,
+)
 
 
-class Watchdog:
-    """Shuts down, at the deadline, the connection that the thread inside it is using.
+class _Extent(NamedTuple):
+    start: int
+    stop: int
+    size: int  # of the whole object
 
-    A socket's timeout bounds one read only, so a server that drips bytes would outlast it.
+
+def open_http(address: Address, wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
+    client = Client(address, options, deadline)
+    if wanted.by_ranges:
+        first_bytes = max(HEAD_BYTES, int(min(wanted.whole_up_to, options.max_download_bytes)))
+        with suppress(RangesInDoubtError):
+            return with_retries(lambda: _open_by_ranges(client, first_bytes), deadline)
+    return _download(client)
+
+
+def _open_by_ranges(client: Client, first_bytes: int) -> Blob:
+    """An object that fits in the first request is read to its end, and needs no second one.
+
+    Of a larger MP4 only the head is read, since its index will tell what else is needed.
     """
-
-    def __init__(self, deadline: Deadline) -> None:
-        self._deadline = deadline
-        self._connection: Any = None
-        self._socket: Any = None
-        self._timer = threading.Timer(deadline.remaining(), self._cut)
-        self._timer.daemon = True
-
-    def __enter__(self) -> None:
-        self._timer.start()
-        self._token = _WATCHDOG.set(self)
-
-    def __exit__(self, *_: object) -> None:
-        _WATCHDOG.reset(self._token)
-        self._timer.cancel()
-        self._timer.join()
-
-    def watch(self, connection: Any) -> None:
-        # A connection lets go of its socket if the response is the last one on it.
-        self._connection, self._socket = connection, connection.sock
-        if self._deadline.passed():
-            self._cut()
-
-    def _cut(self) -> None:
-        if (in_use := self._socket or getattr(self._connection, "sock", None)) is not None:
-            # Through a twin, which leaves any TLS state to the thread that is reading.
-            with (
-                suppress(OSError),  # it is closed already
-                socket.fromfd(in_use.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin,
-            ):
-                twin.shutdown(socket.SHUT_RDWR)
+    blob = None
+    with ExitStack() as on_failure:
+        try:
+            with client.answer((0, first_bytes)) as response:
+                if _is_all_of_it(response):  # the server has no ranges
+                    return _body_of(client, response, first_bytes)
+                extent = _extent(response, 0)
+                chunks = response.iter_content(CHUNK_BYTES)
+                head = _first_bytes(chunks, HEAD_BYTES)
+                if len(head) > extent.stop:
+                    raise RangesInDoubtError
+                if len(head) == extent.size <= HEAD_BYTES:
+                    check_download(len(head), client.limits)
+                    return MemoryBlob(head)
+                remote = _WebObject(client, extent.size, _validator(response), head)
+                blob = RangedBlob(remote, head, client.limits, client.deadline)
+                on_failure.enter_context(blob)
+                if extent.size <= first_bytes or not blob.is_read_in_parts:
+                    blob.extend_head(chunks)
+        except PassingFaultError:
+            if blob is None:  # or else what is missing is fetched when it is needed
+                raise
+        on_failure.pop_all()
+    return blob
 
 
-_WATCHDOG: ContextVar[Watchdog] = ContextVar("qwen_vl_safe_watchdog")
+def _body_of(client: Client, response: requests.Response, asked_bytes: int) -> Blob:
+    chunks = response.iter_content(CHUNK_BYTES)
+    blob = spooled(chunks, _promised_bytes(response), client.limits, client.deadline)
+    if blob.size == asked_bytes:  # it may be the range after all, without the headers that say so
+        blob.close()
+        raise RangesInDoubtError
+    return blob
 
 
-@functools.cache
-def _watched(connection_class: Any) -> Any:
-    class Watched(connection_class):  # type: ignore[misc]
-        is_watched = True
-
-        def connect(self) -> None:
-            _WATCHDOG.get().watch(self)
-            super().connect()
-
-        def getresponse(self) -> Any:
-            _WATCHDOG.get().watch(self)
-            return super().getresponse()
-
-    return Watched
+def _first_bytes(chunks: Iterator[bytes], at_least: int) -> bytes:
+    head = b""
+    while len(head) < at_least and (chunk := next(chunks, b"")):
+        head += chunk
+    return head
 
 
-@functools.cache
-def _default_trust(certificate_file: str | None, certificate_folder: str | None) -> ssl.SSLContext:
-    """What the system trusts, which those two variables move, and what requests trusts."""
-    context = ssl.create_default_context()
-    context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)
-    return context
+def _download(client: Client) -> Blob:
+    """One plain GET. If it breaks off, the next asks for the rest, as long as that works."""
+    can_resume = True
+    size: int | None = None
+    validator: str | None = None
 
-
-class _Adapter(requests.adapters.HTTPAdapter):
-    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """The one hook that is shown the pool of every request, direct or through a proxy."""
-        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call, unused-ignore]
-        if not hasattr(conn.ConnectionCls, "is_watched"):
-            conn.ConnectionCls = _watched(conn.ConnectionCls)
-        if verify is True and url.lower().startswith("https"):
-            where = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
-            conn.ca_certs, conn.conn_kw["ssl_context"] = None, _default_trust(*where)
-
-
-def shared_adapter() -> requests.adapters.HTTPAdapter:
-    return _adapter_of(os.getpid())
-
-
-@functools.cache
-def _adapter_of(pid: int) -> _Adapter:
-    """A forked child leaves its parent's pool alone: even closing it could wait on a held lock."""
-    return _Adapter(pool_maxsize=_KEPT_PER_HOST)
-
-
-class Client(requests.Session):
-    """For one source. Its cookies are its own, as with ``requests.get``; connections are shared."""
-
-    def __init__(self, url: str, options: Options, deadline: Deadline) -> None:
-        super().__init__()
-        self._url, self._options, self._deadline = url, options, deadline
-        self.headers["User-Agent"] = "qwen-vl-safe"
-        self.hooks["response"].append(_skip_body_of_redirect)
-
-    def get_adapter(self, url: str) -> requests.adapters.BaseAdapter:
-        """It is asked before the first request and before each redirect."""
-        scheme = url.partition(":")[0].lower()
-        if scheme not in ("http", "https"):
-            raise DownloadError(f"it redirects to a {scheme}: address, which is not followed")
-        check_host(url, self._options)
-        return shared_adapter()
-
-    @contextmanager
-    def answer(self, headers: Mapping[str, str] | None = None) -> Iterator[requests.Response]:
-        """One attempt. Read the body inside the block, where the deadline still holds."""
-        self._deadline.check("downloading")
-        timeout = min(_STALL_S, self._deadline.remaining())
-        with (
-            _translating(),
-            Watchdog(self._deadline),
-            self.get(self._url, headers=headers, stream=True, timeout=timeout) as response,
-        ):
-            _check_status(response)
-            yield response
-
-    def body(self, response: requests.Response) -> Blob:
-        promised = None if is_encoded(response) else response.raw.length_remaining
-        return spool(response.iter_content(CHUNK_BYTES), promised, self._options, self._deadline)
-
-
-def is_encoded(response: requests.Response) -> bool:
-    return response.headers.get("Content-Encoding", "identity").lower() != "identity"
-
-
-def _skip_body_of_redirect(response: requests.Response, **_: Any) -> None:
-    """requests would read it into memory, however large. A short one saves the connection."""
-    length = response.raw.length_remaining
-    if response.is_redirect and (length is None or length > CHUNK_BYTES or is_encoded(response)):
-        response.raw.length_remaining = 0
-        response.close()
-
-
-def _check_status(response: requests.Response) -> None:
-    code = response.status_code
-    status = f"HTTP {code} {(response.reason or '')[:60]}".strip()
-    if code in PASSING_STATUSES:
-        raise PassingFaultError(status, _retry_after(response.headers.get("Retry-After", "")))
-    if code in _ABSENT:
-        raise MediaNotFoundError(status)
-    empty = code == RANGE_NOT_SATISFIABLE and "Range" in response.request.headers
-    if not (200 <= code < 300 or empty):
-        raise DownloadError(status)
-
-
-def _retry_after(header: str) -> float:
-    if header.strip().isdecimal():
-        return float(header)
-    date = email.utils.parsedate_tz(header)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0
-
-
-@contextmanager
-def _translating() -> Iterator[None]:
-    """The outer errors quote the URL, and with it any secret, so only the innermost is kept."""
-    try:
-        yield
-    except VisionError:
-        raise
-    except requests.TooManyRedirects:
-        raise DownloadError("too many redirects") from None
-    except requests.exceptions.InvalidSchema as error:  # other schemes never reach the adapter
-        raise BackendUnavailableError("a SOCKS proxy needs: pip install PySocks") from error
-    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-        cause = _innermost(error)
-        if is_machine_fault(cause):
-            raise cause from None
-        if isinstance(error, ValueError):
-            raise DownloadError(f"the URL is not valid ({type(error).__name__})") from None
-        if _is_lasting(cause) or type(error) is OSError:  # the latter: a CA bundle that is missing
-            raise DownloadError(summary_of(cause)) from cause
-        raise PassingFaultError(summary_of(cause)) from cause
-
-
-def _innermost(error: BaseException) -> BaseException:
-    """Down to the first error that is not a wrapper of requests or urllib3."""
-    wrappers = (requests.RequestException, urllib3.exceptions.HTTPError)
-    while isinstance(error, wrappers):
-        wrapped = (error.__cause__, getattr(error, "reason", None), *error.args)
-        inner = next((each for each in wrapped if isinstance(each, BaseException)), None)
-        if inner is None:
-            break
-        error = inner
-    return error
-
-
-def _is_lasting(cause: BaseException) -> bool:
-    if isinstance(cause, socket.gaierror):
-        return cause.errno != socket.EAI_AGAIN
-    return isinstance(cause, ssl.SSLCertVerificationError)
-
-
-def open_http(url: str, options: Options, deadline: Deadline, by_ranges: bool) -> Blob:
-    client = Client(url, options, deadline)
-
-    def whole() -> Blob:
+    def attempt() -> None:
+        nonlocal size, validator, can_resume
+        try:
+            while can_resume and size and validator and 0 < (start := spool.size) < size:
+                with _range_of(client, start, size, size, validator) as chunks:
+                    spool.extend(chunks, None)
+                if spool.size == size:
+                    return
+                if spool.size == start:
+                    raise RangesInDoubtError
+        except RangesInDoubtError:
+            can_resume = False
+        spool.clear()
         with client.answer() as response:
-            return client.body(response)
+            if not _is_all_of_it(response):
+                raise PassingFaultError("the server sent only a part of it")
+            size, validator = _promised_bytes(response), _validator(response)
+            spool.extend(response.iter_content(CHUNK_BYTES), size)
 
-    def head_first() -> Blob | None:
-        with client.answer(_asking_for(0, FIRST_BYTES)) as response:
-            if response.status_code not in (_PARTIAL, RANGE_NOT_SATISFIABLE):
-                return client.body(response)  # the server has no ranges
-            if (extent := _extent(response)) is None or extent[0] != 0:
-                return None
-            body = client.body(response)
-        if body.size >= extent[1]:
-            return body
-        with body:
-            remote = _WebObject(client, url, extent[1], _validator(response))
-            return RangedBlob(remote, body.read(), options, deadline)
-
-    blob = with_retries(head_first, deadline) if by_ranges else None
-    return blob or with_retries(whole, deadline)
+    with closing(Spool(client.limits, client.deadline)) as spool:
+        with_retries(attempt, client.deadline, progress=lambda: spool.size)
+        return spool.blob()
 
 
 class _WebObject:
-    def __init__(self, client: Client, url: str, size: int, validator: str | None) -> None:
-        self._client, self._validator, self.size = client, validator, size
-        facts = repr((url, size, validator)).encode(errors="backslashreplace")
-        self.identity = validator and hashlib.sha256(facts).hexdigest()
+    connections = _CONNECTIONS
 
-    @contextmanager
-    def stream(self, start: int, stop: int) -> Iterator[Iterable[bytes]]:
-        with self._client.answer(_asking_for(start, stop)) as response:
-            if response.status_code == RANGE_NOT_SATISFIABLE:
-                raise changed()
-            # One server of several behind an address may send it all.
-            first, size = _extent(response) or (0, response.raw.length_remaining or self.size)
-            if (size, _validator(response)) != (self.size, self._validator):
-                raise changed()
-            if first > start or (response.status_code == _PARTIAL and not _extent(response)):
-                raise DownloadError("the server sends other bytes than those asked for")
-            yield _cut(response.iter_content(CHUNK_BYTES), start - first, stop - first)
+    def __init__(self, client: Client, size: int, validator: str | None, head: bytes) -> None:
+        self._client, self._validator, self.size = client, validator, size
+        fingerprint = zlib.crc32(head[:_FINGERPRINT_BYTES])
+        facts = ascii((_unsigned(client.url), size, validator, fingerprint))
+        self.identity = validator and hashlib.sha256(facts.encode()).hexdigest()
+
+    def stream(self, start: int, stop: int) -> AbstractContextManager[Iterable[bytes]]:
+        return _range_of(self._client, start, stop, self.size, self._validator)
+
+    def download(self) -> Blob:
+        return _download(self._client)
 
     def check_unchanged(self) -> None:
         """Every response has been held against the first."""
 
-
-def _cut(chunks: Iterable[bytes], start: int, stop: int) -> Iterator[bytes]:
-    """It reads a body of the right length to its end, which lets the connection be reused."""
-    position = 0
-    for chunk in chunks:
-        if position >= stop:
-            return
-        yield chunk[max(0, start - position) : stop - position]
-        position += len(chunk)
+    def close(self) -> None:
+        """The connections belong to the process."""
 
 
-def _asking_for(start: int, stop: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+@contextmanager
+def _range_of(
+    client: Client, start: int, stop: int, size: int, validator: str | None
+) -> Iterator[Iterable[bytes]]:
+    """These bytes, or the first of them, from the version that has this size and validator."""
+    with client.answer((start, stop)) as response:
+        extent = _extent(response, start)
+        if extent.stop > stop or (extent.size, _validator(response)) != (size, validator):
+            raise RangesInDoubtError
+        yield response.iter_content(CHUNK_BYTES)
 
 
-def _extent(response: requests.Response) -> tuple[int, int] | None:
-    """Where a partial response starts, and the whole object's size."""
+def _stated_extent(response: requests.Response) -> _Extent | None:
     found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
-    if response.status_code != _PARTIAL or found is None or is_encoded(response):
-        return None
-    return int(found[1]), int(found[2])
+    return _Extent(int(found[1]), int(found[2]) + 1, int(found[3])) if found else None
+
+
+def _extent(response: requests.Response, start: int) -> _Extent:
+    """Of a partial response that starts where it was asked to, and adds up."""
+    extent = _stated_extent(response)
+    if response.status_code != _PARTIAL or extent is None or is_encoded(response):
+        raise RangesInDoubtError
+    adds_up = response.raw.length_remaining in (None, extent.stop - extent.start)
+    if not (adds_up and start == extent.start < extent.stop <= extent.size):
+        raise RangesInDoubtError
+    return extent
+
+
+def _is_all_of_it(response: requests.Response) -> bool:
+    """Some servers send a part under status 200, and only ``Content-Range`` shows it."""
+    if "Range" in response.request.headers:
+        return response.status_code != _PARTIAL and "Content-Range" not in response.headers
+    extent = _stated_extent(response)
+    return extent is None or extent.stop - extent.start >= extent.size
+
+
+def _promised_bytes(response: requests.Response) -> int | None:
+    return None if is_encoded(response) else response.raw.length_remaining
 
 
 def _validator(response: requests.Response) -> str | None:
     return response.headers.get("ETag") or response.headers.get("Last-Modified")
+
+
+def _unsigned(url: str) -> tuple[str, list[str]]:
+    """What names the object, however often the URL is signed anew."""
+    parts = urlsplit(url)
+    parameters = parts.query.split("&")
+    naming = [each for each in parameters if not _SIGNING_PARAMETER.fullmatch(each.split("=")[0])]
+    return parts._replace(query="").geturl(), naming

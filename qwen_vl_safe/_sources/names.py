@@ -22,8 +22,6 @@ _URL = re.compile(r"([A-Za-z][\w+.-]+::)*([A-Za-z][\w+.-]+)://")
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{24,}={0,2}\s*", re.ASCII)
 _URL_SAFE = str.maketrans("-_", "+/")
 _LONGEST_PATH = 4096
-
-
 _BLANKS = re.compile(r"\s")
 _LONGEST_LABEL = 400
 

@@ -8,17 +8,20 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from qwen_vl_safe._runtime.deadline import Deadline, in_background, result_by
+from qwen_vl_safe._runtime.deadline import DOWNLOADING, Deadline, in_background, result_by
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe.options import Options
 
 
-class Wanted(NamedTuple):
+@dataclass(frozen=True)
+class Wanted:
     url: str
     by_ranges: bool = False
+    whole_up_to: int = field(default=0, compare=False)  # bytes; see ``resolve.whole_up_to``
 
 
 class Opener(Protocol):
@@ -42,7 +45,7 @@ class _Downloads:
         self._lock = threading.Lock()
         # A list inside a conversation shares the conversation's connections.
         outer = _UNDER_WAY.get()
-        self._lanes: threading.Semaphore = outer[0]._lanes if outer else threading.Semaphore(width)
+        self._slots: threading.Semaphore = outer[0]._slots if outer else threading.Semaphore(width)
 
     def start_more(self) -> None:
         with self._lock:
@@ -52,7 +55,7 @@ class _Downloads:
                 self._started.append(_Started(wanted, outcome, deadline))
 
     def _download(self, wanted: Wanted, deadline: Deadline) -> Blob:
-        with self._lanes:
+        with self._slots:
             return self._open_url(wanted, self.options, deadline)
 
     def take(self, wanted: Wanted, deadline: Deadline) -> Blob | None:
@@ -65,7 +68,7 @@ class _Downloads:
             self._started.remove(started)
         started.deadline.end_with(deadline)  # a blob that is read by ranges goes on using it
         try:
-            blob = result_by(started.outcome, deadline, "downloading")
+            blob = result_by(started.outcome, deadline, DOWNLOADING)
         except BaseException:
             _abandon(started)
             raise

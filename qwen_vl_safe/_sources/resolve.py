@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,8 @@ from qwen_vl_safe._sources.prefetch import Wanted
 from qwen_vl_safe.errors import InvalidElementError, MediaError
 from qwen_vl_safe.options import Options
 
+_WHOLE_FOR_A_RATE_BYTES, _WHOLE_FOR_A_COUNT_BYTES = 64 << 20, 16 << 20
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -27,7 +29,23 @@ class Opened:
     outcome: Blob | MediaError
 
 
-def open_source(source: Any, options: Options, deadline: Deadline, is_video: bool = False) -> Blob:
+def whole_up_to(part: object) -> int:
+    """The size up to which a remote video is cheapest as one download, for the part's sample.
+
+    This must be guessed before anything is known of the file, since asking costs a round trip. A
+    sample at a steady rate needs nearly every packet, and one of a time range needs few.
+    """
+    if not isinstance(part, Mapping) or any(
+        part.get(key) is not None for key in ("video_start", "video_end")
+    ):
+        return 0
+    is_counted = any(part.get(key) is not None for key in ("nframes", "max_frames"))
+    return _WHOLE_FOR_A_COUNT_BYTES if is_counted else _WHOLE_FOR_A_RATE_BYTES
+
+
+def open_source(
+    source: Any, options: Options, deadline: Deadline, is_video: bool = False, whole_up_to: int = 0
+) -> Blob:
     """A video may be numbered files, and a remote one may be fetched only as far as it is read."""
     source = unwrap(source)
     if isinstance(source, Opened):
@@ -46,7 +64,7 @@ def open_source(source: Any, options: Options, deadline: Deadline, is_video: boo
         path = local.path_of(source)
         numbered = open_pattern(path, options) if is_video else None
         return numbered or local.open_file(path, options)
-    wanted = Wanted(source, by_ranges=is_video)
+    wanted = Wanted(source, is_video, whole_up_to)
     return prefetch.take(wanted, options, deadline) or _open_url(wanted, options, deadline)
 
 
@@ -56,12 +74,16 @@ def is_downloaded(source: Any) -> bool:
 
 
 def downloading_ahead(
-    sources: Iterable[tuple[Any, bool]], options: Options, width: int
+    sources: Iterable[tuple[Any, bool] | tuple[Any, bool, int]], options: Options, width: int
 ) -> AbstractContextManager[None]:
-    """Start on the remote ones among the block's sources, each given with its ``is_video``."""
+    """Start on the remote ones among the block's sources.
+
+    Each comes with its ``is_video``, and may come with its ``whole_up_to``.
+    """
+    # With a cache, a video's identity may be all that is needed.
     wanted = [
-        Wanted(unwrap(source), by_ranges=is_video)
-        for source, is_video in sources
+        Wanted(unwrap(source), bool(is_video), sum(size) if options.cache_dir is None else 0)
+        for source, is_video, *size in sources
         if is_downloaded(source) and not unwrap(source).startswith(("tar://", "zip://"))
     ]
     return prefetch.downloading(wanted, _open_ahead, options, width)
@@ -80,10 +102,10 @@ def _open_ahead(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
 
 def _open_url(wanted: Wanted, options: Options, deadline: Deadline) -> Blob:
     # Imported here: requests is slow to load, and most runs never need it.
-    from qwen_vl_safe._sources import archives, filesystems, http
+    from qwen_vl_safe._sources import archives, filesystems, http, http_client
 
     if (member := archives.member_in(wanted.url)) is not None:
         return archives.open_member(member, options, deadline)
-    is_http = wanted.url.lower().startswith(("http://", "https://"))
-    opener = http.open_http if is_http else filesystems.open_fsspec_url
-    return opener(wanted.url, options, deadline, wanted.by_ranges)
+    if wanted.url.lower().startswith(("http://", "https://")):
+        return http.open_http(http_client.Address(wanted.url), wanted, options, deadline)
+    return filesystems.open_fsspec_url(wanted, options, deadline)

@@ -14,7 +14,7 @@ from qwen_vl_safe._request.limits import video_target, warn_of_overrun
 from qwen_vl_safe._request.orientation import UPRIGHT, Pixels
 from qwen_vl_safe._request.requests import VideoFileRequest
 from qwen_vl_safe._sources.names import describe
-from qwen_vl_safe._sources.resolve import open_source
+from qwen_vl_safe._sources.resolve import open_source, whole_up_to
 from qwen_vl_safe._video.chain import Chain
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.metadata import VideoMetadata
@@ -26,11 +26,9 @@ from qwen_vl_safe.repairs import Repair
 
 Planner = Callable[[Timeline], Selection]
 CanvasMaker = Callable[[int, Size], Canvas]  # from the number of frames and the source's size
+Chooser = Callable[[Timeline], Iterable[int]]
 
 _EMPTY = -1
-
-
-Chooser = Callable[[Timeline], Iterable[int]]
 
 
 class Reading(NamedTuple):
@@ -115,14 +113,14 @@ def load_file(request: VideoFileRequest, job: Job) -> tuple[Clip, list[Repair]]:
         size = video_target(request.sizing, source, frames, job)
         return Canvas(frames, size, job.options.dtype, job)
 
-    with VideoFile(request.source, job) as video:
+    with VideoFile(request.source, job, whole_up_to(request.element)) as video:
         clip, repairs = video.load(_evenly(request, job), make_canvas)
     warn_of_overrun(request.sizing, clip.size, len(clip.frames), video.name, job)
     return clip, repairs
 
 
 def load_at_source_size(request: VideoFileRequest, job: Job) -> tuple[Clip, list[Repair]]:
-    with VideoFile(request.source, job) as video:
+    with VideoFile(request.source, job, whole_up_to(request.element)) as video:
         return video.load(_evenly(request, job))
 
 
@@ -157,16 +155,16 @@ def _evenly(request: VideoFileRequest, job: Job) -> Planner:
 class VideoFile:
     """A source that is opened and indexed once, however often it is read."""
 
-    def __init__(self, source: Any, job: Job) -> None:
+    def __init__(self, source: Any, job: Job, whole_up_to: int = 0) -> None:
         self._source = source
         self._job, self._upright = job, job.rendering.upright
-        self.blob = open_source(source, job.options, job.deadline, is_video=True)
-        self._chain = Chain(self.blob, job)
+        self.blob = open_source(source, job.options, job.deadline, True, whole_up_to)
         self._fallbacks_reported = 0
         try:
+            self._chain = Chain(self.blob, job)
             sniffing.refuse_non_media(self.blob)
         except BaseException:
-            self.close()
+            self.blob.close()
             raise
 
     @property

@@ -58,6 +58,24 @@ def test_retry_after_is_honoured(server, jpeg, pauses):
 
 
 @pytest.mark.parametrize(
+    "header",
+    [
+        {"Retry_After": "8"},
+        {"RateLimit": '"resolvers";r=0;t=8'},
+        {"RateLimit": '"day";r=900;t=5000, "burst";r=0;t=8'},
+        {"RateLimit": "limit=100, remaining=0, reset=8"},
+        {"RateLimit_Reset": "8"},
+    ],
+)
+def test_a_rate_limit_is_waited_out_within_the_deadline(server, jpeg, pauses, header):
+    image(server.url("/a", *[reply(429, **header)] * 6, reply(body=jpeg())))
+    assert pauses == [8] * 6
+    with pytest.raises(safe.DownloadError, match="would pass timeout_s"):
+        image(server.url("/b", reply(429, **header)), {"timeout_s": 30})
+    assert len(server.requests["/b"]) == 4
+
+
+@pytest.mark.parametrize(
     ("status", "error"), [(404, safe.MediaNotFoundError), (403, safe.DownloadError)]
 )
 def test_lasting_faults_are_not_retried_and_show_no_secret(server, status, error):

@@ -23,8 +23,11 @@ def reply(status=200, body=b"", length=True, **headers):
     return answer
 
 
-def stored(body, etag='"1"', delay_s=0.0, longest_range=None):
-    """As an object store answers: with ranges and a validator. It counts what it sends."""
+def stored(body, etag='"1"', delay_s=0.0, longest_range=None, send=None):
+    """As an object store answers: with ranges and a validator. It counts what it sends.
+
+    ``send`` stands in for ``reply``, to alter the answer.
+    """
 
     def answer(handler):
         server = handler.server
@@ -38,7 +41,7 @@ def stored(body, etag='"1"', delay_s=0.0, longest_range=None):
             status, part = 206, body[start : int(asked[2]) + 1][:longest_range]
             headers["Content_Range"] = f"bytes {start}-{start + len(part) - 1}/{len(body)}"
         server.bytes_sent += len(part)
-        reply(status if part else 416, part, **headers)(handler)
+        (send or reply)(status if part else 416, part, **headers)(handler)
 
     return answer
 
@@ -71,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.clients.add(self.client_address)
-        seen, script = self.server.requests[path], self.server.scripts[path]
+        seen, script = self.server.requests[path], self.server.scripts.get(path, [reply(404)])
         seen.append(self.headers)
         self.close_connection = True  # unless the answer is one with an exact length
         with suppress(OSError):  # the client is meant to hang up on some answers

@@ -130,13 +130,12 @@ class ForeignReader:
         del self._library
 
 
-# Whether two libraries' conversions of a frame show the same picture in the same colours.
-#
-# Honest conversions differ at coloured edges, by how they place chroma samples. A wrong matrix or
-# range shifts flat areas too, though often too few of them to move the mean.
-
-
 def look_alike(pixels: Pixels, expected: Pixels) -> bool:
+    """Whether two libraries' conversions of a frame show the same picture in the same colours.
+
+    Honest conversions differ at coloured edges, by how they place chroma samples. A wrong matrix or
+    range shifts flat areas too, though often too few of them to move the mean.
+    """
     if pixels.shape != expected.shape:
         return False
     if np.abs(pixels[::4, ::4].astype(np.int16) - expected[::4, ::4]).mean() > _MOST_MEAN_ERROR:

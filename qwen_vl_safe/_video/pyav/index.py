@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._sources.ranged import object_changed
 from qwen_vl_safe._video.protocol import ReadSettings
-from qwen_vl_safe._video.pyav import repeats, versions
-from qwen_vl_safe._video.pyav.convert import Look
+from qwen_vl_safe._video.pyav import remote, repeats, versions
+from qwen_vl_safe._video.pyav.convert import DisplayProperties
 from qwen_vl_safe._video.pyav.layout import DecodeRun, Layout, PacketTable, lay_out
 from qwen_vl_safe._video.pyav.scan import list_packets
 from qwen_vl_safe._video.pyav.stream import OpenStream, translating
@@ -33,10 +34,14 @@ class Index:
     format: str
     codec: str
     stored_size: Size
-    look: Look  # plain, unless frames are to be shown as displayed
+    display: DisplayProperties  # plain, unless frames are to be shown as displayed
     stream_index: int
     is_first_video_stream: bool
     stream_bytes: int  # about what an idle ``OpenStream`` of it holds
+
+    @property
+    def look(self) -> DisplayProperties:
+        return self.display
 
 
 _INDEXES: BoundedCache[Index] = BoundedCache(most_entries=256, most_bytes=96 << 20)
@@ -56,11 +61,13 @@ class Streams:
         self._blob, self._settings = blob, settings
         self._idle: list[OpenStream] = []
         self._chroma_location: str | None = None
-        identity = blob.identity()
+        blob.fetch_ahead()
+        self._identity = identity = blob.identity()
         # A decoder is opened with the limit on pixels in it, and chosen for the appearance.
         options = settings.options
         self._key = identity and (identity, options.max_source_pixels, options.appearance)
         known = _INDEXES.get(self._key) if self._key else None
+        self._is_index_borrowed = known is not None
         self._idle_streams = _READ_AGAIN if known else _READ_ONCE
         with nullcontext() if known else translating():
             self.index = known or self._make_index()
@@ -73,6 +80,7 @@ class Streams:
         try:
             stream = self._idle.pop()
         except IndexError:
+            remote.fetch_for_opening(self._blob)
             stream = OpenStream(self._blob, self._settings)
         try:
             yield stream
@@ -86,6 +94,16 @@ class Streams:
 
     def fetch_for(self, runs: Sequence[DecodeRun]) -> None:
         """These runs are about to be decoded."""
+        if not self._blob.is_remote:
+            return
+        table = self.index.layout.table
+        remote.fetch_for_runs(self._blob, self.index.stream_index, table, runs)
+        # An index from an earlier call was made of bytes that this blob has never seen.
+        if self._is_index_borrowed and self._blob.identity() != self._identity:
+            self._is_index_borrowed = False
+            with closing(OpenStream(self._blob, self._settings)) as stream:
+                if not np.array_equal(list_packets(stream).size, table.size):
+                    raise object_changed()
 
     def chroma_location(self) -> str:
         if self._chroma_location is None:
@@ -94,12 +112,16 @@ class Streams:
         return self._chroma_location
 
     def close(self) -> None:
-        if self._key and self._idle:
+        if self._idle and self._may_keep():
             stream = self._idle.pop()
             stream.detach()
             self._idle_streams.put(self._key, stream, self.index.stream_bytes)
         while self._idle:
             self._idle.pop().close()
+
+    def _may_keep(self) -> bool:
+        """A remote blob loses its identity if its version comes into doubt."""
+        return self._key is not None and self._blob.identity() == self._identity
 
     def _make_index(self) -> Index:
         whole_size, table = self._blob.size, self._list_without_repeats()
@@ -112,12 +134,12 @@ class Streams:
                 stream.format,
                 stream.codec,
                 stream.size,
-                stream.look,
+                stream.display,
                 stream.video.index,
                 is_first_video_stream=stream.video is stream.container.streams.video[0],
                 stream_bytes=_stream_bytes(layout, stream.size),
             )
-        if self._key:
+        if self._may_keep():
             _INDEXES.put(self._key, index, len(layout.table) * _INDEX_BYTES_PER_PACKET)
         return index
 

@@ -15,7 +15,7 @@ from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._runtime.signals import InterruptGuard, uninterrupted
 from qwen_vl_safe._sources.blob import Blob, DeferringCursor, MemoryBlob
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
-from qwen_vl_safe._video.pyav.convert import Look, look_of
+from qwen_vl_safe._video.pyav.convert import DisplayProperties, display_properties
 from qwen_vl_safe._video.pyav.versions import TAKES_OPTIONS_FOR_ANY_FORMAT, open_container
 from qwen_vl_safe.errors import EmptyVideoError
 
@@ -95,10 +95,10 @@ class OpenStream:
         self.format: str = self.container.format.name.partition(",")[0]
         self.codec: str = self.decoder.codec.canonical_name
         displayed = self.settings.options.appearance == "displayed"
-        self.look = look_of(self.video) if displayed else Look()
-        if self.look.alpha_decoder:
+        self.display = display_properties(self.video) if displayed else DisplayProperties()
+        if self.display.alpha_decoder:
             self.decoder = cast(
-                "av.VideoCodecContext", av.CodecContext.create(self.look.alpha_decoder, "r")
+                "av.VideoCodecContext", av.CodecContext.create(self.display.alpha_decoder, "r")
             )
         self.decoder.thread_count = 1
         # FFmpeg counts the padding of its buffers too.

@@ -1,0 +1,271 @@
+"""Makes HTTP requests, through ``requests``.
+
+Each process has one pool of connections. Every request runs under its item's deadline, and every
+failure comes out as one of our own errors.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import ssl
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import requests
+import requests.adapters
+import requests.utils
+import urllib3.exceptions
+
+from qwen_vl_safe._runtime.deadline import DOWNLOADING, Deadline
+from qwen_vl_safe._sources.download import (
+    CHUNK_BYTES,
+    PassingFaultError,
+    is_passing_status,
+    requested_wait_s,
+)
+from qwen_vl_safe._sources.names import check_host
+from qwen_vl_safe._sources.ranged import RangesInDoubtError
+from qwen_vl_safe.errors import (
+    BackendUnavailableError,
+    DownloadError,
+    MediaNotFoundError,
+    VisionError,
+    error_chain,
+    is_from_signal_handler,
+    is_machine_fault,
+    summary_of,
+)
+from qwen_vl_safe.options import Options
+
+_KEPT_PER_HOST = 32
+_STALL_S = 30.0  # a silent connection is dropped and tried again
+_ABSENT, _FORBIDDEN = (404, 410), (401, 403)
+_CRASHED = (500, 502)
+_CRASHES_THAT_BLAME_RANGES = 3
+
+
+class Address(NamedTuple):
+    url: str
+    headers: Mapping[str, str] = MappingProxyType({})
+
+
+class _Watchdog:
+    """Shuts down, at the deadline, the connection that the thread inside it is using.
+
+    A socket's timeout bounds one read only, so a server that drips bytes would outlast it.
+    """
+
+    def __init__(self, deadline: Deadline) -> None:
+        self._deadline = deadline
+        self._connection: Any = None
+        self._socket: Any = None
+        self._timer = threading.Timer(deadline.remaining(), self._cut)
+        self._timer.daemon = True
+
+    def __enter__(self) -> None:
+        self._timer.start()
+        self._token = _WATCHDOG.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _WATCHDOG.reset(self._token)
+        self._timer.cancel()
+        self._timer.join()
+
+    def watch(self, connection: Any) -> None:
+        # A connection lets go of its socket if the response is the last one on it.
+        self._connection, self._socket = connection, connection.sock
+        if self._deadline.passed():
+            self._cut()
+
+    def _cut(self) -> None:
+        if (in_use := self._socket or getattr(self._connection, "sock", None)) is not None:
+            # Through a twin, which leaves any TLS state to the thread that is reading.
+            with (
+                suppress(OSError),  # it is closed already
+                socket.fromfd(in_use.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin,
+            ):
+                twin.shutdown(socket.SHUT_RDWR)
+
+
+_WATCHDOG: ContextVar[_Watchdog] = ContextVar("qwen_vl_safe_watchdog")
+
+
+@functools.cache
+def _watched(connection_class: Any) -> Any:
+    class Watched(connection_class):  # type: ignore[misc]
+        is_watched = True
+
+        def connect(self) -> None:
+            _WATCHDOG.get().watch(self)
+            super().connect()
+
+        def getresponse(self) -> Any:
+            _WATCHDOG.get().watch(self)
+            return super().getresponse()
+
+    return Watched
+
+
+@functools.cache
+def _default_trust(certificate_file: str | None, certificate_folder: str | None) -> ssl.SSLContext:
+    """What the system trusts, which those two variables move, and what requests trusts."""
+    context = ssl.create_default_context()
+    context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)
+    return context
+
+
+class _Adapter(requests.adapters.HTTPAdapter):
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        """The one hook that is shown the pool of every request, direct or through a proxy."""
+        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call, unused-ignore]
+        if not hasattr(conn.ConnectionCls, "is_watched"):
+            conn.ConnectionCls = _watched(conn.ConnectionCls)
+        if verify is True and url.lower().startswith("https"):
+            where = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+            conn.ca_certs, conn.conn_kw["ssl_context"] = None, _default_trust(*where)
+
+
+@functools.cache
+def _adapter_of(pid: int) -> _Adapter:
+    """A forked child leaves its parent's pool alone: even closing it could wait on a held lock."""
+    return _Adapter(pool_maxsize=_KEPT_PER_HOST)
+
+
+class Client(requests.Session):
+    """For one source. Its cookies are its own, as with ``requests.get``; connections are shared.
+
+    Redirects are followed once. Later requests go straight to their target, until it refuses one,
+    as it does when its signature has expired.
+    """
+
+    def __init__(self, address: Address, options: Options, deadline: Deadline) -> None:
+        super().__init__()
+        self.url, self.limits, self.deadline = address.url, options, deadline
+        self.headers["User-Agent"] = "qwen-vl-safe"
+        self.headers.update(address.headers)
+        if "Authorization" in self.headers:
+            self.auth = lambda request: request  # or else an entry in .netrc would replace it
+        self.hooks["response"].append(_skip_body_of_redirect)
+        self._target: requests.PreparedRequest | None = None
+        self._has_ranges, self._crashes = False, 0
+
+    def get_adapter(self, url: str) -> requests.adapters.BaseAdapter:
+        """It is asked before the first request and before each redirect."""
+        scheme = url.partition(":")[0].lower()
+        if scheme not in ("http", "https"):
+            raise DownloadError(f"it redirects to a {scheme}: address, which is not followed")
+        check_host(url, self.limits)
+        return _adapter_of(os.getpid())
+
+    @contextmanager
+    def answer(self, span: tuple[int, int] | None = None) -> Iterator[requests.Response]:
+        """One attempt, at all of it or from a start to a stop.
+
+        Read the body inside the block, where the deadline still holds.
+        """
+        self.deadline.check(DOWNLOADING)
+        with _translating(), _Watchdog(self.deadline), self._response(span) as response:
+            if span is not None:
+                self._check_range_status(response)
+            _check_status(response)
+            yield response
+
+    def _response(self, span: tuple[int, int] | None) -> requests.Response:
+        timeout = min(_STALL_S, self.deadline.remaining())
+        if span is None:  # the plain way takes no short cut at all
+            return self.get(self.url, stream=True, timeout=timeout)
+        headers = {"Range": f"bytes={span[0]}-{span[1] - 1}", "Accept-Encoding": "identity"}
+        if (target := self._target) is not None:
+            (request := target.copy()).headers.update(headers)
+            settings = self.merge_environment_settings(request.url, {}, True, None, None)
+            response = self.send(request, timeout=timeout, **settings)
+            if response.ok or is_passing_status(response.status_code):
+                return response
+            response.close()
+            self._target = None
+        response = self.get(self.url, headers=headers, stream=True, timeout=timeout)
+        if response.history and response.ok:
+            # This request has only the credentials that are meant for the target's host.
+            (target := response.request.copy()).headers.pop("Cookie", None)
+            target.prepare_cookies(self.cookies.copy())
+            self._target = target
+        return response
+
+    def _check_range_status(self, response: requests.Response) -> None:
+        """Raises if it may be the ``Range`` header that the server objects to."""
+        code = response.status_code
+        self._has_ranges |= response.ok
+        self._crashes += code in _CRASHED
+        if not self._has_ranges and self._crashes >= _CRASHES_THAT_BLAME_RANGES:
+            raise RangesInDoubtError
+        if not (response.ok or is_passing_status(code) or code in (*_ABSENT, *_FORBIDDEN)):
+            raise RangesInDoubtError
+
+
+def is_encoded(response: requests.Response) -> bool:
+    return response.headers.get("Content-Encoding", "identity").lower() != "identity"
+
+
+def _skip_body_of_redirect(response: requests.Response, **_: Any) -> None:
+    """requests would read it into memory, however large. A short one saves the connection."""
+    length = response.raw.length_remaining
+    if response.is_redirect and (length is None or length > CHUNK_BYTES or is_encoded(response)):
+        response.raw.length_remaining = 0
+        response.close()
+
+
+def _check_status(response: requests.Response) -> None:
+    code = response.status_code
+    status = f"HTTP {code} {(response.reason or '')[:60]}".strip()
+    if is_passing_status(code):
+        raise PassingFaultError(status, requested_wait_s(code, response.headers))
+    if code in _ABSENT:
+        raise MediaNotFoundError(status)
+    if not 200 <= code < 300:
+        raise DownloadError(status)
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    """The outer errors quote the URL, and with it any secret, so only the innermost is kept."""
+    try:
+        yield
+    except VisionError:
+        raise
+    except requests.TooManyRedirects:
+        raise DownloadError("too many redirects") from None
+    except requests.exceptions.InvalidSchema as error:  # other schemes never reach the adapter
+        raise BackendUnavailableError("a SOCKS proxy needs: pip install PySocks") from error
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+        cause = next(filter(is_from_signal_handler, error_chain(error)), None) or _innermost(error)
+        if is_machine_fault(cause):
+            raise cause from None
+        if isinstance(error, ValueError):
+            raise DownloadError(f"the URL is not valid ({type(error).__name__})") from None
+        if _is_lasting(cause) or type(error) is OSError:  # the latter: a CA bundle that is missing
+            raise DownloadError(summary_of(cause)) from cause
+        raise PassingFaultError(summary_of(cause)) from cause
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """Down to the first error that is not a wrapper of requests or urllib3."""
+    wrappers = (requests.RequestException, urllib3.exceptions.HTTPError)
+    while isinstance(error, wrappers):
+        wrapped = (error.__cause__, getattr(error, "reason", None), *error.args)
+        inner = next((each for each in wrapped if isinstance(each, BaseException)), None)
+        if inner is None:
+            break
+        error = inner
+    return error
+
+
+def _is_lasting(cause: BaseException) -> bool:
+    if isinstance(cause, socket.gaierror):
+        return cause.errno != socket.EAI_AGAIN
+    return isinstance(cause, ssl.SSLCertVerificationError)
