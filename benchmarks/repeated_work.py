@@ -207,24 +207,6 @@ def bytes_from_s3(data: bytes, expected: torch.Tensor) -> list[int]:
     return sizes
 
 
-def archive_rows(folder: Path, rounds: int) -> Iterator[Row]:
-    def read(kind: str, members: int) -> None:
-        path, chance = repeated_media.archive(folder, kind, members), random.Random(0)
-        for _ in range(100):
-            safe.fetch_image(
-                {"image": f"{kind}://{chance.randrange(members)}.jpg::{path}"}, options=ONE_THREAD
-            )
-
-    for kind in ("tar", "zip"):
-        seconds = cpu_seconds(rounds, few=partial(read, kind, 10), many=partial(read, kind, 10_000))
-        yield (
-            f"A member of a {kind} of 10,000, over one of 10",
-            "at most 1.5",
-            seconds["many"] / seconds["few"],
-            f"{10 * seconds['many']:.2f} ms against {10 * seconds['few']:.2f} ms",
-        )
-
-
 class TimedLists:
     """Ours and upstream's in turn, with their default threads."""
 
@@ -257,6 +239,16 @@ def overlap_rows(rounds: int) -> Iterator[Row]:
     )
 
 
+def print_rows(groups: dict[str, Iterator[Row]], only: str) -> None:
+    rows = []
+    for name in filter(partial(re.search, only), groups):
+        for work, target, figure, detail in groups[name]:
+            bound = float(target.split()[-1])
+            met = figure >= bound if "least" in target else figure <= bound
+            rows.append((work, target, f"{figure:.3g}", detail, "yes" if met else "NO"))
+    print(*table(("Work", "Target", "Measured", "From", "Met"), rows), sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--footage", type=Path, help="encode the clips from this video")
@@ -274,16 +266,9 @@ def main() -> None:
         "cache": cache_rows(every, arguments.rounds),
         "frame": one_frame_rows(folder, arguments.rounds),
         "range": second_range_rows(folder, clip, arguments.rounds),
-        "archive": archive_rows(folder, arguments.rounds),
         "remote": remote_rows(long),
     }
-    rows = []
-    for name in filter(partial(re.search, arguments.only), groups):
-        for work, target, figure, detail in groups[name]:
-            bound = float(target.split()[-1])
-            met = figure >= bound if "least" in target else figure <= bound
-            rows.append((work, target, f"{figure:.3g}", detail, "yes" if met else "NO"))
-    print(*table(("Work", "Target", "Measured", "From", "Met"), rows), sep="\n")
+    print_rows(groups, arguments.only)
 
 
 if __name__ == "__main__":

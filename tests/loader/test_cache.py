@@ -1,5 +1,7 @@
 """A hit is a miss's equal, and nothing that happens to the cache costs more than a miss."""
 
+import errno
+import fcntl
 import io
 import multiprocessing
 import os
@@ -7,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ import torch
 import qwen_vl_safe as safe
 from qwen_vl_safe import vision_process as vp
 from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._loader.cache import entry
 from qwen_vl_safe._loader.cache.folder import Folder
 from qwen_vl_safe._video import files
@@ -199,6 +203,59 @@ def test_a_disk_that_fills_up_during_the_write(cache, videos, monkeypatch, caplo
         monkeypatch.setattr(entry, "write", lambda _, *rest: write(full, *rest))
         assert len(video(videos("plain.mp4")).frames) == 12
     assert "No space left" in caplog.text and not cache.contents()
+
+
+def test_a_small_disk_keeps_its_reserve(cache, jpeg, monkeypatch):
+    def load(code):
+        video([jpeg(code, (64, 48))] * 2, max_pixels=3200, min_pixels=1)
+
+    def free():
+        return total - others - sum(each.size for each in cache.contents())
+
+    load(0)
+    total, others = 10 * cache.contents()[0].size, 0
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (total, total - free(), free()))
+    for code in range(1, 20):
+        others = total // 2 if code > 15 else 0
+        load(code), load(code)
+        assert free() >= total // 10 and cache.usage().hits == code
+
+
+def test_a_url_that_is_signed_anew(cache, videos, server):
+    url = server.url("/a", stored(videos.bytes("plain.mp4")))
+    for query in ("X-Amz-Date=1&X-Amz-Signature=a", "X-Amz-Date=2&X-Amz-Signature=b"):
+        video(f"{url}?id=1&{query}")
+    assert counts(cache) == (1, 1)
+    video(f"{url}?id=2&{query}")
+    assert counts(cache) == (1, 2)
+
+
+def test_the_kernels_are_in_the_key_where_they_change_the_bits(cache, jpeg):
+    for resize in ("exact", "fast"):
+        for kernels in (True, False):
+            video([jpeg()] * 2, {"resize": resize, "kernels": kernels})
+    assert counts(cache) == ((2, 2) if why_unavailable() else (1, 3))
+
+
+def test_a_file_system_without_locks(cache, videos, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert not video(videos("frames_3.mp4")).repairs
+    assert "not fully usable" in caplog.text and not os.listdir(cache.path)
+
+
+def test_a_stopped_holder_of_the_usage_lock_delays_one_hit_only(cache, videos, monkeypatch):
+    video(videos("frames_3.mp4"))
+    with (cache.path / "usage").open() as held, monkeypatch.context() as patch:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        forbid(patch, files, "read_planned")
+        video(videos("frames_3.mp4"))
+        forbid(patch, time, "sleep")
+        video(videos("frames_3.mp4"))
+    video(videos("frames_3.mp4"))
+    assert counts(cache) == (1, 1)
 
 
 def test_a_folder_that_cannot_be_written(videos, tmp_path, caplog):

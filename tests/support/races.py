@@ -1,4 +1,4 @@
-"""Forks and Ctrl-Cs at random moments of a load.
+"""Forks and signals at random moments of a load.
 
 python -m tests.support.races TRIES
 """
@@ -54,26 +54,33 @@ def hung_forks(path, tries):
 
 
 def lost_interrupts(path, tries):
-    """How many Ctrl-Cs, each sent in the middle of a load, do not reach the caller as one."""
+    """How many signals, each sent in the middle of a load, do not unwind the caller."""
     chance, lost, sent = random.Random(0), 0, []
+    errors = {
+        signal.SIGINT: KeyboardInterrupt,
+        signal.SIGTERM: SystemExit,
+        signal.SIGALRM: TimeoutError,
+    }
 
-    def interrupt(*_):
-        sent.append(True)
-        raise KeyboardInterrupt
+    def interrupt(number, _):
+        sent.append(errors[number](1))
+        raise sent[0]
 
-    signal.signal(signal.SIGINT, interrupt)
-    sys.unraisablehook = lambda _: None  # PyAV prints those that it drops
+    for number in errors:
+        signal.signal(number, interrupt)
+    sys.unraisablehook = lambda _: None  # Python prints those that it drops, as in a __del__
     for _ in range(tries):
         sent.clear()
         process_cache.clear()
-        timer = threading.Timer(chance.random() / 100, os.kill, (os.getpid(), signal.SIGINT))
+        number = chance.choice(list(errors))
+        timer = threading.Timer(chance.random() / 100, os.kill, (os.getpid(), number))
         try:
             timer.start()
             while not sent:
                 load(path)
             lost += 1
-        except KeyboardInterrupt:
-            continue
+        except BaseException as error:
+            lost += error is not sent[0]
     return lost
 
 

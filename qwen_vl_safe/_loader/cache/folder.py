@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import struct
 import time
 from collections.abc import Iterable, Iterator
@@ -21,14 +22,16 @@ _SUBFOLDER = "qwen-vl-safe-clips"
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(clip|part)")
 _USAGE = struct.Struct("<4q")
 _USAGE_PATIENCE_S = 2.0
+_HIT_PATIENCE_S = 0.2  # counting a hit is not worth a wait
+# Downloads, checkpoints and logs need the disk too. The smaller of these two is left free.
+_RESERVE_SHARE, _MOST_RESERVE_BYTES = 1 / 10, 4 << 30
 _FREED_AT_ONCE = 1 / 32  # of the limit, so that the folder is not listed for every entry
-
-
 _TURNOVER_SHARE = 1 / 8
 _AGEING_EVERY = 16
-
-
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.02
+
+# Folders whose usage file was last found locked for too long, as by a process that is stopped.
+_STUCK: set[Path] = set()
 
 
 @dataclass
@@ -48,30 +51,35 @@ class Folder:
 
     def draft(self, key: str, patience_s: float) -> AbstractContextManager[BinaryIO | None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        return locked(self._draft_path(key), patience_s)
+        return _locked(self._draft_path(key), patience_s)
 
     def publish(self, key: str) -> None:
         self._draft_path(key).replace(self.entry(key))
 
     def discard_draft(self, key: str, draft: BinaryIO) -> None:
         """Once a draft is published, its name may belong to another writer, and must stay."""
-        if is_at(draft, self._draft_path(key)):
+        if _is_at(draft, self._draft_path(key)):
             self._draft_path(key).unlink()
 
     def count_hit(self, key: str) -> None:
-        with self._usage() as usage:
-            usage.hits += 1
         # Mounts are often told not to keep access times by themselves. Only its owner may set one.
         with suppress(FileNotFoundError, PermissionError):
             os.utime(self.entry(key), ns=(time.time_ns(), self.entry(key).stat().st_mtime_ns))
+        with _locked(self.path / "usage", 0 if self.path in _STUCK else _HIT_PATIENCE_S) as file:
+            if file is None:
+                _STUCK.add(self.path)
+                return
+            with self._updating(file) as usage:
+                usage.hits += 1
 
     def count_miss_and_reserve(self, draft: BinaryIO, size: int, most_bytes: int) -> bool:
         """Make room for the draft and give it its size; False if there can be none."""
-        room = most_bytes - _USAGE.size
         with self._usage() as usage:
             usage.misses += 1
-            if size <= room < usage.bytes + size:
-                self._sweep(usage, size, room)
+            room = self._room(usage, most_bytes)
+            # A draft that could never fit evicts nothing, but a disk that has filled up does.
+            if usage.bytes + (size if size <= room else 0) > max(room, 0):
+                room = self._sweep(usage, size, most_bytes)
             if usage.bytes + size > room:
                 return False
             usage.bytes += size
@@ -101,16 +109,26 @@ class Folder:
                 usage.bytes = sum(entry.size for entry in self.contents())
                 usage.hits = usage.misses = 0
 
-    def _sweep(self, usage: Usage, size: int, room: int) -> None:
+    def _room(self, usage: Usage, most_bytes: int) -> int:
+        """How much the entries may take in all, now."""
+        total, _, free = shutil.disk_usage(self.path)
+        reserve = int(min(total * _RESERVE_SHARE, _MOST_RESERVE_BYTES))
+        room = most_bytes - _USAGE.size
+        return min(room, usage.bytes + free - reserve) if total else room  # some mounts tell none
+
+    def _sweep(self, usage: Usage, size: int, most_bytes: int) -> int:
+        """Counts the files anew, and evicts to make room for this size. Returns the room."""
         usage.sweeps += 1
         kept = [e for e in self.contents() if e.name.endswith(".clip") or not self._remove(e)]
         usage.bytes = sum(entry.size for entry in kept)
-        if (excess := usage.bytes + size - room) > 0:
+        room = self._room(usage, most_bytes)
+        if (excess := usage.bytes + (size if size <= room else 0) - room) > 0:
             whole = [entry for entry in kept if entry.name.endswith(".clip")]
             to_free = max(excess, int(room * _FREED_AT_ONCE))
-            for victim in victims(whole, to_free, usage.sweeps):
+            for victim in _victims(whole, to_free, usage.sweeps):
                 self._remove(victim)
                 usage.bytes -= victim.size
+        return room
 
     def _remove(self, entry: Stored) -> bool:
         """A draft goes only if its writer is dead."""
@@ -118,19 +136,26 @@ class Folder:
         if path.suffix == ".clip":
             path.unlink(missing_ok=True)
             return True
-        with locked(path, 0) as abandoned:
+        with _locked(path, 0) as abandoned:
             if abandoned is not None:
                 path.unlink()
             return abandoned is not None
 
     @contextmanager
     def _usage(self) -> Iterator[Usage]:
-        with locked(self.path / "usage", _USAGE_PATIENCE_S) as file:
+        with _locked(self.path / "usage", 0 if self.path in _STUCK else _USAGE_PATIENCE_S) as file:
             if file is None:
+                _STUCK.add(self.path)
                 raise TimeoutError("another process holds the lock on its usage file")
-            usage = self._parse_usage(file.read())
-            yield usage
-            os.pwrite(file.fileno(), _USAGE.pack(*astuple(usage)), 0)
+            with self._updating(file) as usage:
+                yield usage
+
+    @contextmanager
+    def _updating(self, file: BinaryIO) -> Iterator[Usage]:
+        _STUCK.discard(self.path)
+        usage = self._parse_usage(file.read())
+        yield usage
+        os.pwrite(file.fileno(), _USAGE.pack(*astuple(usage)), 0)
 
     def _parse_usage(self, data: bytes) -> Usage:
         if len(data) >= _USAGE.size and min(counts := _USAGE.unpack_from(data)) >= 0:
@@ -141,18 +166,6 @@ class Folder:
         return self.path / f"{key}.part"
 
 
-# Which entries make room. Pure decisions.
-#
-# Training reads a dataset in a new order each epoch. If the dataset is larger than the cache,
-# dropping the least recently used entry drops nearly every one before its next use. So most entries
-# stay, and only the newest eighth turns over, which serves the repeats of one prompt or one video:
-#
-#     oldest written  [ stay ...................................... | turn over ]  newest written
-#
-# Every sixteenth time, the least recently used go instead, so that a dataset that is no longer in
-# use leaves.
-
-
 class Stored(NamedTuple):
     name: str
     size: int
@@ -160,7 +173,18 @@ class Stored(NamedTuple):
     used: int
 
 
-def victims(entries: list[Stored], bytes_to_free: int, sweep_number: int) -> list[Stored]:
+def _victims(entries: list[Stored], bytes_to_free: int, sweep_number: int) -> list[Stored]:
+    """The entries that make room.
+
+    Training reads a dataset in a new order each epoch. If the dataset is larger than the cache,
+    dropping the least recently used entry drops nearly every one before its next use. So most
+    stay, and only the newest eighth turns over, which serves the repeats of one prompt or video:
+
+        oldest written  [ stay ................................ | turn over ]  newest written
+
+    Every sixteenth time, the least recently used go instead, so that a dataset that is no longer
+    in use leaves.
+    """
     candidates = entries
     if sweep_number % _AGEING_EVERY:
         share = sum(entry.size for entry in entries) * _TURNOVER_SHARE
@@ -180,7 +204,7 @@ def _first_bytes(entries: Iterable[Stored], at_least: float) -> list[Stored]:
 
 
 @contextmanager
-def locked(path: Path, patience_s: float) -> Iterator[BinaryIO | None]:
+def _locked(path: Path, patience_s: float) -> Iterator[BinaryIO | None]:
     """The file, made if need be, for this thread alone; None if another holds it for too long.
 
     Its holder may rename or remove it. Those who were waiting then compete for a new one.
@@ -194,8 +218,12 @@ def locked(path: Path, patience_s: float) -> Iterator[BinaryIO | None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 is_ours = False
+            except OSError:  # the file system has no locks
+                if not os.fstat(file.fileno()).st_size:
+                    path.unlink(missing_ok=True)
+                raise
             else:
-                is_ours = is_at(file, path)
+                is_ours = _is_at(file, path)
             if is_ours:
                 try:
                     yield file
@@ -209,7 +237,7 @@ def locked(path: Path, patience_s: float) -> Iterator[BinaryIO | None]:
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
-def is_at(file: BinaryIO, path: Path) -> bool:
+def _is_at(file: BinaryIO, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:

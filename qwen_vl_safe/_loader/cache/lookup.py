@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 import PIL
 import torch
 
+from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._loader.cache import entry
 from qwen_vl_safe._loader.cache.entry import Cached, TornEntryError
 from qwen_vl_safe._loader.cache.folder import Folder
@@ -24,11 +25,18 @@ from qwen_vl_safe._loader.handlers import FrameListHandler, VideoFileHandler, do
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._runtime.logs import warn_once
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.names import describe, is_inline
 from qwen_vl_safe._sources.resolve import Opened, is_downloaded, open_source
 from qwen_vl_safe._video.files import VideoFile
-from qwen_vl_safe.errors import MediaError, safe_line
+from qwen_vl_safe.errors import (
+    MediaError,
+    is_from_signal_handler,
+    is_passing,
+    noting_passing_faults,
+    safe_line,
+)
 
 # The others are all in the key, limits too. So a hit is never something that a limit would refuse.
 _NO_EFFECT_ON_OUTPUT = (
@@ -37,12 +45,11 @@ _NO_EFFECT_ON_OUTPUT = (
 )
 _DECODERS = ("av", "torchcodec", "decord", "torchvision", "pillow-heif", "numpy")
 
-
 _logger = logging.getLogger("qwen_vl_safe")
 
 
 def uses_cache(job: Job) -> bool:
-    return job.options.cache_dir is not None and can_be_known(job)
+    return job.options.cache_dir is not None and _can_be_known(job)
 
 
 class CachedVideoFile(VideoFileHandler):
@@ -57,19 +64,18 @@ class CachedVideoFile(VideoFileHandler):
             return _of_blob(blob, what, job, job.options.dtype, lambda: inner.load(job))
 
 
-def read_by_index(
-    video: VideoFile, indices: list[int], job: Job, load: Callable[[], Cached]
-) -> Cached:
-    """Frames of an open video, at source size."""
+def read_by_index(video: VideoFile, what: object, job: Job, load: Callable[[], Cached]) -> Cached:
+    """8-bit frames of an open video. ``what`` says which, and at what size, as for ``key_for``."""
     if not uses_cache(job):
         return load()
-    return _of_blob(video.blob, (video.name, indices), job, "uint8", load)
+    return _of_blob(video.blob, (video.name, what), job, "uint8", load)
 
 
 def _of_blob(blob: Blob, what: object, job: Job, dtype: str, load: Callable[[], Cached]) -> Cached:
     if (identity := blob.content_identity()) is None:
         return load()
-    return cached(key_for(job, identity, what), job, dtype, load)
+    key = key_for(job, identity, what)
+    return cached(key, job, dtype, load, lambda: blob.content_identity() == identity)
 
 
 class CachedFrameList(FrameListHandler):
@@ -120,10 +126,10 @@ def _identity(frame: Any, job: Job) -> str | None:
         with open_source(source, job.options, job.deadline) as blob:
             return blob.content_identity()
     except MediaError as error:  # the load meets it again, and repairs or refuses
-        return repr(error)
+        return None if is_passing(error) else repr(error)
 
 
-def can_be_known(job: Job) -> bool:
+def _can_be_known(job: Job) -> bool:
     """What a replaced function returns is known only by calling it."""
     return job.rules == job.rules.without_functions()
 
@@ -135,6 +141,8 @@ def key_for(job: Job, *what: object) -> str:
         for each in fields(job.options)
         if each.name not in _NO_EFFECT_ON_OUTPUT
     ]
+    if job.options.resize == "fast":  # only the exact mode has the same bits without the kernels
+        options.append(("kernels", job.options.kernels and not why_unavailable()))
     facts = (_software(), options, job.rules, job.factor, job.backends, job.rendering, what)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
@@ -171,10 +179,12 @@ def cached(
     with _sole_maker(folder, key, job) as draft:
         if (found := _read(folder, key, dtype)) is not None:
             return found  # made by the process that we waited for
-        loaded = load()
+        # A library may swallow a signal handler's exception, and take it for damage.
+        with noting_passing_faults() as faults, keeping_interrupts():
+            loaded = load()
         # Which backend failed says more about this machine and moment than about the file.
         fell_back = any(repair.kind == "backend_fallback" for repair in loaded[1])
-        if draft is not None and not fell_back and is_current():
+        if draft is not None and not fell_back and not faults and is_current():
             with _tolerating(folder):
                 _store(folder, key, draft, loaded, job.options.cache_max_bytes)
         return loaded
@@ -222,5 +232,7 @@ def _tolerating(folder: Folder) -> Iterator[None]:
     try:
         yield
     except (OSError, ImportError) as error:  # the latter: a system without file locks
+        if is_from_signal_handler(error):
+            raise
         reason = getattr(error, "strerror", None) or str(error)
         warn_once(safe_line(f"the cache in {folder.path} is not fully usable: {reason}"))
