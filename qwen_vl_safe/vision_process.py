@@ -55,13 +55,23 @@ MAX_NUM_WORKERS_FETCH_VIDEO = 8
 MODEL_SEQ_LEN = int(float(os.environ.get("MODEL_SEQ_LEN") or 128000))
 FORCE_QWENVL_VIDEO_READER = os.environ.get("FORCE_QWENVL_VIDEO_READER") or None
 
-# Older callers import these. As in 0.0.14, which lacks them, setting one changes nothing.
+# The constants of 0.0.11. A limit in pixels that has been changed takes the place of its limit in
+# tokens above, unless that has been changed too. As in 0.0.11, setting IMAGE_FACTOR does nothing.
 IMAGE_FACTOR = 28
 MIN_PIXELS = IMAGE_MIN_TOKEN_NUM * IMAGE_FACTOR**2
 MAX_PIXELS = IMAGE_MAX_TOKEN_NUM * IMAGE_FACTOR**2
 VIDEO_MIN_PIXELS = VIDEO_MIN_TOKEN_NUM * IMAGE_FACTOR**2
 VIDEO_MAX_PIXELS = VIDEO_MAX_TOKEN_NUM * IMAGE_FACTOR**2
 VIDEO_TOTAL_PIXELS = int(128000 * IMAGE_FACTOR**2 * 0.9)
+
+_SUCCESSORS = {
+    "MIN_PIXELS": "IMAGE_MIN_TOKEN_NUM",
+    "MAX_PIXELS": "IMAGE_MAX_TOKEN_NUM",
+    "VIDEO_MIN_PIXELS": "VIDEO_MIN_TOKEN_NUM",
+    "VIDEO_MAX_PIXELS": "VIDEO_MAX_TOKEN_NUM",
+    "VIDEO_TOTAL_PIXELS": "MODEL_SEQ_LEN",
+}
+_DEFAULTS = {name: globals()[name] for pair in _SUCCESSORS.items() for name in pair}
 
 logger = logging.getLogger(__name__)
 

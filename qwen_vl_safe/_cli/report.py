@@ -22,6 +22,7 @@ _HEADINGS = {
     "skip": "Skips",
     "repair": "Repairs",
     "repaired": "Repairs",
+    "unchecked": "Unchecked",
 }
 _MOST_CAUSES, _MOST_PROBLEMS, _LONGEST_LINE = 10, 20, 400
 
@@ -138,7 +139,10 @@ def _report_lines(tally: _Tally, everything: bool) -> Iterator[str]:
     for problem in {(p.heading, p.identity, p.kind): p for p in problems}.values():
         causes.add(problem.heading, problem.kind, problem.cause, "")
     yield from causes.lines(with_examples=False, most=None if everything else _MOST_CAUSES)
-    yield from _problem_lines(problems, everything)
+    unchecked = [problem for problem in problems if problem.heading == "Unchecked"]
+    faulty = [problem for problem in problems if problem.heading != "Unchecked"]
+    yield from _problem_lines("Records to mend", faulty, everything)
+    yield from _problem_lines("Records to check again", unchecked, everything)
     if events["start"]:
         yield from totals_lines(tally.checked)
     if events["start"] > events["end"]:
@@ -161,11 +165,11 @@ def _load_lines(tally: _Tally, everything: bool) -> Iterator[str]:
         )
 
 
-def _problem_lines(problems: list[_Problem], everything: bool) -> Iterator[str]:
+def _problem_lines(title: str, problems: list[_Problem], everything: bool) -> Iterator[str]:
     worst_first = sorted(problems, key=lambda problem: (problem.heading == "Repairs", problem))
     shown = worst_first if everything else worst_first[:_MOST_PROBLEMS]
     if shown:
-        yield "\nRecords to mend:"
+        yield f"\n{title}:"
     for problem in sorted(shown):
         line = problem_line(problem.place, problem.source, problem.cause)
         if not everything and len(line) > _LONGEST_LINE:

@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 
-from qwen_vl_safe._frameworks.install import HOOKS, host_names, variables_for
+from qwen_vl_safe._frameworks.install import ALIASES, HOOKS, host_names, set_skipping, variables_for
+from qwen_vl_safe._frameworks.skipping.settings import RATE_VARIABLE
 from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE, note_start
+from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
 from qwen_vl_safe.errors import RequestError
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them
@@ -24,7 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hosts",
         default="all",
         metavar="A,B",
-        help=f"adapt only these of {', '.join(HOOKS)} (default: all)",
+        help=f"adapt only these of {', '.join([*HOOKS, *ALIASES])} (default: all)",
+    )
+    parser.add_argument(
+        "--skip",
+        action="store_true",
+        help=f"in training, let a bad record give way to another (or ${SKIP_VARIABLE})",
+    )
+    parser.add_argument(
+        "--max-failure-rate",
+        metavar="SHARE",
+        help=f"with --skip, the share of records that may fail (default: ${RATE_VARIABLE} or 0.05)",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
 
@@ -35,6 +47,11 @@ def execute(arguments: argparse.Namespace) -> int:
         raise RequestError("name a command, as in: qwen-vl-safe run -- torchrun train.py")
     hosts = host_names(name.strip() for name in arguments.hosts.split(","))
     environment = {**os.environ, **variables_for(hosts, os.environ)}
+    if arguments.max_failure_rate is not None:
+        environment[RATE_VARIABLE] = arguments.max_failure_rate
+    set_skipping(environment, arguments.skip)
+    if arguments.max_failure_rate is not None and SKIP_VARIABLE not in environment:
+        raise RequestError("--max-failure-rate needs --skip")
     if ledger := arguments.ledger or os.environ.get(LEDGER_VARIABLE):
         environment[LEDGER_VARIABLE] = str(note_start(ledger, hosts))  # absolute, as it may chdir
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would inherit that

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from qwen_vl_safe._runtime.logs import warn_once
+from qwen_vl_safe.errors import VisionError, is_machine_fault, summary_of
 
 Action = Callable[[ModuleType], None]
 
@@ -91,10 +92,16 @@ class Call:
         self, module: ModuleType, function: Callable[..., Any], bound: inspect.BoundArguments
     ) -> None:
         self.module, self.function, self._bound = module, function, bound
+        self.hosts_own_error: Exception | None = None  # what it raised with nothing changed
 
-    def __call__(self, **changes: Any) -> Any:
+    def __call__(self, /, **changes: Any) -> Any:
         changed = inspect.BoundArguments(self._bound.signature, self._bound.arguments | changes)
-        return self.function(*changed.args, **changed.kwargs)
+        try:
+            return self.function(*changed.args, **changed.kwargs)
+        except Exception as error:
+            if not changes:
+                self.hosts_own_error = error
+            raise
 
     def __getitem__(self, name: str) -> Any:
         """An argument. None if this version of the host has no such parameter."""
@@ -129,6 +136,8 @@ class Hook:
     optional: bool = False  # some of the supported versions lack it
     prepare: Callable[[ModuleType], None] | None = None  # other changes to the module
     uses: tuple[str, ...] = ()  # other names in the module that the adapter relies on
+    formerly: str | None = None  # the module's name in older versions of the host
+    steps_aside: bool = True  # if the adapter fails, the host's own function may be run instead
 
     @property
     def package(self) -> str:
@@ -136,18 +145,28 @@ class Hook:
 
     def apply_on_import(self) -> None:
         when_imported(self.package, self._warn_if_the_module_is_gone)
-        when_imported(self.module, self._apply)
+        for name in self._module_names:
+            when_imported(name, self._apply)
+
+    @property
+    def _module_names(self) -> tuple[str, ...]:
+        return (self.module, self.formerly) if self.formerly else (self.module,)
+
+    def _locate(self) -> ModuleSpec | None:
+        return next(filter(None, map(locate, self._module_names)), None)
 
     def misfit_in_source(self) -> str | None:
         """Why it would not apply. It reads the source: hosts are slow to import, or need a GPU."""
-        spec = locate(self.module)
+        spec = self._locate()
         if spec is None or spec.origin is None:
             return self._misfit(None, ())
         nodes = list(ast.walk(ast.parse(Path(spec.origin).read_bytes())))
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         names |= {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
-        wanted = self.function.rpartition(".")[2]
-        for node in nodes:
+        class_name, _, wanted = self.function.rpartition(".")
+        classes = (node for node in nodes if isinstance(node, ast.ClassDef))
+        in_class = [node for each in classes if each.name == class_name for node in each.body]
+        for node in [*in_class, *nodes]:  # it may be inherited
             if isinstance(node, ast.FunctionDef) and node.name == wanted:
                 parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
                 return self._misfit(parameters, names)
@@ -163,7 +182,7 @@ class Hook:
         return None
 
     def _warn_if_the_module_is_gone(self, package: ModuleType) -> None:
-        if self.module not in sys.modules and locate(self.module) is None:
+        if not any(name in sys.modules for name in self._module_names) and not self._locate():
             _warn_of_misfit(self.module, self._misfit(None, ()))
 
     def _apply(self, module: ModuleType) -> None:
@@ -181,14 +200,34 @@ class Hook:
         def hooked(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return self.adapter(Call(module, original, bound))
+            return self._run(Call(module, original, bound))
 
         if self.prepare is not None:
             self.prepare(module)
-        if class_name:
-            setattr(owner, name, hooked)
-        else:
+        if not class_name:
             _rebind_everywhere(name, original, hooked)
+        elif isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod)):
+            setattr(owner, name, staticmethod(hooked))  # ``original`` needs no instance
+        else:
+            setattr(owner, name, hooked)
+
+    def _run(self, call: Call) -> Any:
+        """A signature cannot show that a version returns another type, or lacks an attribute.
+
+        An adapter's verdict on a file is a ``VisionError``. Any other error may be such a misfit,
+        and the host's own function settles that: if the input is at fault, it raises too.
+        """
+        try:
+            return self.adapter(call)
+        except Exception as error:
+            stands = isinstance(error, VisionError) or is_machine_fault(error)
+            if stands or error is call.hosts_own_error or not self.steps_aside:
+                raise
+            result = call()
+            _warn_of_misfit(self.module, f"{self.function} gave {summary_of(error)}")
+            return result
+        finally:
+            call.hosts_own_error = None  # its traceback leads back here, and would pin the media
 
 
 def _rebind_everywhere(name: str, original: object, replacement: object) -> None:

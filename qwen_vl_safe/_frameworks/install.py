@@ -3,57 +3,77 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import replace
 from pathlib import Path
 
 from qwen_vl_safe._frameworks import lerobot, unsloth
 from qwen_vl_safe._frameworks.hooks import Hook
 from qwen_vl_safe._frameworks.llamafactory import adapter as llamafactory
+from qwen_vl_safe._frameworks.skipping import dataloader, purpose, settings, trainers
+from qwen_vl_safe._frameworks.skipping import llamafactory as tokenising
 from qwen_vl_safe._frameworks.swift import adapter as swift
+from qwen_vl_safe._frameworks.swift import constants as swift_constants
 from qwen_vl_safe._frameworks.transformers import adapter as transformers
+from qwen_vl_safe._loader.nesting import HOSTS_VARIABLE, SKIP_VARIABLE
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import RequestError
 
 UPSTREAM = "qwen_vl_utils"
 HOOKS: dict[str, tuple[Hook, ...]] = {
-    UPSTREAM: swift.HOOKS,  # ms-swift uses it, but opens images itself first
+    UPSTREAM: (*swift.HOOKS, *swift_constants.HOOKS),  # ms-swift opens images itself first
     "transformers": transformers.HOOKS,
     "llamafactory": llamafactory.HOOKS,
     "lerobot": lerobot.HOOKS,
     "unsloth": unsloth.HOOKS,
 }
+# The names that `check --for` has for trainers that need no adapter of their own.
+ALIASES = {"swift": UPSTREAM, "verl": UPSTREAM, "qwen-vl-finetune": "transformers"}
+# They wrap whole loops, and an error that passes through them is the trainer's own.
+SKIPPING_HOOKS = tuple(
+    replace(hook, steps_aside=False)
+    for module in (dataloader, purpose, tokenising, trainers)
+    for hook in module.HOOKS
+)
 
-_HOSTS_VARIABLE = "QWEN_VL_SAFE_HOSTS"
+_UPSTREAMS_VERSION = (0, 0, 14)
+_HIDDEN_VARIABLE = "QWEN_VL_SAFE_HIDES"  # set once that was said, so that no worker repeats it
 _HERE = Path(__file__).resolve().parent
 # A module of upstream's name, and the metadata that version checks look for.
 _SHIM = str(_HERE / "_shim")
 # A sitecustomize, through which a new process applies the hooks.
 _STARTUP = str(_HERE / "_startup")
 
-_adapted: set[str] = set()
+_adapted: set[str] = set()  # hosts, and SKIP_VARIABLE for the skipping hooks
+_logger = logging.getLogger("qwen_vl_safe")
 
 
 @public
-def install(*, hosts: str | Iterable[str] = (UPSTREAM,)) -> None:
+def install(*, hosts: str | Iterable[str] = (UPSTREAM,), skip: bool = False) -> None:
     """Make other frameworks load media through this package, here and in spawned workers.
 
     No host is imported. Each is adapted when it is, or now if it has been. Calls add up.
 
     Args:
-        hosts: "all", or any of "qwen_vl_utils", "transformers", "llamafactory", "lerobot" and
-            "unsloth". With the first, ``import qwen_vl_utils`` gives this package. The others
-            reach new processes through PYTHONPATH, to which a folder is added.
+        hosts: "all", or any of "qwen_vl_utils" (or "swift"), "transformers", "llamafactory",
+            "lerobot" and "unsloth". With the first, ``import qwen_vl_utils`` gives this package.
+            The others reach new processes through PYTHONPATH, to which a folder is added.
+        skip: In training, let a record that cannot be loaded give way to another, as
+            ``qwen-vl-safe run --skip`` does. ``QWEN_VL_SAFE_SKIP=1`` turns it on too.
 
     Raises:
-        RequestError: A host is unknown, or none is named.
+        RequestError: A host is unknown, none is named, or a variable for skipping is wrong.
     """
     asked = host_names(hosts)
+    set_skipping(os.environ, skip)
     in_force = list(dict.fromkeys([*_hosts_in_environment(), *asked]))
-    os.environ[_HOSTS_VARIABLE] = ",".join(in_force)
-    if asked != [UPSTREAM]:
+    os.environ[HOSTS_VARIABLE] = ",".join(in_force)
+    if asked != [UPSTREAM] or SKIP_VARIABLE in os.environ:
         os.environ.update(variables_for(in_force, os.environ))
     if UPSTREAM in asked:
         _take_upstreams_name()
@@ -67,9 +87,20 @@ def adapt_hosts_in_environment() -> None:
 
 def host_names(hosts: str | Iterable[str]) -> list[str]:
     given = list(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else [hosts]
-    if not given or any(name not in ("all", *HOOKS) for name in given):
-        raise RequestError(f'hosts must be "all" or some of {", ".join(HOOKS)}, not {given!r}')
-    return [name for name in HOOKS if name in given or "all" in given]
+    known = ("all", *HOOKS, *ALIASES)
+    if not given or any(name not in known for name in given):
+        raise RequestError(f'hosts must be "all" or some of {", ".join(known[1:])}, not {given!r}')
+    named = {ALIASES.get(name, name) for name in given}
+    return [name for name in HOOKS if name in named or "all" in named]
+
+
+def set_skipping(environment: MutableMapping[str, str], skip: bool) -> None:
+    """Afterwards the variable is there only if skipping is on."""
+    if skip or settings.is_asked_for(environment):
+        settings.failure_rate(environment)  # a wrong one fails now, and not in a worker
+        environment[SKIP_VARIABLE] = "1"
+    else:
+        environment.pop(SKIP_VARIABLE, None)
 
 
 def variables_for(hosts: list[str], environment: Mapping[str, str]) -> dict[str, str]:
@@ -77,11 +108,11 @@ def variables_for(hosts: list[str], environment: Mapping[str, str]) -> dict[str,
     earlier = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     ours = [_STARTUP, _SHIM] if UPSTREAM in hosts else [_STARTUP]
     paths = [*ours, *(path for path in earlier if path not in (_STARTUP, _SHIM))]
-    return {"PYTHONPATH": os.pathsep.join(paths), _HOSTS_VARIABLE: ",".join(hosts)}
+    return {"PYTHONPATH": os.pathsep.join(paths), HOSTS_VARIABLE: ",".join(hosts)}
 
 
 def _hosts_in_environment() -> list[str]:
-    return [name for name in os.environ.get(_HOSTS_VARIABLE, "").split(",") if name in HOOKS]
+    return [name for name in os.environ.get(HOSTS_VARIABLE, "").split(",") if name in HOOKS]
 
 
 def _adapt(hosts: list[str]) -> None:
@@ -90,16 +121,37 @@ def _adapt(hosts: list[str]) -> None:
             _adapted.add(host)
             for hook in HOOKS[host]:
                 hook.apply_on_import()
+    if SKIP_VARIABLE not in _adapted and settings.is_asked_for(os.environ):
+        _adapted.add(SKIP_VARIABLE)
+        for hook in SKIPPING_HOOKS:
+            hook.apply_on_import()
+        trainers.let_trl_look_at_a_bad_first_record()
 
 
 def _take_upstreams_name() -> None:
     package = importlib.import_module("qwen_vl_safe")
     vision_process = importlib.import_module("qwen_vl_safe.vision_process")
     if sys.modules.get(f"{UPSTREAM}.vision_process", vision_process) is not vision_process:
-        logging.getLogger("qwen_vl_safe").warning(
+        _logger.warning(
             "qwen_vl_utils was imported before install(); names taken from it stay upstream's"
         )
+    _warn_of_an_older_upstream()
     if _SHIM not in sys.path:
         sys.path.insert(0, _SHIM)
     sys.modules[UPSTREAM] = package
     sys.modules[f"{UPSTREAM}.vision_process"] = vision_process
+
+
+def _warn_of_an_older_upstream() -> None:
+    folders = [folder for folder in sys.path if folder != _SHIM]
+    hidden = next(iter(importlib.metadata.distributions(name=UPSTREAM, path=folders)), None)
+    if hidden is None or _HIDDEN_VARIABLE in os.environ:
+        return
+    if tuple(map(int, re.findall(r"\d+", hidden.version))) < _UPSTREAMS_VERSION:
+        os.environ[_HIDDEN_VARIABLE] = hidden.version
+        _logger.warning(
+            "qwen_vl_utils %s is installed, and this package takes its place as version 0.0.14. "
+            "Older constants such as MAX_PIXELS still work, but a list of frames is now sized and "
+            "returned as a video. `pip install -U qwen-vl-utils` ends this warning.",
+            hidden.version,
+        )

@@ -78,7 +78,17 @@ def current_rules() -> Rules:
         smart_nframes=replacement_for("smart_nframes"),
         calculate_video_frame_range=replacement_for("calculate_video_frame_range"),
         to_rgb=replacement_for("to_rgb"),
+        **_changed_pixel_limits(module),
     )
+
+
+def _changed_pixel_limits(module: ModuleType) -> dict[str, Any]:
+    constants, defaults = vars(module), module._DEFAULTS
+    return {
+        old.lower(): constants[old]
+        for old, new in module._SUCCESSORS.items()
+        if constants[old] != defaults[old] and constants[new] == defaults[new]
+    }
 
 
 def replacement_for(name: str) -> Callable[..., Any] | None:

@@ -24,11 +24,13 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from qwen_vl_safe._request.job import Job
 from qwen_vl_safe.errors import MediaError, cause_of
 from qwen_vl_safe.repairs import OnRepair, Repair
+
+if TYPE_CHECKING:  # it imports NumPy, and hooks import this module before their host has started
+    from qwen_vl_safe._request.job import Job
 
 # ``run`` and ``install`` set these, for this process and those that it starts.
 HOSTS_VARIABLE, SKIP_VARIABLE = "QWEN_VL_SAFE_HOSTS", "QWEN_VL_SAFE_SKIP"

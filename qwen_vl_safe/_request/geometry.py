@@ -1,4 +1,8 @@
-"""Pure arithmetic: sizes, frame counts and frame ranges, by upstream's rules or a processor's."""
+"""Pure arithmetic: sizes, frame counts and frame ranges, by upstream's rules or a processor's.
+
+The order of float operations decides what the model sees, so it matches qwen_vl_utils 0.0.14. A
+processor's arithmetic differs between families and releases, so transformers is asked for it.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +24,6 @@ from qwen_vl_safe.errors import (
     summary_of,
 )
 
-# A transformers processor's limits as a plain value, and its own choice of sizes and frames.
-#
-# That arithmetic differs between families and releases, so transformers is asked, not imitated.
-
 
 @dataclass(frozen=True)
 class PixelRange:
@@ -41,7 +41,9 @@ class PixelRange:
 
 @dataclass(frozen=True)
 class ProcessorRules:
-    """With ``decides``, the processor sets all sizes and frames. Without, it only caps images.
+    """A transformers processor's limits as a plain value, and its choice of sizes and frames.
+
+    With ``decides``, the processor sets all sizes and frames. Without, it only caps images.
 
     Functions and classes are held by name, as "module:name", so that this can be stored.
     """
@@ -156,11 +158,6 @@ def _refusals() -> Iterator[None]:
         raise InvalidElementError(f"the processor refuses it ({summary_of(error)})") from error
 
 
-# Pure arithmetic: sizes, frame counts and frame ranges.
-#
-# The order of float operations decides what the model sees, so it matches qwen_vl_utils 0.0.14.
-
-
 class Size(NamedTuple):
     height: int
     width: int
@@ -195,6 +192,12 @@ class Rules:
     calculate_video_frame_range: Callable[..., tuple[int, int, int]] | None = None
     to_rgb: Callable[[Any], Any] | None = None
     processor: ProcessorRules | None = None
+    # The limits of 0.0.11, where one has been set. Each is the default of a part's key.
+    min_pixels: float | None = None
+    max_pixels: float | None = None
+    video_min_pixels: float | None = None
+    video_max_pixels: float | None = None
+    video_total_pixels: float | None = None
 
     def without_functions(self) -> Rules:
         """Only the constants, which can be stored or sent to another process."""
@@ -297,8 +300,11 @@ def _target(
 
 
 def image_size(rules: Rules, sizing: Sizing, source: Size, factor: int) -> Size:
-    least = _or(sizing.min_pixels, rules.image_min_token_num * factor**2)
-    _, most = _pixel_budget(rules, factor, least, sizing.max_pixels)
+    least = _or(sizing.min_pixels, _or(rules.min_pixels, rules.image_min_token_num * factor**2))
+    asked = rules.max_pixels if sizing.max_pixels is None else sizing.max_pixels
+    if sizing.max_pixels is None and asked is not None:
+        asked = max(asked, sizing.min_pixels or 0)  # a default gives way to the part's own bound
+    _, most = _pixel_budget(rules, factor, least, asked)
     return _target(rules, sizing, source, factor, least, most)
 
 
@@ -318,9 +324,10 @@ def capped_image_size(rules: Rules, sizing: Sizing, source: Size, factor: int, c
 
 
 def video_size(rules: Rules, sizing: Sizing, source: Size, factor: int, frames: int) -> Size:
-    least = _or(sizing.min_pixels, rules.video_min_token_num * factor * factor)
-    share = _frame_share(rules, sizing, factor, frames)
-    most = max(min(rules.video_max_token_num * factor * factor, share), int(least * 1.05))
+    usual_least = _or(rules.video_min_pixels, rules.video_min_token_num * factor * factor)
+    usual_most = _or(rules.video_max_pixels, rules.video_max_token_num * factor * factor)
+    least = _or(sizing.min_pixels, usual_least)
+    most = max(min(usual_most, _frame_share(rules, sizing, factor, frames)), int(least * 1.05))
     return _target(rules, sizing, source, factor, least, min(_or(sizing.max_pixels, most), most))
 
 
@@ -334,8 +341,8 @@ def overruns_total(rules: Rules, sizing: Sizing, size: Size, factor: int, frames
 
 
 def _frame_share(rules: Rules, sizing: Sizing, factor: int, frames: int) -> float:
-    total = _or(sizing.total_pixels, rules.model_seq_len * factor * factor * 0.9)
-    return total / frames * rules.frame_factor
+    usual = _or(rules.video_total_pixels, rules.model_seq_len * factor * factor * 0.9)
+    return _or(sizing.total_pixels, usual) / frames * rules.frame_factor
 
 
 def frame_count(rules: Rules, sampling: Sampling, total: int, fps: float) -> int:

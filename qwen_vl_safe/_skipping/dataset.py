@@ -52,7 +52,12 @@ def is_map_style(dataset: Any) -> bool:
     return indexed and not isinstance(dataset, IterableDataset)
 
 
-def stand_in_order(index: int, count: int, seed: int = 0) -> Iterator[int]:
+def stand_in_order(index: int, count: int, seed: int) -> Iterator[int]:
+    """Every index but ``index``, once."""
+    return (other for other in shuffled_for(index, count, seed) if other != index)
+
+
+def shuffled_for(index: int, count: int, seed: int = 0) -> Iterator[int]:
     """Each number below ``count`` once, in an order of the index's own that needs no table."""
     chooser = random.Random(f"{seed}:{index}")
     start, stride = chooser.randrange(count), chooser.randrange(1, count + 1)
@@ -226,7 +231,7 @@ class SafeDataset(Dataset[_Sample_co]):
         group = self._group or (lambda _: None)
         wanted = group(index)
         for other in stand_in_order(index, len(self), self._seed):
-            if other != index and group(other) == wanted:
+            if group(other) == wanted:
                 yield other
 
     def _as_the_dataset_would(self, samples: list[Any]) -> Any:

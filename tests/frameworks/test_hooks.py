@@ -3,12 +3,14 @@
 import ast
 import os
 import sys
+from types import ModuleType
 
 import pytest
 
-from qwen_vl_safe import RequestError, install
+from qwen_vl_safe import DecodeError, RequestError, install
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._frameworks.install import HOOKS
+from qwen_vl_safe._frameworks.hooks import Hook
+from qwen_vl_safe._frameworks.install import HOOKS, host_names
 from tests.support.calls import ROOT, command, python
 
 VIDEO_UTILS = """
@@ -73,11 +75,15 @@ def test_only_the_hosts_that_are_named(site):
     assert "_startup" in done.stdout and "_shim" not in done.stdout
 
 
-@pytest.mark.parametrize("hosts", ["trl", [], None, ["lerobot", 3]])
+@pytest.mark.parametrize("hosts", ["trl", [], None, ["lerobot", 3], [[]]])
 def test_unknown_hosts(hosts):
     with pytest.raises(RequestError, match="llamafactory"):
         install(hosts=hosts)
     assert "QWEN_VL_SAFE_HOSTS" not in os.environ
+
+
+def test_hosts_go_by_the_names_that_check_has_for_them():
+    assert host_names(["swift", "qwen-vl-finetune"]) == ["qwen_vl_utils", "transformers"]
 
 
 def test_nothing_is_imported_early_and_an_existing_sitecustomize_runs(site):
@@ -126,6 +132,36 @@ def test_an_argument_that_the_adapter_does_not_know_goes_to_the_host(site):
     )
     done = under_run("-c", code)
     assert done.stdout == "the host's\n" * 2 and done.stderr.count("was given as_hdr") == 1
+
+
+def hooked_method(adapter, decorator=""):
+    module = ModuleType("host")
+    parameters = {"": "self, ", "@staticmethod": "", "@classmethod": "cls, "}[decorator]
+    exec(f"class Host:\n  {decorator}\n  def half({parameters}n): return 1 / n", vars(module))
+    Hook("host", "Host.half", ("n",), adapter)._apply(module)
+    return module.Host().half
+
+
+@pytest.mark.parametrize("decorator", ["", "@staticmethod", "@classmethod"])
+def test_a_method_of_any_sort_is_hooked(decorator, caplog):
+    assert hooked_method(lambda call: -call(), decorator)(2) == -0.5 and not caplog.text
+
+
+def test_an_adapter_that_fails_on_this_version_steps_aside(caplog):
+    half = hooked_method(lambda call: call()["images"])
+    with pytest.raises(ZeroDivisionError):
+        half(0)
+    assert not caplog.text
+    assert half(2) == half(2) == 0.5 and caplog.text.count("Host.half gave TypeError") == 1
+
+
+@pytest.mark.parametrize("error", [DecodeError, MemoryError])
+def test_an_adapters_verdict_and_a_machine_fault_stand(error):
+    def adapter(call):
+        raise error
+
+    with pytest.raises(error):
+        hooked_method(adapter)(2)
 
 
 def test_doctor_lists_hosts_and_survives_a_broken_library(site, monkeypatch, capsys):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from qwen_vl_safe._frameworks import install
 from tests.support.calls import command, python
 
 PROGRAM = """
@@ -38,6 +39,18 @@ def test_the_program_and_its_spawned_worker_get_this_package(tmp_path, way):
     assert (done.returncode, done.stdout) == (7, "qwen_vl_safe.vision_process 0.0.14\n" * 2), (
         done.stderr
     )
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("0.0.8", 1), ("0.0.14", 0)])
+def test_one_warning_for_an_older_upstream(tmp_path, monkeypatch, caplog, version, warnings):
+    (folder := tmp_path / f"qwen_vl_utils-{version}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: qwen-vl-utils\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(install._SHIM)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for _ in range(2):
+        install._warn_of_an_older_upstream()
+    assert caplog.text.count(f"qwen_vl_utils {version} is installed") == warnings
 
 
 def test_signals_reach_the_command():

@@ -40,6 +40,37 @@ def test_older_names_and_keywords(videos, images):
     assert frames.shape[2:] == (120, 160)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "kind", "key"),
+    [
+        ("MAX_PIXELS", 20_000, "image", "max_pixels"),
+        ("MIN_PIXELS", 200_000, "image", "min_pixels"),
+        ("VIDEO_MIN_PIXELS", 5000, "video", "min_pixels"),
+        ("VIDEO_MAX_PIXELS", 200_000, "video", "max_pixels"),
+        ("VIDEO_TOTAL_PIXELS", 400_000, "video", "total_pixels"),
+    ],
+)
+def test_an_old_constant_is_the_default_of_its_key(monkeypatch, jpeg, name, value, kind, key):
+    def size(**keys):
+        if kind == "image":
+            return safe.fetch_image({"image": jpeg(size=(320, 240)), **keys}).size
+        return safe.fetch_video({"video": "any.mp4", **keys}).shape
+
+    frames = torch.zeros(4, 3, *((120, 160) if "MIN" in name else (672, 896)), dtype=torch.uint8)
+    for backend in list(vp.VIDEO_READER_BACKENDS):
+        monkeypatch.setitem(vp.VIDEO_READER_BACKENDS, backend, lambda ele: frames)
+    usual, expected, own = size(), size(**{key: value}), size(**{key: 150_000})
+    monkeypatch.setattr(vp, name, value)
+    assert size() == expected != usual and size(**{key: 150_000}) == own
+    assert safe.smart_resize(240, 320) == (252, 308)
+
+
+def test_a_changed_limit_in_tokens_wins_over_its_old_constant(monkeypatch, jpeg):
+    monkeypatch.setattr(vp, "MAX_PIXELS", 4000)
+    monkeypatch.setattr(vp, "IMAGE_MAX_TOKEN_NUM", 12)
+    assert safe.fetch_image({"image": jpeg()}).size == (112, 84)
+
+
 def test_variables_read_on_import(monkeypatch):
     monkeypatch.setenv("MODEL_SEQ_LEN", "3.2e4")
     monkeypatch.setenv("VIDEO_MAX_PIXELS", "5")

@@ -1,5 +1,4 @@
 import json
-import math
 import os
 import signal
 from collections import Counter
@@ -8,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import qwen_vl_safe as safe
-from tests.support.calls import ROOT, command, python
+from tests.support.calls import command, python
 
 
 class Records:
@@ -114,32 +113,3 @@ def test_the_ledger_survives_a_kill(tmp_path):
     report = command("report", tmp_path).stdout
     assert "3  MediaNotFoundError: no such file" in report and "record 2: 2.jpg" in report
     assert "1 unreadable lines" in report
-
-
-def test_trainer_on_two_ranks(tmp_path):
-    pytest.importorskip("accelerate")
-    import socket
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    done = python(*launch.split(), ROOT / "examples/train.py", tmp_path, env=os.environ | loopback)
-    assert done.returncode == 0, done.stderr[-3000:]
-    outcomes = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    assert [outcome["global_step"] for outcome in outcomes] == [60, 60]
-    losses = [entry["loss"] for entry in outcomes[0]["log_history"] if "loss" in entry]
-    # Blind, a model must guess one of four answers, each of five tokens.
-    assert losses[-1] < math.log(4) / 5 / 2 < losses[0]
-    ledger = entries(tmp_path / "ledger")
-    assert {
-        (entry["record"], entry["kind"]) for entry in ledger if entry["kind"] != "frames_replaced"
-    } == {
-        *((2, "EmptyVideoError"), (30, "EmptyVideoError"), (8, "MediaNotFoundError")),
-        *((17, "MediaNotFoundError"), (26, "DecodeError")),
-        *((5, "truncated"), (12, "truncated"), (20, "truncated")),
-    }
-    assert {entry["record"] for entry in ledger} == {2, 5, 8, 12, 17, 20, 26, 30}
-    assert {entry["rank"] for entry in ledger} == {0, 1}

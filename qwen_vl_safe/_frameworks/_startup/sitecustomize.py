@@ -10,13 +10,14 @@ import os
 import sys
 
 _HOST_PACKAGES = ("datasets", "lerobot", "llamafactory", "swift", "transformers", "unsloth_zoo")
+_SKIPPING_PACKAGES = ("qwenvl", "torch", "trl") if os.environ.get("QWEN_VL_SAFE_SKIP") else ()
 
 
 class _FirstHostImport:
     happened = False
 
     def find_spec(self, name, path=None, target=None):
-        if self.happened or name not in _HOST_PACKAGES:
+        if self.happened or name not in _HOST_PACKAGES + _SKIPPING_PACKAGES:
             return None
         self.happened = True
         try:

@@ -52,7 +52,13 @@ def _wrap_reader(call: Call) -> Any:
 
 
 HOOKS = (
-    Hook("swift.template.vision_utils", "load_image", ("image",), _load_image),
+    Hook(
+        "swift.template.vision_utils",
+        "load_image",
+        ("image",),
+        _load_image,
+        formerly="swift.llm.template.vision_utils",
+    ),
     # It only saves memory, so nothing else is lost where the private function is gone.
     Hook(
         "swift.model.models.qwen",

@@ -1,0 +1,42 @@
+"""Whether to skip and how much, as the environment carries it to every process of a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE
+from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
+from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.options import _FLAG_WORDS
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._skipping.guard import Guard
+
+RATE_VARIABLE = "QWEN_VL_SAFE_MAX_FAILURE_RATE"
+EVALUATION = "evaluation"  # the ledger's name for that dataset
+_DEFAULT_RATE = 0.05  # as SafeDataset's
+
+
+def is_asked_for(environment: Mapping[str, str]) -> bool:
+    text = environment.get(SKIP_VARIABLE, "").strip().lower() or "0"
+    if text not in _FLAG_WORDS:
+        raise RequestError(f"{SKIP_VARIABLE} must be true or false, not {text!r}")
+    return _FLAG_WORDS[text]
+
+
+def failure_rate(environment: Mapping[str, str]) -> float:
+    text = environment.get(RATE_VARIABLE, "").strip()
+    try:
+        if 0 <= (rate := float(text or _DEFAULT_RATE)) <= 1:
+            return rate
+    except ValueError:
+        pass
+    raise RequestError(f"--max-failure-rate ({RATE_VARIABLE}) must be from 0 to 1, not {text!r}")
+
+
+def make_guard(dataset: str | None) -> Guard:
+    from qwen_vl_safe._skipping.guard import Guard
+
+    return Guard(os.environ.get(LEDGER_VARIABLE) or None, failure_rate(os.environ), (), dataset)
