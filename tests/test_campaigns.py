@@ -1,5 +1,7 @@
 """Quick slices of the campaigns that `make fuzz` and `make soak` run in full."""
 
+import pytest
+
 from tests.support.calls import python
 
 
@@ -11,6 +13,12 @@ def test_cuts_and_overwrites():
 
 def test_damaged_files_give_the_intact_files_frames():
     done = python("-m", "tests.support.fuzz_pixels", 500)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_few_damaged_jpegs_go_unreported():
+    done = python("-m", "tests.support.fuzz_jpegs", 150)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
 
 

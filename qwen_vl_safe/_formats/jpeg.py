@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 SIGNATURE, END = b"\xff\xd8\xff", b"\xff\xd9"
-HUFFMAN_TABLES, START_OF_SCAN, RESTART_INTERVAL, _END_OF_IMAGE = 0xC4, 0xDA, 0xDD, 0xD9
+HUFFMAN_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL = 0xC4, 0xDB, 0xDD
+START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
 SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
+METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
 AC_TABLE, _END_OF_BLOCK = 0x10, b"\0"
@@ -60,6 +62,15 @@ def header(data: bytes) -> list[Segment]:
 def first_scan_start(data: bytes) -> int:
     segments = header(data)
     return segments[-1][3] if segments else 0
+
+
+def lacks_scans(data: bytes) -> bool:
+    """Whether it is progressive and leaves out detail. That is allowed, but usually means a cut."""
+    for marker, _, start, end in header(data):
+        if marker in _PROGRESSIVE_FRAMES:
+            components = len(data[start:end][6::3])
+            return sum(walk(data).finished_coefficients()) < 64 * components
+    return False
 
 
 def huffman_tables(payload: bytes) -> Iterator[tuple[int, bytes]]:
@@ -119,7 +130,7 @@ def _count_mcus(frame: bytes, scan: bytes) -> int:
     samplings = [divmod(sampling, 16) for sampling in frame[7::3]]
     if not samplings or not all(map(all, samplings)):
         return 0
-    most_across, most_down = map(max, zip(*samplings, strict=True))
+    most_across, most_down = (max(each[axis] for each in samplings) for axis in (0, 1))
     by_name = dict(zip(frame[6::3], samplings, strict=False))
     across, down = by_name.get(scan[1], (1, 1)) if scan[0] == 1 else (1, 1)
     return math.ceil(width * across / (8 * most_across)) * math.ceil(

@@ -10,13 +10,12 @@ from itertools import product
 import numpy as np
 from PIL import Image, ImageCms
 
+from qwen_vl_safe._image.levels import WhiteFinder, find_white, to_8_bits
 from qwen_vl_safe._pickling import public
 
 _WHITE = (255, 255, 255)
 _TIFF_BITS_PER_SAMPLE = 258
-
-
-_MODES = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}
+_MODE_OF_COLOUR_SPACE = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}
 _UNNOTICEABLE_LEVELS = 2
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -27,10 +26,11 @@ def to_rgb(pil_image: Image.Image) -> Image.Image:
 
     Args:
         pil_image: In any mode. If it is plain RGB already, it is returned as it is.
+
+    Raises:
+        InvalidElementError: Its floats lie neither in 0 to 255 nor in 0.0 to 1.0.
     """
-    image = pil_image
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _narrow_grey(image)
+    image = narrow_grey(pil_image)
     if image.mode == "La":
         image = image.convert("LA")
     if not image.has_transparency_data:
@@ -41,17 +41,17 @@ def to_rgb(pil_image: Image.Image) -> Image.Image:
     return canvas
 
 
-def _narrow_grey(image: Image.Image) -> Image.Image:
-    """Wide samples often hold plain 8-bit values, so the largest one decides, with the header."""
+def narrow_grey(image: Image.Image, white_of: WhiteFinder = find_white) -> Image.Image:
+    """Grey with wide samples, scaled to 8-bit levels. Any other image is returned as it is."""
+    if not (image.mode.startswith("I") or image.mode == "F"):
+        return image
     values = np.asarray(image)
-    brightest = np.nanmax(values) if values.size else 0
     if image.mode == "F":
-        if not brightest <= 1:
-            return image
-        return Image.fromarray(np.rint(np.nan_to_num(values).clip(0) * 255).astype(np.uint8))
+        white = white_of(values, None)
+        # Pillow's own conversion truncates, and so gives upstream's bits.
+        return image.convert("L") if white == 255 else Image.fromarray(to_8_bits(values, white))
     bits = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0]
-    white = 255 if brightest <= 255 else (1 << bits) - 1 if 8 < bits < 16 else 65535
-    grey = ((values.clip(0, white).astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
+    grey = to_8_bits(values, white_of(values, (1 << bits) - 1 if 8 < bits < 16 else 65535))
     clear = image.info.get("transparency")
     if isinstance(clear, int):
         grey[values == clear] = 255
@@ -88,7 +88,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None for a profile that is sRGB already, or that a browser would pass over."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if _MODES.get(source.profile.xcolor_space) != mode:
+        if _MODE_OF_COLOUR_SPACE.get(source.profile.xcolor_space) != mode:
             return None
         # Without its cache of one pixel, a transform can be shared between threads.
         transform = ImageCms.buildTransform(

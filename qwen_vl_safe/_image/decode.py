@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from qwen_vl_safe._formats.jpeg import SIGNATURE as JPEG_SIGNATURE
-from qwen_vl_safe._image import jpeg, jpeg_damage, opening, png
-from qwen_vl_safe._image.colour import changes_colours, in_srgb, to_rgb
+from qwen_vl_safe._formats.jpeg import lacks_scans
+from qwen_vl_safe._image import exif, jpeg, jpeg_damage, opening, png
+from qwen_vl_safe._image.colour import changes_colours, in_srgb, narrow_grey, to_rgb
+from qwen_vl_safe._image.levels import WhiteFinder, find_white
+from qwen_vl_safe._image.pages import has_more_pages
 from qwen_vl_safe._image.resize import image_kernel, image_resizer
 from qwen_vl_safe._image.salvage import Salvage, fill_gaps
 from qwen_vl_safe._kernels.jpeg import baseline_jpeg, matches_pillow
@@ -24,11 +26,8 @@ from qwen_vl_safe._request.requests import ImageRequest
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.names import describe
-from qwen_vl_safe.errors import is_machine_fault, summary_of
 from qwen_vl_safe.options import is_chosen
 from qwen_vl_safe.repairs import Repair, refuse_past
-
-_logger = logging.getLogger("qwen_vl_safe")
 
 MORE_PAGES = "more pages"
 _TRANSPOSITIONS = {
@@ -40,7 +39,6 @@ _TRANSPOSITIONS = {
     from_exif(7): Image.Transpose.TRANSVERSE,
     from_exif(8): Image.Transpose.ROTATE_90,
 }
-_ORIENTATION_CARRIERS = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif")
 
 
 @dataclass(frozen=True)
@@ -60,24 +58,29 @@ class Picture:
 
 
 def decode_image(
-    source: Any, job: Job, target_for: Callable[[Size], Size], for_resizing: bool = False
+    source: Any,
+    job: Job,
+    target_for: Callable[[Size], Size],
+    for_resizing: bool = False,
+    white_of: WhiteFinder = find_white,
 ) -> Picture:
     """``target_for`` maps the upright size to the output's, and may refuse it.
 
     ``for_resizing`` lets a sound JPEG come in ``Picture.pixels`` or ``Picture.resized``.
     """
     turns = _turns_by_exif(source, job)
-    with opening.opened(source, job) as (image, blob):
+    with opening.opened(source, job, white_of) as (image, blob):
         orientation, size = _upright(image, turns)
         picture = Picture(image, target_for(size), orientation)
         if blob is not None:
+            _note_more_pages(source, image, blob, job)
             picture = _decode_file(picture, blob, job, for_resizing)
         if picture.content is picture.image:
             if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
                 orientation, size = _upright(picture.image, turns)
                 picture = replace(picture, target=target_for(size), orientation=orientation)
-            picture = replace(picture, image=_upright_rgb(picture, job))
-        _note_turning(picture.orientation, job)
+            picture = replace(picture, image=_upright_rgb(picture, job, white_of))
+        exif.warn_of_turning(image, picture.orientation, job.options)
         return picture
 
 
@@ -86,7 +89,7 @@ def find_damage(data: bytes, job: Job, kernel_decoded: bool | None = None) -> Sa
 
     ``kernel_decoded`` says how the JPEG kernel fared on the file, or is None if it was not tried.
     The kernel checks a scan as it decodes. Other scans need a decode of their own for that, which
-    they get if the kernel has declined them, or if the job asks for it.
+    they get if the kernel has declined them, if the job asks for it, or if some are missing.
     """
     if data.startswith(png.SIGNATURE):
         return png.salvage(data)
@@ -95,7 +98,9 @@ def find_damage(data: bytes, job: Job, kernel_decoded: bool | None = None) -> Sa
     if (salvage := jpeg_damage.salvage(data)) or kernel_decoded:
         return salvage
     was_declined = kernel_decoded is False and matches_pillow()
-    return jpeg_damage.verify(data, job) if was_declined or _verifies_every_jpeg(job) else None
+    if was_declined or _verifies_every_jpeg(job) or lacks_scans(data):
+        return jpeg_damage.verify(data, job.deadline)
+    return None
 
 
 def _verifies_every_jpeg(job: Job) -> bool:
@@ -130,8 +135,8 @@ def _decode_file(header: Picture, blob: Blob, job: Job, for_resizing: bool) -> P
         image = jpeg.decode_reduced(blob, stored, orientation.size(target)) or image
     if (pixels := jpeg.decode_to_array(image, data) if kernel else None) is None:
         image.load()
-    is_suspect = not _verifies_every_jpeg(job) and jpeg_damage.may_end_early(data, image, pixels)
-    if is_suspect and (salvage := jpeg_damage.verify(data, job)):
+    is_suspect = not _verifies_every_jpeg(job) and jpeg_damage.ends_in_grey(image, pixels)
+    if is_suspect and (salvage := jpeg_damage.verify(data, job.deadline)):
         return _salvaged(header, salvage, job)
     return replace(
         header, image=image, pixels=None if pixels is None else orientation.apply(pixels)
@@ -150,9 +155,10 @@ def _is_colour_managed(image: Image.Image, job: Job) -> bool:
     return job.options.appearance == "displayed" and changes_colours(image)
 
 
-def _upright_rgb(picture: Picture, job: Job) -> Image.Image:
+def _upright_rgb(picture: Picture, job: Job, white_of: WhiteFinder) -> Image.Image:
     image = in_srgb(picture.image) if _is_colour_managed(picture.image, job) else picture.image
-    image = to_rgb(image if job.rules.to_rgb is None else job.rules.to_rgb(image))
+    image = image if job.rules.to_rgb is None else job.rules.to_rgb(image)
+    image = to_rgb(narrow_grey(image, white_of))
     if picture.salvage is not None:
         image = fill_gaps(image, picture.salvage)
     if picture.orientation == UPRIGHT:
@@ -169,10 +175,11 @@ def image_header_size(source: Any, job: Job) -> Size:
 
 def image_differences(source: Any, job: Job) -> list[str]:
     """How a viewer's picture differs from the stored pixels, read without decoding."""
-    with opening.opened(source, job) as (image, _):
+    with opening.opened(source, job) as (image, blob):
         found = {
-            "turned by EXIF": _orientation(image) != UPRIGHT,
+            "turned by EXIF": exif.orientation_of(image) != UPRIGHT,
             "ICC profile": changes_colours(image),
+            MORE_PAGES: blob is not None and has_more_pages(image, blob, job.deadline),
         }
     return [name for name, applies in found.items() if applies]
 
@@ -184,40 +191,18 @@ def _turns_by_exif(source: Any, job: Job) -> bool:
     return job.options.exif_orientation
 
 
-def _note_turning(orientation: Orientation, job: Job) -> None:
-    if orientation != UPRIGHT and not is_chosen(job.options, "exif_orientation"):
-        warn_once(
-            "an image was turned upright by its EXIF tag, so boxes drawn on its stored pixels "
-            "will not fit; exif_orientation=False (QWEN_VL_SAFE_EXIF_ORIENTATION=0) keeps images "
-            "as stored"
-        )
-
-
 def _upright(image: Image.Image, turns: bool) -> tuple[Orientation, Size]:
-    orientation = _orientation(image) if turns else UPRIGHT
+    orientation = exif.orientation_of(image) if turns else UPRIGHT
     return orientation, orientation.size(Size(image.height, image.width))
 
 
-def drop_orientation(image: Image.Image) -> None:
-    """Keep later code from turning an image whose orientation has been settled."""
-    if any(key in image.info for key in _ORIENTATION_CARRIERS) and _orientation(image) != UPRIGHT:
-        for key in _ORIENTATION_CARRIERS:
-            image.info.pop(key, None)
-
-
-def _orientation(image: Image.Image) -> Orientation:
-    if image.format == "TIFF":  # Pillow turns these itself
-        return UPRIGHT
-    # Asking the image itself would decode a PNG, and leave a cached answer on it.
-    carrier = Image.Image()
-    carrier.info = image.info
-    try:
-        return from_exif(carrier.getexif().get(ExifTags.Base.Orientation))
-    except Exception as error:  # Pillow raises most builtin types on a bad block
-        if is_machine_fault(error):
-            raise
-        _logger.info("unreadable EXIF, so no orientation, as in a viewer: %s", summary_of(error))
-        return UPRIGHT
+def _note_more_pages(source: Any, image: Image.Image, blob: Blob, job: Job) -> None:
+    if has_more_pages(image, blob, job.deadline):
+        warn_once(
+            f"{describe(source)} has more pages or frames, and only the first is used; "
+            "give each page a part of its own, or give an animation as a video",
+            topic=(MORE_PAGES, image.format),
+        )
 
 
 def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repair]]:
@@ -229,7 +214,7 @@ def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repai
     )
     image = picture.resized or image_resizer(job.options).resize(picture.content, picture.target)
     image.info = picture.image.info.copy()
-    drop_orientation(image)
+    exif.drop_orientation(image)
     return image, _truncation(picture, request.source)
 
 

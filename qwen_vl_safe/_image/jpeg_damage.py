@@ -1,7 +1,7 @@
 """Notices a damaged JPEG and recovers its good part, whatever Pillow's globals say.
 
 ``salvage`` finds what the bytes alone show: a cut, a run of zeros or a restarted download. It is
-cheap enough for every load. ``verify`` finds what only decoding shows, and so costs a decode.
+cheap enough for every load. ``verify`` finds what only decoding shows, at the cost of decodes.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ import numpy as np
 from PIL import Image
 
 from qwen_vl_safe._formats.jpeg import END, JpegScan, first_scan_start, walk
-from qwen_vl_safe._image.jpeg_scans import scan_faults
+from qwen_vl_safe._image.jpeg_scans import has_bad_codes, scan_faults
 from qwen_vl_safe._image.salvage import DETAIL_WEIGHT, NEUTRAL_GREY, Salvage
-from qwen_vl_safe._kernels.jpeg import baseline_jpeg
-from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe.errors import DecodeError
 
 _FILLER = bytes(range(37, 251, 3)) * 8
@@ -41,7 +40,7 @@ def salvage(data: bytes) -> Salvage | None:
     return _salvage(data) or (Salvage(data, 0.0, 0.0) if len(data) < size else None)
 
 
-def verify(data: bytes, job: Job) -> Salvage | None:
+def verify(data: bytes, deadline: Deadline) -> Salvage | None:
     """For a file that ``salvage`` passes. None if its scans hold just what the picture needs.
 
     Bytes that were dropped or repeated show only at the end of their interval, which without
@@ -49,7 +48,7 @@ def verify(data: bytes, job: Job) -> Salvage | None:
     interval that is short at the very end looks the same as a cut.
     """
     scans, first = walk(data).scans, None
-    for fault in scan_faults(data, scans, job.deadline):
+    for fault in scan_faults(data, scans, deadline):
         first = first or fault
         if fault.kind == "left over":  # the picture may still be right, so that alone cuts nothing
             continue
@@ -60,19 +59,16 @@ def verify(data: bytes, job: Job) -> Salvage | None:
         return _unlocated(data, "lacks bytes, or has wrong ones")
     if first is not None:
         return _unlocated(data, "has bytes left over")
-    if job.options.kernels and (baseline := baseline_jpeg(data)) and baseline.has_bad_codes():
+    if has_bad_codes(data, scans):
         return _unlocated(data, "has bad codes")
     return None
 
 
-def may_end_early(data: bytes, image: Image.Image, pixels: Pixels | None) -> bool:
-    """Cheap signs that a file needs ``verify``. It was decoded into ``pixels``, or else ``image``.
+def ends_in_grey(image: Image.Image, pixels: Pixels | None) -> bool:
+    """A cheap sign that a JPEG needs ``verify``. It was decoded into ``pixels``, or else ``image``.
 
-    A progressive file that was cut and closed lacks its last scans. In any other, libjpeg makes the
-    blocks grey that the scan does not reach, which in CMYK is one level less.
+    libjpeg makes the blocks grey that a scan does not reach, which in CMYK is one level less.
     """
-    if image.info.get("progressive"):
-        return sum(walk(data).finished_coefficients()) < 64 * len(image.getbands())
     last = image.getpixel((-1, -1)) if pixels is None else pixels[-1, -1, :3]
     return set(np.ravel(np.asarray(last)).tolist()) <= {NEUTRAL_GREY - 1, NEUTRAL_GREY}
 

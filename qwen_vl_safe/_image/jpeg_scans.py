@@ -1,4 +1,4 @@
-"""Finds the scans of a JPEG whose bytes and blocks do not end together, with Pillow's decoder.
+"""Finds damage in a JPEG's scans, by their length with Pillow and by their codes with FFmpeg.
 
 A scan has no checksum, and wrong bits decode as well as right ones. But a picture has a known
 number of blocks, so after a loss or a repeat the bytes nearly always run out early or are left
@@ -12,6 +12,10 @@ byte, given alone, tells whether the blocks are finished. Each interval is asked
     |coded data ............................|spare bytes|padding of ours|marker|
                                             ^                           ^
                               finished already: left over     not finished yet: short
+
+A decoder that damage has put out of step can fall back into step, above all in a progressive
+file's later scans, and then the length is right. On the way it usually meets a code that leads past
+the end of a block. libjpeg accepts such codes, and FFmpeg can be told not to.
 """
 
 from __future__ import annotations
@@ -24,8 +28,9 @@ from typing import Literal, NamedTuple
 
 from PIL import Image
 
-from qwen_vl_safe._formats.jpeg import JpegScan
+from qwen_vl_safe._formats.jpeg import END, METADATA, QUANTISATION_TABLES, JpegScan, header
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe.errors import is_machine_fault
 
 _RESTART_MARKER = re.compile(rb"\xff[\xd0-\xd7]")
 _FIRST_RESTART = 0xD0
@@ -33,6 +38,7 @@ _MOST_SPARE_BYTES = 8  # some encoders write a few after the last block
 # The decoder reads up to eight bytes ahead. Ones are no valid code, so they finish few blocks.
 _ONES = b"\xff\0"
 _PADDING = _ONES * 8
+_STEPS_OF_ONE = b"".join(b"\xff\xdb\0\x43%c" % table + b"\1" * 64 for table in range(4))
 
 
 class ScanFault(NamedTuple):
@@ -71,6 +77,33 @@ def scan_faults(data: bytes, scans: Sequence[JpegScan], deadline: Deadline) -> I
                     return
 
 
+def has_bad_codes(data: bytes, scans: Sequence[JpegScan]) -> bool:
+    """Only for files without restart markers, since FFmpeg allows no spare bytes before one."""
+    if not scans or any(scan.intervals != 1 for scan in scans):
+        return False
+    # FFmpeg is strict about metadata and quantisation steps too, and neither matters here.
+    left_out = {*METADATA, QUANTISATION_TABLES}
+    kept = (data[at:end] for marker, at, _, end in header(data) if marker not in left_out)
+    bare = b"".join((data[:2], _STEPS_OF_ONE, *kept, data[scans[0].start : scans[-1].end], END))
+    # A kind of JPEG that FFmpeg does not know fails the lenient way too.
+    return not _ffmpeg_decodes(bare, strictly=True) and _ffmpeg_decodes(bare, strictly=False)
+
+
+def _ffmpeg_decodes(data: bytes, strictly: bool) -> bool:
+    import av
+
+    decoder = av.CodecContext.create("mjpeg", "r")
+    decoder.options = {"lowres": "3", "err_detect": "explode" if strictly else "0"}
+    decoder.thread_count = 1
+    try:
+        decoder.decode(av.Packet(data))
+    except av.FFmpegError as error:
+        if is_machine_fault(error):
+            raise
+        return False
+    return True
+
+
 def _intervals(data: bytes, scan: JpegScan) -> Iterator[tuple[int, int]]:
     start = scan.start
     for marker in _RESTART_MARKER.finditer(data, scan.start, scan.end):
@@ -90,13 +123,13 @@ class _Decoder:
     """Pillow's decoder, fed piece by piece. It works at an eighth of the size, to save time."""
 
     def __init__(self, data: bytes) -> None:
-        header = Image.open(io.BytesIO(data))
-        header.draft(None, (1, 1))
+        opened = Image.open(io.BytesIO(data))
+        opened.draft(None, (1, 1))
         self._data, self._position, self._waiting = data, 0, b""
         self._has_ended = self.has_failed = False
-        self._image = Image.new(header.mode, header.size, None)
-        name, extents, _, arguments = header.tile[0]
-        self._decoder = Image._getdecoder(header.mode, name, arguments, header.decoderconfig)
+        self._image = Image.new(opened.mode, opened.size, None)
+        name, extents, _, arguments = opened.tile[0]
+        self._decoder = Image._getdecoder(opened.mode, name, arguments, opened.decoderconfig)
         self._decoder.setimage(self._image.im, extents)
 
     def is_finished_at(self, position: int) -> bool:

@@ -8,12 +8,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from qwen_vl_safe import errors
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._formats.jpeg import SIGNATURE
 from qwen_vl_safe._image import png
+from qwen_vl_safe._image.levels import WhiteFinder, guess_white, to_8_bits
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
@@ -27,10 +29,13 @@ from qwen_vl_safe.errors import (
     LimitError,
     VisionError,
     is_machine_fault,
+    is_raised_by,
     summary_of,
 )
 
 _TIFF = (b"II", b"MM")  # Pillow reads only the page that it shows
+# With the modules to which Pillow hands a file's numbers and text unchecked.
+_DECODERS = ("PIL", "pillow_heif", "fractions", "numbers", "encodings", "xml", "defusedxml")
 
 
 class DecodeError(errors.DecodeError, UnidentifiedImageError):
@@ -41,7 +46,9 @@ class DecodeError(errors.DecodeError, UnidentifiedImageError):
 
 
 @contextmanager
-def opened(source: Any, job: Job) -> Iterator[tuple[Image.Image, Blob | None]]:
+def opened(
+    source: Any, job: Job, white_of: WhiteFinder = guess_white
+) -> Iterator[tuple[Image.Image, Blob | None]]:
     """The image and, unless it is the caller's own object, the bytes behind it."""
     job.deadline.check("loading an image")
     source = unwrap(source)
@@ -55,7 +62,7 @@ def opened(source: Any, job: Job) -> Iterator[tuple[Image.Image, Blob | None]]:
                 if blob is None:
                     source.load()
         elif hasattr(source, "__array__"):
-            image = from_array(source)
+            image = _from_array(_as_numpy(source), white_of)
         else:
             blob = open_source(source, job.options, job.deadline)
         if blob is not None:
@@ -80,10 +87,15 @@ def translating() -> Iterator[None]:
         raise LimitError(f"Pillow refuses the size: {error}") from error
     except UnidentifiedImageError as error:
         raise DecodeError("not an image format that Pillow knows, or its header is cut") from error
-    except Exception as error:  # Pillow's plugins raise most builtin types on bad data
-        if is_machine_fault(error):
+    except Exception as error:
+        if not is_pillows_verdict(error):
             raise
         raise errors.DecodeError(f"the image cannot be decoded ({summary_of(error)})") from error
+
+
+def is_pillows_verdict(error: Exception) -> bool:
+    """Whether it is about the file, and so neither a bug of ours nor a fault of the machine."""
+    return is_raised_by(error, _DECODERS) and not is_machine_fault(error)
 
 
 def open_blob(blob: Blob, deadline: Deadline) -> Image.Image:
@@ -150,6 +162,11 @@ class _WatchedCursor(Cursor):
         self.starved |= not data and size != 0
         return data
 
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if not isinstance(offset, int):  # a TIFF's tag can hold any type
+            raise errors.DecodeError("the image's header gives a position that is no whole number")
+        return super().seek(offset, whence)
+
 
 def _open_heif(blob: Blob) -> Image.Image:
     try:
@@ -161,11 +178,7 @@ def _open_heif(blob: Blob) -> Image.Image:
     return image
 
 
-def from_array(array: Any) -> Image.Image:
-    if hasattr(array, "detach"):
-        array = array.detach().cpu()
-        array = array.float() if array.is_floating_point() else array
-    values = np.asarray(array)
+def _from_array(values: NDArray[Any], white_of: WhiteFinder) -> Image.Image:
     if values.ndim == 3 and values.shape[2] not in (1, 3, 4) and values.shape[0] in (1, 3, 4):
         values = np.moveaxis(values, 0, 2)
     if values.ndim == 3 and values.shape[2] == 1:
@@ -175,12 +188,24 @@ def from_array(array: Any) -> Image.Image:
         raise InvalidElementError(
             f"an array must hold numbers as HW, HWC or CHW, not {values.dtype} {values.shape}"
         )
-    if values.dtype == np.uint16:
-        values = values / 257
-    elif values.dtype.kind in "bf" and values.max() <= 1:
-        values = values * 255.0
-    if values.dtype != np.uint8:
-        if not 0 <= values.min() <= values.max() <= 255:
-            raise InvalidElementError("an array's values must lie in 0 to 255, or in 0.0 to 1.0")
-        values = np.rint(values).astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(values))
+    if values.dtype.kind == "b":
+        values = values * np.uint8(255)
+    elif values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
+        raise InvalidElementError("an array's values must not be NaN or infinite")
+    elif values.dtype.kind == "f" or values.dtype.str.endswith("u2"):
+        values = to_8_bits(values, white_of(values, None if values.dtype.kind == "f" else 65535))
+    elif values.dtype != np.uint8 and not 0 <= values.min() <= values.max() <= 255:
+        raise InvalidElementError("an array's values must lie in 0 to 255, or in 0.0 to 1.0")
+    return Image.fromarray(np.ascontiguousarray(values, np.uint8))
+
+
+def _as_numpy(array: Any) -> NDArray[Any]:
+    try:
+        if hasattr(array, "detach"):
+            array = array.detach().cpu()
+            array = array.float() if array.is_floating_point() else array
+        return np.asarray(array)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a sparse tensor
+        if is_machine_fault(error):
+            raise
+        raise InvalidElementError(f"the array cannot be read ({summary_of(error)})") from error

@@ -5,7 +5,7 @@ target is planar (a transposed 3 x height x width array of uint8 or float32) or 
 bytes a pixel). A fourth channel means nothing.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,8 +56,8 @@ def decode_jpeg(
     target: NDArray[np.uint8],
     down_first: bool,
     /,
-) -> Literal["done", "declined", "bad codes"]:
-    """The scan from ``start``, at the target's size. ``csrc/jpeg.h`` explains the results."""
+) -> bool:
+    """The scan from ``start``, at the target's size. False if it declines: see ``csrc/jpeg.h``."""
 
 def decode_base64(text: str, /) -> bytes | None:
     """Whole groups of four digits. None if there is anything else in it, even padding."""

@@ -18,6 +18,8 @@ from PIL import Image
 from qwen_vl_safe._formats.jpeg import (
     AC_TABLE,
     HUFFMAN_TABLES,
+    METADATA,
+    QUANTISATION_TABLES,
     RESTART_INTERVAL,
     SEQUENTIAL_HUFFMAN,
     SIGNATURE,
@@ -31,8 +33,7 @@ from qwen_vl_safe._request.orientation import Pixels
 
 Tables = tuple[bytes, bytes, bytes]  # a component's quantisation steps, DC codes and AC codes
 
-_QUANTISATION_TABLES, _EXIF, _ADOBE = 0xDB, 0xE1, 0xEE
-_METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
+_EXIF, _ADOBE = 0xE1, 0xEE
 _TABLE_NUMBERS = frozenset(kind | number for kind in (0, AC_TABLE) for number in range(4))
 _ADOBE_TRANSFORM_AT, _ADOBE_YCC = 11, b"\1"
 _EVERY_COEFFICIENT = b"\0\x3f\0"  # how the header of a sequential scan ends
@@ -66,16 +67,11 @@ class BaselineJpeg(NamedTuple):
 
     def decode_into(self, pixels: Pixels) -> bool:
         """Fill an RGB or RGBX array of its size. False if that is left to Pillow."""
-        return pixels.shape[:2] == self.size and matches_pillow() and _decodes(self, pixels)
+        return pixels.shape[:2] == self.size and matches_pillow() and _run_kernel(self, pixels)
 
     def resize_into(self, rgbx: Pixels, down_first: bool) -> bool:
         """As decoding and then the resize kernel, but the rows between them stay in the cache."""
-        return matches_pillow() and _decodes(self, rgbx, down_first)
-
-    def has_bad_codes(self) -> bool:
-        """Whether the kernel finds bits that code no block. libjpeg reads past those."""
-        pixels = np.empty((*self.size, 4), np.uint8)
-        return matches_pillow() and _run_kernel(self, pixels) == "bad codes"
+        return matches_pillow() and _run_kernel(self, rgbx, down_first)
 
     def may_be_turned(self) -> bool:
         """False only if no reader of EXIF would turn it."""
@@ -96,16 +92,12 @@ def matches(decode: Callable[[bytes], Pixels]) -> bool:
     for subsampling in ("4:4:4", "4:2:2", "4:2:0"):
         Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         jpeg, pixels = baseline_jpeg(file.getvalue()), np.empty_like(noise)
-        if not (jpeg and _decodes(jpeg, pixels) and np.array_equal(pixels, decode(jpeg.data))):
+        if not (jpeg and _run_kernel(jpeg, pixels) and np.array_equal(pixels, decode(jpeg.data))):
             return False
     return True
 
 
-def _decodes(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) -> bool:
-    return _run_kernel(jpeg, pixels, down_first) == "done"
-
-
-def _run_kernel(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) -> str:
+def _run_kernel(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) -> bool:
     from qwen_vl_safe._kernels import _native
 
     return _native.decode_jpeg(jpeg.data, *jpeg.scan, pixels, down_first)
@@ -123,7 +115,7 @@ def baseline_jpeg(data: bytes) -> BaselineJpeg | None:
         if position != expected:
             return None
         expected = end
-        if marker == _QUANTISATION_TABLES and len(payload) % 65 == 0:
+        if marker == QUANTISATION_TABLES and len(payload) % 65 == 0:
             steps |= {payload[at]: payload[at + 1 : at + 65] for at in range(0, len(payload), 65)}
         elif marker == HUFFMAN_TABLES and (tables := _whole_huffman_tables(payload)):
             codes |= tables
@@ -138,7 +130,7 @@ def baseline_jpeg(data: bytes) -> BaselineJpeg | None:
             return BaselineJpeg(data, scan, bytes(exif))
         elif marker == _EXIF:
             exif += payload
-        elif marker not in _METADATA or _names_other_colours(marker, payload):
+        elif marker not in METADATA or _names_other_colours(marker, payload):
             return None
     return None
 

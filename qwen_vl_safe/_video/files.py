@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from qwen_vl_safe._formats import sniffing
+from qwen_vl_safe._image.pages import refuse_paged_tiff
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import video_target, warn_of_overrun
@@ -163,6 +164,7 @@ class VideoFile:
         try:
             self._chain = Chain(self.blob, job)
             sniffing.refuse_non_media(self.blob)
+            refuse_paged_tiff(self.blob, job.deadline)
         except BaseException:
             self.blob.close()
             raise

@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from qwen_vl_safe._image.decode import Picture, decode_image, image_header_size
+from qwen_vl_safe._image.levels import ClipLevels
 from qwen_vl_safe._image.resize import image_resizer
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.geometry import Shape, Size
@@ -42,6 +43,7 @@ from qwen_vl_safe.errors import (
     MediaError,
     MediaNotFoundError,
     cause_of,
+    is_passing,
 )
 from qwen_vl_safe.repairs import Repair, refuse_past
 
@@ -59,11 +61,14 @@ def load_frame_list(
     count = _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
     cuts: dict[int, _Cut] = {}
-    resizer = image_resizer(job.options)
+    resizer, levels = image_resizer(job.options), ClipLevels()
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
         if fetch is None:
-            return decode_image(frames[position], job, target_for, for_resizing=True)
+            white_of = levels.finder(position)
+            return decode_image(
+                frames[position], job, target_for, for_resizing=True, white_of=white_of
+            )
         image = fetch(frames[position], list_frame_factor(job) // job.rules.spatial_merge_size)
         return decode_image(image, job, lambda size: size)
 
@@ -79,9 +84,10 @@ def load_frame_list(
     start, leader = _first_good(frames, failures, job, lambda at: early.get(at) or as_leader(at))
     size = video_target(sizing, leader.target, count, job, unpadded=len(frames))
     canvas = Canvas(count, size, job.options.dtype, job)
+    early[start] = leader
 
     def paint(position: int) -> None:
-        picture = early.pop(position, leader if position == start else None)
+        picture = early.pop(position, None)
         if picture is None or picture.target != leader.target:
             picture = _attempt(
                 frames, position, failures, lambda at: decode(at, lambda _: leader.target)
@@ -94,6 +100,7 @@ def load_frame_list(
             cuts[position] = _cut_of(picture, size)
 
     map_in_threads(paint, range(start, len(frames)), workers)
+    map_in_threads(paint, [at for at in levels.settle() if at not in failures], workers)
     _refuse_if_too_few(frames, failures, job)
     repairs = _conceal(canvas, frames, failures, cuts)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
@@ -241,7 +248,8 @@ def _refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], j
             share = len(failures) / len(frames)
             refuse_past(job.options.max_damage, share, _failure_text(frames, failures))
         except DecodeError as error:
-            raise error from failures[min(failures)]
+            # The error counts as passing if any frame's was.
+            raise error from next(filter(is_passing, failures.values()), failures[min(failures)])
 
 
 def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:

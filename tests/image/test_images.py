@@ -178,3 +178,48 @@ def test_turning_by_default_is_warned_of_once(sideways, caplog):
     assert not caplog.records
     image(sideways), image(sideways)
     assert ["exif_orientation=False" in each.message for each in caplog.records] == [True]
+
+
+def from_a_phone(tag=6, size_tags=(0xA002, 0xA003)):
+    """Stored 112 wide and 224 high, and shown the other way round."""
+    (exif := Image.Exif())[0x0112] = tag
+    sizes = dict(zip(size_tags, (112, 224), strict=False))
+    exif.update({0x8769: sizes} if 0xA002 in sizes else sizes)
+    return Image.open(
+        io.BytesIO(
+            saved(Image.fromarray(draw(3, 224, 112)).rotate(90, expand=True), "JPEG", exif=exif)
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("tag", "angle", "size_tags"), [(6, -90, (0xA002, 0xA003)), (8, 90, (0x0100, 0x0101))]
+)
+def test_a_stale_tag_turns_nothing(tag, angle, size_tags, caplog):
+    turned = from_a_phone(tag, size_tags).rotate(angle, expand=True)
+    for source in (turned, saved(turned, exif=turned.info["exif"])):
+        loaded, _ = image(source)
+        assert (loaded.size, loaded.tobytes()) == ((224, 112), turned.tobytes())
+        assert ImageOps.exif_transpose(loaded).size == (224, 112)
+    assert image(turned.resize((170, 84)))[0].size == (168, 84)
+    assert ["turned already" in each.message for each in caplog.records] == [True]
+
+
+def test_an_edit_that_turns_nothing_leaves_the_tag_in_force(caplog):
+    assert image(from_a_phone().convert("L"))[0].size == (224, 112)
+    assert image(from_a_phone().resize((56, 112)))[0].size == (112, 56)
+    assert image(from_a_phone().crop((0, 0, 112, 84)))[0].size == (84, 112)
+    assert "turned already" not in caplog.text
+    assert image(from_a_phone(size_tags=()).copy())[0].size == (224, 112)
+    assert "nothing shows whether it had been turned already" in caplog.text
+
+
+@pytest.mark.parametrize("bug", [TypeError, ValueError, OSError])
+def test_a_bug_of_ours_is_not_blamed_on_the_image(monkeypatch, jpeg, bug):
+    def broken(*_):
+        raise bug("ours")
+
+    monkeypatch.setattr("qwen_vl_safe._image.decode.find_damage", broken)
+    with pytest.raises(bug, match="ours") as raised:
+        image(jpeg(), {"on_unreadable": "placeholder"})
+    assert not isinstance(raised.value, safe.VisionError)

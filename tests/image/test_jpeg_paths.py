@@ -12,7 +12,6 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._image import decode, jpeg
 from qwen_vl_safe._image.jpeg import decode_to_array
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._sources.blob import MemoryBlob
 from tests.support.calls import image
@@ -68,9 +67,6 @@ def test_damage_has_the_same_outcome_on_both_paths(progressive, lenient, place, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
         patch.setattr(decode, "_verifies_every_jpeg", lambda job: True)
-        patch.setattr(
-            BaselineJpeg, "has_bad_codes", lambda self: False
-        )  # only the kernel sees those
         limit = {"max_source_pixels": 10**6}
         assert outcome(bytes(data), **limit) == outcome(bytes(data), kernels=False, **limit)
 

@@ -1,5 +1,6 @@
 """JPEGs that reach their end marker, although their scans are damaged."""
 
+import functools
 import io
 import re
 
@@ -31,6 +32,7 @@ with_and_without_kernels = pytest.mark.parametrize("kernels", [True, False])
 needs_the_kernel = pytest.mark.skipif(not matches_pillow(), reason="needs the JPEG kernel")
 
 
+@functools.cache
 def photograph(mode="RGB", size=(336, HEIGHT), **save):
     picture = Image.fromarray(footage.landscape(*size)).convert(mode)
     picture.save(file := io.BytesIO(), "JPEG", **{"quality": 90, **save})
@@ -106,6 +108,13 @@ def test_bad_codes_are_reported_where_the_length_is_right():
     assert len(details) == 20 and any("bad codes" in detail for detail in details)
 
 
+def test_a_last_scan_that_falls_back_into_step():
+    data = photograph(progressive=True)
+    start = len(data) * 5 // 6
+    with pytest.raises(safe.DecodeError, match="scan.*max_damage is 0"):
+        load(footage.dropped(data, start, start + 700), max_damage=0)
+
+
 @needs_the_kernel
 @pytest.mark.parametrize("length", [300, 5000])
 def test_restart_markers_tell_where_the_damage_starts(length):
@@ -148,6 +157,12 @@ def test_no_sound_file_is_called_damaged(size, mode, save, contrast):
     noise = np.random.default_rng(0).integers(128 - contrast, 129 + contrast, (*size, 3), np.uint8)
     Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **save)
     load(file.getvalue(), max_damage=0, kernels=False)
+
+
+def test_a_quantisation_step_of_zero_is_no_damage():
+    data = bytearray(photograph(progressive=True))
+    data[data.index(b"\xff\xdb") + 68] = 0
+    assert not load(bytes(data), max_damage=0)[1]
 
 
 def test_a_progressive_file_may_leave_out_its_last_scans():

@@ -171,7 +171,7 @@ def test_loading_uses_it_unless_the_kernels_are_off(monkeypatch):
         kernels, "decode_jpeg", lambda *a: results.append(decode(*a)) or results[-1]
     )
     assert image(data, {})[0] == image(data, {"kernels": False})[0]
-    assert results == ["done"]
+    assert results == [True]
 
 
 @pytest.mark.parametrize("byte_order", "<>")
@@ -222,7 +222,7 @@ def test_a_target_that_does_not_fit():
     data = saved(content("ramps", 20, 30))
     scan = baseline_jpeg(data).scan
     rgbx = np.empty((20, 30, 4), np.uint8)
-    assert kernels.decode_jpeg(data, *scan._replace(size=(200, 300)), rgbx, False) == "declined"
+    assert not kernels.decode_jpeg(data, *scan._replace(size=(200, 300)), rgbx, False)
     for target in (rgbx[..., :3], rgbx.astype(np.float32), np.empty((21, 30, 3), np.uint8)):
         with pytest.raises(ValueError, match="RGBX"):
             kernels.decode_jpeg(data, *scan, target, False)

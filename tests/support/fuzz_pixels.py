@@ -1,4 +1,4 @@
-"""Damages clips and photographs, and compares every frame returned with the intact file's.
+"""Damages clips, and compares every frame returned with the intact file's.
 
 python -m tests.support.fuzz_pixels CASES [SEED]
 """
@@ -20,22 +20,15 @@ import qwen_vl_safe as safe
 from tests.support import footage
 from tests.support.fuzz import HANG_S, MEMORY_CAP, TIMEOUT_S
 
-FRAMES, TILE = 72, 28
+FRAMES = 72
 MOST_WRONG_OF_REPAIRED = 0.02
 MOST_UNREPORTED_LOSS = 0.1
 # A fallback runs in a child process, which costs as much as a hundred cases.
 SHARE_WITH_FALLBACKS = 0.01
-JPEGS = {
-    "baseline": {"quality": 90},
-    "optimised": {"quality": 75, "optimize": True},
-    "progressive": {"quality": 85, "progressive": True},
-    "restart markers": {"quality": 90, "restart_marker_rows": 1},
-}
 COLUMNS = ("cases", "refused", "repaired", "repaired, wrong", "silent", "silent, wrong")
 
 
 class Original(NamedTuple):
-    codec: str
     container: str
     data: bytes
     pixels: np.ndarray
@@ -52,11 +45,6 @@ def load_video(data, nframes, **options):
     return frames.numpy(), metadata, repairs
 
 
-def load_image(data):
-    repairs = []
-    return np.asarray(safe.fetch_image({"image": data}, on_repair=repairs.append)), repairs
-
-
 def originals(folder):
     made = []
     for codec in footage.ENCODERS:
@@ -67,10 +55,7 @@ def originals(folder):
                     data = footage.wrap(source, container, sound)
                     pixels, metadata, repairs = load_video(data, FRAMES)
                     assert metadata["total_num_frames"] == FRAMES and not repairs
-                    made.append(Original(codec, container, data, pixels))
-    for seed, save in enumerate(JPEGS.values()):
-        data = footage.photograph(seed=seed, **save)
-        made.append(Original("jpeg", "jpeg", data, load_image(data)[0]))
+                    made.append(Original(container, data, pixels))
     return made
 
 
@@ -96,20 +81,6 @@ def judge_video(original, data, chance):
     return bool(repairs), wrong, unreported
 
 
-def judge_image(original, data):
-    """A repair is right if the rows that it claims are, less one that chroma smoothing reaches."""
-    pixels, repairs = load_image(data)
-    if pixels.shape != original.pixels.shape:
-        return bool(repairs), True, False
-    error = pixels.astype(int) - original.pixels
-    if repairs and "and detail" in repairs[0].detail:  # coarser, so only the tiles' means must hold
-        rows = (pixels != 128).any(axis=(1, 2)).sum() // TILE * TILE
-        tiles = error[:rows].reshape(-1, TILE, pixels.shape[1] // TILE, TILE, 3).mean(axis=(1, 3))
-        return True, bool((np.abs(tiles) > 10).any()), False
-    kept = round(len(pixels) * (1 - repairs[0].lost)) - 1 if repairs else len(pixels)
-    return bool(repairs), bool(error[: max(kept, 0)].any()), False
-
-
 def shows_loss(original, damage, start, end):
     """TS and fragmented MP4 state no length, so nothing tells how much is gone from an end."""
     if original.container not in ("ts", "fragmented mp4"):
@@ -125,10 +96,7 @@ def run_case(made, seed):
     data = damage(original.data, start, end)
     groups = ("all", original.container, damage.__name__)
     try:
-        if original.codec == "jpeg":
-            repaired, wrong, unreported = judge_image(original, data)
-        else:
-            repaired, wrong, unreported = judge_video(original, data, chance)
+        repaired, wrong, unreported = judge_video(original, data, chance)
     except safe.MediaError as error:
         if "it crashed" in str(error) or isinstance(error, safe.MediaTimeoutError):
             raise
@@ -166,7 +134,7 @@ def main(cases, seed=0):
 
 def report(counts):
     print(" " * 16, *(f"{column:>16}" for column in COLUMNS))
-    for group in ("all", *footage.CONTAINERS, "jpeg", *(each.__name__ for each in footage.DAMAGE)):
+    for group in ("all", *footage.CONTAINERS, *(each.__name__ for each in footage.DAMAGE)):
         print(f"{group:16}", *(f"{counts[group][column]:16}" for column in COLUMNS))
     total = counts["all"]
     wrong = total["repaired, wrong"] / max(total["repaired"], 1)

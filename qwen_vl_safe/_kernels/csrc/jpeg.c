@@ -100,36 +100,33 @@ static bool transform_batch(Work *work) {
     return in_range;
 }
 
-static Status take_block(Work *work, Plane *plane, uint8_t *corner) {
+static bool take_block(Work *work, Plane *plane, uint8_t *corner) {
     Block *block = &work->batch[work->waiting++];
     block->steps = plane->steps;
     block->corner = corner;
     Bits *bits = &work->bits;
-    bool is_block =
-        decode_block(bits, &plane->dc, &plane->ac, &plane->last_dc, block->coefficients);
-    if (first_unread_byte(bits) > work->interval_end) return DECLINED;
-    if (!is_block) return BAD_CODES;
-    return work->waiting < BATCH || transform_batch(work) ? DONE : DECLINED;
+    if (!decode_block(bits, &plane->dc, &plane->ac, &plane->last_dc, block->coefficients))
+        return false;
+    bool overran = first_unread_byte(bits) > work->interval_end;
+    return !overran && (work->waiting < BATCH || transform_batch(work));
 }
 
-static Status decode_mcu_row(Work *work, ptrdiff_t row) {
+static bool decode_mcu_row(Work *work, ptrdiff_t row) {
     uint8_t *tops[3];
     for (int c = 0; c < 3; c++)
         tops[c] = ring_row(&work->planes[c].rows, row * work->planes[c].down * BLOCK_SIDE);
     for (ptrdiff_t column = 0; column < work->mcu_columns; column++) {
-        if (!begin_mcu(work, row * work->mcu_columns + column)) return DECLINED;
+        if (!begin_mcu(work, row * work->mcu_columns + column)) return false;
         for (int c = 0; c < 3; c++) {
             Plane *plane = &work->planes[c];
             for (ptrdiff_t y = 0; y < plane->down; y++)
-                for (ptrdiff_t x = column * plane->across; x < (column + 1) * plane->across; x++) {
-                    uint8_t *corner = tops[c] + BLOCK_SIDE * (y * plane->rows.step + x);
-                    Status status = take_block(work, plane, corner);
-                    if (status != DONE) return status;
-                }
+                for (ptrdiff_t x = column * plane->across; x < (column + 1) * plane->across; x++)
+                    if (!take_block(work, plane, tops[c] + BLOCK_SIDE * (y * plane->rows.step + x)))
+                        return false;
         }
     }
-    if (row == work->mcu_rows - 1 && has_bytes_left_over(work)) return DECLINED;
-    return transform_batch(work) ? DONE : DECLINED;
+    if (row == work->mcu_rows - 1 && has_bytes_left_over(work)) return false;
+    return transform_batch(work);
 }
 
 static const uint8_t *chroma_row(const Work *work, const Plane *plane, ptrdiff_t y) {
@@ -150,7 +147,7 @@ static void next_row(void *state, uint8_t *rgbx) {
     /* The last row of an MCU needs the chroma below it. */
     ptrdiff_t needed = smaller((y + 1) / (work->scan->down * BLOCK_SIDE), work->mcu_rows - 1);
     while (work->status == DONE && work->next_mcu_row <= needed)
-        work->status = decode_mcu_row(work, work->next_mcu_row++);
+        if (!decode_mcu_row(work, work->next_mcu_row++)) work->status = DECLINED;
     if (work->status != DONE) {
         memset(rgbx, 0, 4 * (size_t)work->scan->width);
         return;

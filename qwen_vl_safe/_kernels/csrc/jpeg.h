@@ -7,7 +7,7 @@
  * It reads no headers, and repairs nothing: at the first irregularity it declines, and the caller
  * leaves the file to Pillow. Where it writes depends on the sizes alone, never on the data.
  *
- * It takes 13 to 37% less time than libjpeg-turbo. It also notices damage that Pillow passes over:
+ * It takes 13 to 37% less time than libjpeg-turbo. It also declines damage that Pillow passes over:
  * bits that are no block, and an interval whose bytes and blocks do not end together.
  */
 #ifndef JPEG_H
@@ -39,8 +39,7 @@ typedef struct {
 } BaselineScan;
 
 /* Into RGB or RGBX at the scan's own size, or into RGBX at any other, as resize_as_pillow gives it.
- * BAD_CODES means that the file is damaged. A file that is DECLINED may be damaged or only unusual,
- * and so is every file on a processor without AVX2. */
+ * It declines every scan on a processor without AVX2. */
 Status decode_jpeg(const BaselineScan *scan, const Picture *target, bool down_first);
 
 #endif

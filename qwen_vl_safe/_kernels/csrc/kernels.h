@@ -42,7 +42,7 @@ typedef struct {
     ptrdiff_t side, merge, depth;
 } PatchShape;
 
-typedef enum { DONE, OUT_OF_MEMORY, BAND_TOO_SHORT, DECLINED, BAD_CODES } Status;
+typedef enum { DONE, OUT_OF_MEMORY, BAND_TOO_SHORT, DECLINED } Status;
 
 /* The inner loops, written once for each instruction set: see loops.h. */
 typedef struct Loops Loops;

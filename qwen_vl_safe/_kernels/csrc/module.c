@@ -222,9 +222,7 @@ static PyObject *py_decode_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments
     }
     release_array(&array);
     if (status == OUT_OF_MEMORY) PyErr_NoMemory();
-    if (PyErr_Occurred()) return NULL;
-    if (status == BAD_CODES) return PyUnicode_FromString("bad codes");
-    return PyUnicode_FromString(status == DONE ? "done" : "declined");
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == DONE);
 }
 
 static PyObject *py_decode_base64(PyObject *Py_UNUSED(module), PyObject *text) {
