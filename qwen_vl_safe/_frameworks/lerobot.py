@@ -31,8 +31,14 @@ def _decode_video_frames(call: Call) -> Any:
 
 
 def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str | None) -> Frames:
+    import numpy as np
+
     from qwen_vl_safe._frameworks.media import GreyVideo, load_item, release_of, rendering_of
     from qwen_vl_safe._loader.open_video import fetch_frames, open_video
+
+    # LeRobot stores times as float32, and 0.4 compares them so. From 1,024 s on, the step between
+    # two such numbers is more than its default tolerance.
+    tolerance_s += float(np.spacing(np.float32(max([0.0, *times]))))
 
     def load(*_: object) -> Frames:
         try:

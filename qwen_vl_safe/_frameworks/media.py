@@ -12,41 +12,39 @@ import importlib.metadata
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import av
+import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from qwen_vl_safe._formats.jpeg import SIGNATURE
-from qwen_vl_safe._image import jpeg, png
-from qwen_vl_safe._image.decode import decode_image, image_header_size
-from qwen_vl_safe._image.jpeg import preload
+from qwen_vl_safe._image import png
+from qwen_vl_safe._image.decode import decode_image, find_damage, image_header_size
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg, baseline_jpeg
-from qwen_vl_safe._loader.handlers import Item
+from qwen_vl_safe._kernels.jpeg import BaselineJpeg, baseline_jpeg, matches_pillow
+from qwen_vl_safe._loader.handlers import PLACEHOLDER_SOURCE, Item
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.open_video import Frames, Video, open_video
+from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
+from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
 from qwen_vl_safe._runtime.threads import thread_budget
 from qwen_vl_safe._sources.names import describe, is_inline, is_remote
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video.pyav.versions import open_container
-from qwen_vl_safe.errors import DecodeError, MediaError, cause_of, is_machine_fault, summary_of
+from qwen_vl_safe.errors import MediaError, is_machine_fault, is_raised_by, summary_of
 from qwen_vl_safe.repairs import Repair
 
-PLACEHOLDER_SIDE = 224
+if TYPE_CHECKING:
+    from qwen_vl_safe._kernels.resize import ImageKernel
 
 _Value = TypeVar("_Value")
-
-
-_Decoded = TypeVar("_Decoded")
-_SALVAGERS = {SIGNATURE: jpeg.salvage, png.SIGNATURE: png.salvage}
-
 
 BARE_PYAV = Rendering(upright=False, pyavs_own_colours=True)
 _TORCHCODEC_TURNS_FROM = (0, 11)
@@ -56,7 +54,7 @@ def load_item(
     kind: Kind,
     source: object,
     load: Callable[[Job, list[Repair]], _Value],
-    placeholder: Callable[[], _Value] | None,
+    placeholder: Callable[[], _Value],
     rendering: Rendering | None = None,
     counted: bool = True,
 ) -> _Value:
@@ -64,67 +62,126 @@ def load_item(
 
     A host cannot take a part out of its prompt, so ``on_unreadable="drop"`` raises here.
     """
-    loader = make_loader()
-    if rendering is not None:
-        loader = replace(loader, rendering=rendering)
-    item = Item(kind, {kind: source})
+    loader = replace(make_loader(can_drop=False), rendering=rendering)
+    item, takes_placeholder = Item(kind, {kind: source}), loader.goes_on_without_it()
     continued = None if counted else loader.job(thread_budget(loader.options.threads))
     with loader.single(item, continued) as (job, repairs):
         try:
             return load(job, repairs)
         except MediaError as error:
-            if placeholder is None or job.options.on_unreadable != "placeholder":
+            if not takes_placeholder:
                 raise
-            cause = f"{type(error).__name__}: {cause_of(error)}"
-            repairs[:] = [Repair("placeholder", item.source, cause, 1.0)]
+            repairs[:] = [loader.stand_in_repair(item, error)]
             return placeholder()
 
 
-class WholeImage(NamedTuple):
+@dataclass
+class WholeImage:
+    """An image file for a host to decode, and the JPEG kernel's short cuts to the same pixels."""
+
     data: bytes
     path: str | None = None  # set if the file there holds just this
-    plain: BaselineJpeg | None = None  # set if the kernel may decode it, which pays for our checks
+    baseline: BaselineJpeg | None = None  # set if the kernel may decode it
+    kernel_decoded: bool | None = None  # False if it declined, which may mean a damaged scan
+
+    def header(self) -> Image.Image:
+        """As Pillow opens it. Nothing is decoded yet."""
+        return Image.open(io.BytesIO(self.data))
 
     def open(self) -> Image.Image:
         """As Pillow opens it, and already loaded if the kernel can do that."""
-        image = Image.open(io.BytesIO(self.data))
-        if self.plain is not None:
-            preload(image, self.plain)
+        image = self.header()
+        if image.format == "JPEG" and (decoded := self._by_kernel(UPRIGHT)) is not None:
+            image.im, image.tile, image.readonly = decoded.im, [], 0  # as a plugin leaves them
         return image
+
+    def upright(self) -> Image.Image | None:
+        """What ``ImageOps.exif_transpose`` gives, if the kernel can decode it."""
+        if self.baseline is None:
+            return None
+        header = self.header()
+        image = self._by_kernel(from_exif(header.getexif().get(ExifTags.Base.Orientation)))
+        if image is not None:
+            carrier = Image.new("RGB", (1, 1))
+            carrier.info = header.info
+            image.info = ImageOps.exif_transpose(carrier).info  # now without the tag
+        return image
+
+    def decode_into(self, pixels: Pixels) -> bool:
+        """Fill an RGB or RGBX array by the kernel. False if that is left to the host."""
+        if self.baseline is not None and self.kernel_decoded is not False:
+            self.kernel_decoded = self.baseline.decode_into(pixels)
+        return bool(self.kernel_decoded)
+
+    def resized(self, size: Size, kernel: ImageKernel) -> Image.Image | None:
+        """What Pillow's ``resize`` gives, if the kernel can decode and resize it in one pass."""
+        if self.baseline is None or max(size) > kernel.longest_side:
+            return None
+        from qwen_vl_safe._kernels.pillow_memory import filled_image
+
+        baseline, down_first = self.baseline, kernel.down_first(self.baseline.size, size)
+        image = filled_image(size, lambda pixels: baseline.resize_into(pixels, down_first))
+        self.kernel_decoded = image is not None
+        return image
+
+    def decode_upright(self, orientation: Orientation, rgbx: Pixels) -> bool:
+        """As ``decode_into``, for an array of the size that the picture has when it is upright."""
+        if orientation == UPRIGHT:
+            return self.decode_into(rgbx)
+        from qwen_vl_safe._kernels.resize import copy_pixels
+
+        stored = np.empty(orientation.undo(rgbx).shape, np.uint8)
+        if is_decoded := self.decode_into(stored):
+            copy_pixels(orientation.apply(stored), rgbx)
+        return is_decoded
+
+    def _by_kernel(self, orientation: Orientation) -> Image.Image | None:
+        if self.baseline is None:
+            return None
+        from qwen_vl_safe._kernels.pillow_memory import filled_image
+
+        size = orientation.size(self.baseline.size)
+        return filled_image(size, functools.partial(self.decode_upright, orientation))
 
 
 def load_image(
     source: str | bytes,
-    decode: Callable[[WholeImage], _Decoded],
+    decode: Callable[[WholeImage], _Value],
     name: str | None = None,
     counted: bool = True,
-) -> _Decoded:
-    """What the host's ``decode`` makes of the source. ``name`` is for a source that is bytes."""
+) -> _Value:
+    """What the host's ``decode`` makes of the source. ``name`` is for a source that is bytes.
+
+    If ``decode`` raises or returns None, or the file is damaged, it gets a mended file next.
+    """
     label = {"bytes": source, "path": name} if isinstance(source, bytes) else source
 
-    def load(job: Job, repairs: list[Repair]) -> _Decoded:
+    def load(job: Job, repairs: list[Repair]) -> _Value:
         with open_source(source, job.options, job.deadline) as blob:
             data = blob.read()
-        failure, plain = "", baseline_jpeg(data)
-        if not _is_cut(data, plain, job):
-            try:
-                return decode(
-                    WholeImage(data, _path_of(source), plain if job.options.kernels else None)
-                )
-            except Exception as error:  # decoders raise most builtin types on bad data
-                if is_machine_fault(error):
-                    raise
-                failure = summary_of(error)
+        baseline, failure = baseline_jpeg(data), "it gives no single picture"
+        _hold_to_limits(data, baseline, job)
+        by_kernel = job.options.kernels and matches_pillow()
+        file = WholeImage(data, _path_of(source), baseline if by_kernel else None)
+        try:
+            decoded = decode(file)
+            # Some decoders fill in what a file has lost, and say nothing.
+            if decoded is not None and find_damage(data, job, file.kernel_decoded) is None:
+                return decoded
+        except Exception as error:  # decoders raise most builtin types on bad data
+            if is_machine_fault(error) or is_raised_by(error, ("qwen_vl_safe",)):
+                raise  # our own verdict on the file, or our own bug
+            failure = summary_of(error)
         mended, repair = _mend(data, job, describe(label), failure)
         decoded = decode(mended)
         repairs.append(repair)
         return decoded
 
-    def placeholder() -> _Decoded:
-        grey = Image.new("RGB", (PLACEHOLDER_SIDE, PLACEHOLDER_SIDE), (NEUTRAL_GREY,) * 3)
-        return decode(_as_png(grey))
+    return load_item("image", label, load, lambda: decode(_as_png(grey_image())), counted=counted)
 
-    return load_item("image", label, load, placeholder, counted=counted)
+
+def grey_image() -> Image.Image:
+    return Image.new("RGB", PLACEHOLDER_SOURCE[::-1], (NEUTRAL_GREY,) * 3)
 
 
 def _path_of(source: str | bytes) -> str | None:
@@ -133,33 +190,20 @@ def _path_of(source: str | bytes) -> str | None:
     return None if source.startswith("file://") else source
 
 
-def _is_cut(data: bytes, plain: BaselineJpeg | None, job: Job) -> bool:
-    """Asked first, since some decoders fill a cut file's missing rows and say nothing."""
-    for signature, salvage in _SALVAGERS.items():
-        if data.startswith(signature):
-            _hold_to_limits(data, plain, job)
-            try:
-                return salvage(data) is not None
-            except (OSError, ValueError, SyntaxError) as error:
-                if isinstance(error, DecodeError) or is_machine_fault(error):
-                    raise
-                return True  # mending it gives the typed error
-    return False
-
-
-def _hold_to_limits(data: bytes, plain: BaselineJpeg | None, job: Job) -> None:
-    if plain is None:
-        image_header_size(data, job)
-    else:
+def _hold_to_limits(data: bytes, baseline: BaselineJpeg | None, job: Job) -> None:
+    if baseline is not None:
         job.deadline.check("loading an image")
         check_image_file(len(data), job.options)
-        check_source_size(plain.size, job.options)
+        check_source_size(baseline.size, job.options)
+    elif data.startswith((SIGNATURE, png.SIGNATURE)):  # a host may know formats that we do not
+        image_header_size(data, job)
 
 
 def _mend(data: bytes, job: Job, name: str, hosts_failure: str) -> tuple[WholeImage, Repair]:
     """It keeps its stored orientation and its EXIF tag, which the host obeys or not, as ever."""
     as_stored = replace(job.options, exif_orientation=False, resize="exact")
-    picture = decode_image(data, replace(job, options=as_stored), lambda size: size)
+    job = replace(job, options=as_stored, verifies_jpegs=True)
+    picture = decode_image(data, job, lambda size: size)
     if picture.salvage is None:
         detail = f"decoded by this package, since the host could not ({hosts_failure})"
         whole = _as_png(picture.image, picture.image.info.get("exif"))
@@ -176,8 +220,8 @@ def _as_png(image: Image.Image, exif: bytes | None = None) -> WholeImage:
 class GreyVideo(NamedTuple):
     """The placeholder for a video. It has frames enough for a host that asks for a fixed number."""
 
-    height: int = PLACEHOLDER_SIDE
-    width: int = PLACEHOLDER_SIDE
+    height: int = PLACEHOLDER_SOURCE.height
+    width: int = PLACEHOLDER_SOURCE.width
     num_frames: int = 64
     fps: float = 32.0
     duration_s: float = 2.0

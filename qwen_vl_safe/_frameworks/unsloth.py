@@ -45,13 +45,19 @@ def _load_image(source: Any, hosts_load: Callable[[object], Any]) -> Any:
 
 
 def _fetch_video(call: Call) -> Any:
-    """The host tries a second reader after any error. As one item, that is one refusal."""
+    from qwen_vl_safe._frameworks.frame_lists import grey_frames, load_frames
     from qwen_vl_safe._frameworks.media import load_item
 
+    def fetch(video: object) -> Any:
+        return call(ele={**call["ele"], "video": video})
+
     source = call["ele"]["video"]
-    return (
-        load_item("video", source, lambda *_: call(), None) if isinstance(source, str) else call()
-    )
+    if isinstance(source, (list, tuple)):
+        return fetch(load_frames(source, lambda frame: _load_image(frame, lambda image: image)))
+    if not isinstance(source, str):
+        return call()
+    # The host tries a second reader after any error. As one item, that is one refusal.
+    return load_item("video", source, lambda *_: call(), lambda: fetch(grey_frames(())))
 
 
 def _replace_readers(module: ModuleType) -> None:

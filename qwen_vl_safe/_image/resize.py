@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
@@ -48,7 +47,9 @@ def describe_resizing(options: Options) -> str:
     """One line on which path is in use, and why."""
     if reason := (why_unavailable() if options.kernels else "the kernels are turned off"):
         return f"torch and Pillow: {reason}"
-    kernels = f"compiled kernels ({_instruction_set()})"
+    from qwen_vl_safe._kernels.resize import fastest_instruction_set
+
+    kernels = f"compiled kernels ({fastest_instruction_set()})"
     images = kernels if image_kernel(options) else "Pillow (no kernel matches this build)"
     frames = kernels if _frame_kernel(options) else "torch (no kernel matches this build)"
     if images == frames:
@@ -59,21 +60,14 @@ def describe_resizing(options: Options) -> str:
 def image_kernel(options: Options) -> ImageKernel | None:
     if not options.kernels or why_unavailable():
         return None
-    from qwen_vl_safe._kernels.resize import matching_image_kernel
+    from qwen_vl_safe._kernels.resize import fastest_instruction_set, matching_image_kernel
 
-    return matching_image_kernel(_instruction_set())
+    return matching_image_kernel(fastest_instruction_set())
 
 
 def _frame_kernel(options: Options) -> FrameResizer | None:
     if not options.kernels or why_unavailable():
         return None
-    from qwen_vl_safe._kernels.resize import matching_frame_kernel
+    from qwen_vl_safe._kernels.resize import fastest_instruction_set, matching_frame_kernel
 
-    return matching_frame_kernel(_instruction_set())
-
-
-@functools.cache
-def _instruction_set() -> str:
-    from qwen_vl_safe._kernels import _native
-
-    return _native.instruction_sets()[0]
+    return matching_frame_kernel(fastest_instruction_set())

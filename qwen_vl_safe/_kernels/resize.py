@@ -17,22 +17,33 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from qwen_vl_safe._kernels import _native
-from qwen_vl_safe._kernels.pillow_memory import bands, pixels_of, shared_pixels
+from qwen_vl_safe._kernels.pillow_memory import bands, new_image, pixels_of, shared_pixels
 from qwen_vl_safe._kernels.reference import PillowImages, Still, TorchFrames, unrounded
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 
-# Pillow rounds after each pass, so their order shows. Given the sizes: is the pass down first?
+# Pillow rounds after each pass, so their order shows. This says, from the source's size and the
+# target's, whether the vertical pass comes first.
 PassOrder = Callable[[Size, Size], bool]
 
 _LEAST_BAND_ROWS = 64  # neighbouring bands read some of the same rows
 _CUBIC_REACH = 2  # input pixels to each side of an output, before shrinking stretches it
 
-
 # How compilers have split torch's sums, or may: see csrc/kernels.h. With AVX2 it is 4.
 _UNFUSED_BLOCKS = (4, 1, 8, 0, 2, 16)
 _FRAME_TRIALS = ((Size(37, 90), Size(29, 11)), (Size(90, 21), Size(11, 34)))
 _TRIAL_LINES = 8
+
+
+@functools.cache
+def fastest_instruction_set() -> str:
+    return _native.instruction_sets()[0]
+
+
+def copy_pixels(source: Pixels, target: NDArray[Any]) -> None:
+    """From any layout to RGBX or planes. NumPy takes several times as long over a turned view."""
+    band = (0, len(source), 0, len(target))
+    _native.resize_as_pillow(fastest_instruction_set(), source, target, band, False)
 
 
 def _never_down_first(source: Size, target: Size) -> bool:
@@ -95,7 +106,7 @@ class ImageKernel:
         only_copies = isinstance(still, Image.Image) and _size_of(still) == size
         if only_copies or _too_long(still, size):
             return PillowImages().resize(still, size)
-        resized = Image.new("RGB", (size.width, size.height), None)
+        resized = new_image(size)
         if (pixels := shared_pixels(resized)) is not None:
             self._fill(pixels, 0, still, size)
             return resized
@@ -148,11 +159,6 @@ def _too_long(still: Still, size: Size) -> bool:
     return max(*_size_of(still), *size) > _native.LONGEST_SIDE
 
 
-# torch's float resize by the compiled kernel, and the self-tests that it is this torch's.
-#
-# They compare floats before rounding, where a different order of operations shows in most values.
-
-
 @functools.cache
 def matching_frame_kernel(instruction_set: str) -> FrameKernel | None:
     for block in _UNFUSED_BLOCKS:
@@ -164,6 +170,7 @@ def matching_frame_kernel(instruction_set: str) -> FrameKernel | None:
 
 @functools.lru_cache(maxsize=1024)
 def _matches_torch(kernel: FrameKernel, source: Size, target: Size) -> bool:
+    """Compares floats before rounding, where another order of operations shows in most values."""
     noise = np.random.default_rng(0).integers(0, 256, (*source, 3), np.uint8)
     ours = np.empty((3, *target), np.float32)
     kernel.run(noise, ours, rounded=False)
@@ -181,10 +188,7 @@ class FrameKernel:
             return
         source, target = Size(*pixels.shape[:2]), Size(*out.shape[1:])
         if source == target and max(source) <= _native.LONGEST_SIDE:
-            # The other kernel copies without a detour through floats.
-            band = (0, source.height, 0, target.height)
-            planar = out.transpose(1, 2, 0)
-            _native.resize_as_pillow(self.instruction_set, pixels, planar, band, False)
+            copy_pixels(pixels, out.transpose(1, 2, 0))  # without a detour through floats
         elif self.serves(source, target):
             self.run(pixels, out, rounded=True)
         else:

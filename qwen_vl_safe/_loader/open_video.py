@@ -3,7 +3,7 @@
 import math
 import operator
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,13 +12,16 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
+from qwen_vl_safe._image.resize import image_resizer
 from qwen_vl_safe._loader.cache.lookup import read_by_index
 from qwen_vl_safe._loader.handlers import Item
 from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.files import VideoFile, no_frames
 from qwen_vl_safe._video.sampling import by_index, by_time, known_damage, planned_by_time, resampled
 from qwen_vl_safe.errors import InvalidElementError, RequestError
@@ -103,16 +106,7 @@ class Video:
             MediaError: The frames cannot be read, or too many are damaged.
             RequestError: ``indices`` is empty or holds no whole numbers, or the video is closed.
         """
-        wanted = _indices(indices)
-        plan = partial(by_index, indices=wanted, options=self._loader.options)
-        if self._by_time:
-            plan = partial(planned_by_time, plan)
-        with self._in_use() as repairs:
-            clip, made = read_by_index(self._file, wanted, self._job, lambda: self._file.load(plan))
-            repairs += made
-            self._look()
-        self._size = clip.size
-        return _frames_of(clip)
+        return read_resized(self, indices, ())
 
     def close(self) -> None:
         with self._lock:
@@ -146,6 +140,36 @@ class Video:
                 raise RequestError(f"{self._item.source} has been closed")
             with self._loader.single(self._item, self._job) as (_, repairs):
                 yield repairs
+
+
+def read_resized(video: Video, indices: Iterable[SupportsIndex], sizes: Sequence[Size]) -> Frames:
+    """``Video.read`` for a host that has Pillow resize each frame to these sizes in turn.
+
+    Each frame is resized as it is decoded, and the cache stores the result.
+    """
+    wanted, file, job = _indices(indices), video._file, video._job
+    plan = partial(by_index, indices=wanted, options=job.options)
+    if video._by_time:
+        plan = partial(planned_by_time, plan)
+    make_canvas = (lambda frames, _: _PillowCanvas(frames, sizes, job)) if sizes else None
+    with video._in_use() as repairs:
+        clip, made = read_by_index(file, (wanted, sizes), job, lambda: file.load(plan, make_canvas))
+        repairs += made
+        video._look()
+    if not sizes:
+        video._size = clip.size
+    return _frames_of(clip)
+
+
+class _PillowCanvas(Canvas):
+    def __init__(self, frames: int, sizes: Sequence[Size], job: Job) -> None:
+        super().__init__(frames, sizes[-1], "uint8", job)
+        self._sizes, self._resizer = sizes, image_resizer(job.options)
+
+    def take(self, slots: list[int], pixels: Pixels) -> None:
+        for size in self._sizes:
+            pixels = self._resizer.resize_to_pixels(pixels, size)
+        self.paint(slots, pixels)
 
 
 @public

@@ -56,6 +56,41 @@ def plant(folder):
     return folder
 
 
+def frame_list(folder, count=6):
+    for number in range(count):
+        picture(number, (96, 64)).save(folder / f"frame{number}.jpg")
+    return [str(folder / f"frame{number}.jpg") for number in range(count)]
+
+
+def spoil(frames):
+    """Remove frame 0 and make frame 3 a web page. Returns the list of frames that stand in."""
+    Path(frames[0]).unlink()
+    Path(frames[3]).write_text("<html><body>404</body></html>")
+    return [frames[1], *frames[1:3], frames[2], *frames[4:]]
+
+
+def plant_image_kinds(folder):
+    """One file for each way that an adapter has with a good image."""
+    photo = picture(7, (333, 250))
+    for tag in range(1, 9):
+        (exif := Image.Exif())[0x0112] = tag
+        photo.save(folder / f"tag{tag}.jpg", exif=exif)
+    photo.save(folder / "plain.jpg")
+    photo.save(folder / "progressive.jpg", progressive=True)
+    photo.convert("L").save(folder / "grey.jpg")
+    photo.convert("CMYK").save(folder / "cmyk.jpg")
+    photo.save(folder / "screen.png")
+    photo.save(folder / "keyed.png", transparency=photo.getpixel((0, 0)))
+    photo.convert("RGBA").save(folder / "opaque.png")
+    photo.convert("P").save(folder / "palette.png")
+    photo.resize((2300, 1900)).save(folder / "several_blocks.jpg")
+    photo.resize((20, 12)).save(folder / "tiny.jpg")
+    photo.resize((1500, 9)).save(folder / "strip.png")
+    photo.putalpha(Image.linear_gradient("L").resize(photo.size))
+    photo.save(folder / "clear.png")
+    return sorted(path for path in folder.iterdir() if path.suffix in (".jpg", ".png"))
+
+
 def ledger_lines(folder, *events):
     lines = [line for file in folder.glob("*.jsonl") for line in file.read_text().splitlines()]
     return [entry for entry in map(json.loads, lines) if not events or entry["event"] in events]

@@ -1,4 +1,4 @@
-"""The parts of the other adapters that need no host. The real hosts run in frameworks/."""
+"""The parts of the other adapters that need no host. The real hosts run in real/."""
 
 import io
 import pickle
@@ -12,23 +12,28 @@ from PIL import Image
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks import lerobot
+from qwen_vl_safe._frameworks import media as host_media
 from qwen_vl_safe._frameworks.llamafactory.container import Container
 from qwen_vl_safe._frameworks.swift import adapter as swift
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._video.files import VideoFile
 from tests.frameworks import media
 from tests.support.barcode import codes_of, read_code
+from tests.support.calls import forbid
+from tests.support.encoding import encode
 
 
 def hooked(adapter, monkeypatch, **names):
-    (hook,) = adapter.HOOKS
+    hook = adapter.HOOKS[0]
     vars(module := ModuleType(hook.module)).update(names)
     monkeypatch.setitem(sys.modules, hook.module, module)
     hook._apply(module)
     return getattr(module, hook.function)
 
 
-def sampled(container, indices):
+def sampled(container, indices, resizes=None):
     (stream,) = container.streams
-    indices = stream.select(np.array(indices))
+    indices = stream.select(np.array(indices), resizes)
     frames = enumerate(container.decode(stream))
     return list(indices), [frame.to_image() for index, frame in frames if index in indices]
 
@@ -53,6 +58,18 @@ def test_a_header_that_is_wrong_is_put_right(videos, name):
     assert read_code(np.asarray(sampled(container, [stream.frames - 1])[1][0]))[0] == code
 
 
+def test_the_container_resizes_as_pillow_and_caches_the_result(videos, tmp_path, monkeypatch):
+    _, whole = sampled(Container(videos("plain.mp4")), [0, 77])
+    expected = [frame.resize((50, 21)).resize((50, 28)) for frame in whole]
+    monkeypatch.setenv("QWEN_VL_SAFE_CACHE_DIR", str(tmp_path))
+    resizes = [Size(21, 50), Size(28, 50)]
+    assert sampled(Container(videos("plain.mp4")), [0, 77], resizes)[1] == expected
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 12_000
+    assert sampled(Container(videos("plain.mp4")), [0, 77])[1] == whole
+    forbid(monkeypatch, VideoFile, "load")
+    assert sampled(Container(videos("plain.mp4")), [0, 77], resizes)[1] == expected
+
+
 def test_no_tokens_are_counted_for_frames_past_the_end(videos):
     indices, frames = sampled(Container(videos("mpegts.ts")), range(140, 200))
     assert len(indices) == len(frames) == 10
@@ -64,7 +81,10 @@ def test_the_containers_placeholder(tmp_path, monkeypatch):
     assert [frame.getcolors() for frame in frames] == [[(224 * 224, (128, 128, 128))]] * 2
 
 
-def test_lerobot(videos, monkeypatch):
+@pytest.fixture
+def lerobots(monkeypatch):
+    """Its hooked decode_video_frames, and its error."""
+
     class FrameTimestampError(ValueError):
         pass
 
@@ -75,13 +95,37 @@ def test_lerobot(videos, monkeypatch):
 
     lerobot._timestamp_error.cache_clear()
     names = {"decode_video_frames": decode_video_frames, "FrameTimestampError": FrameTimestampError}
-    decode, path = hooked(lerobot, monkeypatch, **names), videos("cut50_faststart.mp4")
+    return hooked(lerobot, monkeypatch, **names), FrameTimestampError
+
+
+def test_lerobot(videos, lerobots):
+    (decode, timestamp_error), path = lerobots, videos("cut50_faststart.mp4")
     assert codes_of(frames := decode(path, [1.0, 0.04], 1e-4, return_uint8=True)) == [25, 1]
     assert decode(path, [1.0, 0.04], 1e-4).equal(frames / 255.0)
     assert decode(path, [0.0], 1e-4, is_depth=True) == "the host's"
-    with pytest.raises(FrameTimestampError, match="cut50_faststart.mp4.*damaged") as raised:
+    with pytest.raises(timestamp_error, match="cut50_faststart.mp4.*damaged") as raised:
         decode(path, [5.0], 1e-4)
     assert isinstance(pickle.loads(pickle.dumps(raised.value)), safe.MediaError)
+
+
+def test_lerobots_times_may_be_rounded_to_float32(tmp_path, lerobots):
+    decode, timestamp_error = lerobots
+    milliseconds = [300_001 * number for number in range(12)]
+    encode(path := tmp_path / "slow.mp4", range(12), ms=milliseconds)
+    times = np.array(milliseconds) / 1000
+    assert np.abs(times.astype(np.float32) - times).max() > 5e-5
+    frames = decode(path, times.astype(np.float32).tolist(), 5e-5, return_uint8=True)
+    assert codes_of(frames) == list(range(12))
+    with pytest.raises(timestamp_error):
+        decode(path, [times[-1] - 0.001], 5e-5)
+
+
+def test_a_bug_of_ours_is_not_taken_for_damage(tmp_path, monkeypatch):
+    media.picture(0).save(path := str(tmp_path / "photo.jpg"))
+    monkeypatch.setenv("QWEN_VL_SAFE_ON_UNREADABLE", "placeholder")
+    forbid(monkeypatch, host_media, "decode_image")
+    with pytest.raises(AttributeError):
+        host_media.load_image(path, lambda file: host_media.WholeImage.header(None))
 
 
 def test_swift_finds_and_names_its_images(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The adapter beside the host's own code. Whole programs under `run` are in frameworks/."""
+"""The adapter beside the host's own code. Whole programs under `run` are in real/."""
 
 import base64
 import importlib
@@ -43,6 +43,8 @@ def adapt(monkeypatch, tmp_path):
 
     def apply():
         monkeypatch.setenv("QWEN_VL_SAFE_LEDGER", str(tmp_path / "ledger"))
+        # After a misfit the host's own code runs, and would pass any comparison with itself.
+        monkeypatch.setattr(hooks, "warn_once", lambda message, **_: pytest.fail(message))
         for hook in HOOKS:
             if locate(hook.module):
                 module = importlib.import_module(hook.module)
@@ -108,6 +110,94 @@ def test_load_video_keeps_each_backends_form(files, adapt, backend, name):
     assert metadata.video_backend == "qwen_vl_safe"
     for key in ("total_num_frames", "fps", "duration", "height", "width", "frames_indices"):
         assert np.array_equal(metadata[key], their_metadata[key]), key
+
+
+@pytest.mark.parametrize("indices", [[0, 0, 3, 3, 9], [2, 70, 75, 400], [8, 2, 5], [-1, 4]])
+def test_pyav_gives_each_frame_once_and_none_past_the_end(files, adapt, indices):
+    def load():
+        return video_utils.load_video(
+            str(files / "bt709.mp4"), backend="pyav", sample_indices_fn=lambda metadata: indices
+        )
+
+    theirs, their_metadata = load()
+    adapt()
+    ours, metadata = load()
+    assert np.array_equal(ours, theirs) and metadata.frames_indices == their_metadata.frames_indices
+
+
+def test_every_kind_of_image_gives_the_hosts_bits(tmp_path, adapt):
+    on_torch = "Fast" if transformers.__version__ < "5" else ""
+    budget = {"shortest_edge": 32 * 32, "longest_edge": 200 * 200}
+    part = getattr(transformers, f"Qwen2VLImageProcessor{on_torch}")(patch_size=16, size=budget)
+    paths = list(map(str, media.plant_image_kinds(tmp_path)))
+
+    def results():
+        loaded = [*part.fetch_images(paths), *map(image_utils.load_image, paths)]
+        return part([*loaded, *map(Image.open, paths)], return_tensors="pt")
+
+    theirs = results()
+    ledger = adapt()
+    assert_same(results(), theirs)
+    assert not media.ledger_lines(ledger, "repair")
+
+
+def test_an_animation_gives_its_first_frame(processor, tmp_path, adapt):
+    first, second = (media.picture(code, (64, 64)).convert("P") for code in (0, 1))
+    first.save(tmp_path / "still.gif")
+    first.save(tmp_path / "moving.gif", save_all=True, append_images=[second])
+    adapt()
+    assert_same(*(inputs_for(processor, tmp_path / name) for name in ("moving.gif", "still.gif")))
+
+
+def inputs_for_lists(processor, *videos, **keywords):
+    chats = [[{"role": "user", "content": [{"type": "video", "video": v}]}] for v in videos]
+    settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "padding": True}
+    return processor.apply_chat_template(
+        chats, **settings, **{"do_sample_frames": False} | keywords
+    )
+
+
+def test_a_lists_bad_frames_take_their_neighbours(processor, tmp_path, adapt):
+    frames = media.frame_list(tmp_path)
+    theirs = inputs_for_lists(processor, stand_ins := media.spoil(frames))
+    ledger = adapt()
+    assert_same(inputs_for_lists(processor, stand_ins), theirs)
+    assert not media.ledger_lines(ledger, "repair")
+    assert_same(inputs_for_lists(processor, frames), theirs)
+    assert_same(inputs_for_lists(processor, [None, *frames[1:]]), theirs)
+    lines = media.ledger_lines(ledger, "repair", "refusal")
+    assert [line["kind"] for line in lines] == ["frames_replaced"] * 2
+
+
+def test_a_lists_cut_frame_is_completed_and_an_odd_one_resized(processor, tmp_path, adapt):
+    frames = [str(tmp_path / f"{number}.png") for number in range(3)]
+    for path, code, size in zip(frames, (0, 1, 2), ((96, 64), (96, 64), (50, 40)), strict=True):
+        media.picture(code, size).save(path)
+    whole = np.asarray(Image.open(frames[1]))
+    media.cut(tmp_path / "1.png")
+    adapt()
+    (video,), _ = processor.video_processor._decode_and_sample_videos([[frames]], None)
+    assert video.shape == (3, 3, 64, 96)
+    assert np.array_equal(video[1, :, :25].permute(1, 2, 0), whole[:25])
+    assert torch.equal(video[1, :, 42:], video[0, :, 42:])
+
+
+@pytest.mark.parametrize("length", [0, 3])
+def test_a_list_without_frames(processor, files, tmp_path, adapt, monkeypatch, length):
+    adapt()
+    dead, clip = [str(tmp_path / "absent.jpg")] * length, str(files / "bt709.mp4")
+    batches = [(dead,), (clip, dead), (dead, media.frame_list(tmp_path))]
+    for videos in batches:
+        with pytest.raises(safe.DecodeError if length else safe.EmptyVideoError):
+            inputs_for_lists(processor, *videos)
+    monkeypatch.setenv("QWEN_VL_SAFE_ON_UNREADABLE", "placeholder")
+    results = [inputs_for_lists(processor, *videos) for videos in batches]
+    if not length:
+        results.append(inputs_for_lists(processor, clip, [], do_sample_frames=True))
+    for inputs in results:
+        tokens = (inputs["input_ids"] == processor.video_token_id).sum(1)
+        assert tokens.tolist() == (inputs["video_grid_thw"].prod(1) // 4).tolist()
+        assert 4 * tokens.sum() == len(inputs["pixel_values_videos"])
 
 
 @pytest.mark.skipif(bool(why_unavailable()), reason="the kernels are not built")
@@ -178,7 +268,10 @@ def test_a_jpeg_comes_back_in_the_hosts_form(tmp_path, adapt, name, tag):
     adapt()
     ours = getattr(image_utils, name)(path)
     assert type(ours) is type(theirs) and np.array_equal(ours, theirs)
-    assert ours.stride() == theirs.stride() if torch.is_tensor(ours) else ours.info == theirs.info
+    if not torch.is_tensor(ours):
+        assert ours.info == theirs.info
+    elif tag in (None, 1):
+        assert ours.stride() == theirs.stride()
 
 
 def test_urls_and_base64(processor, files, adapt, server):
@@ -230,5 +323,17 @@ def test_the_image_column_of_a_table(files, adapt):
     ledger = adapt()
     *ours, mended = (row["image"] for row in table)
     assert ours == theirs and ours[0].filename == theirs[0].filename
+    assert [(each.format, each.info) for each in ours] == [(t.format, t.info) for t in theirs]
     assert mended.size == Image.open(io.BytesIO(rows[-1]["bytes"])).size
     assert media.files_named(ledger, "repair") == {"stored.jpg"}
+
+
+def test_a_list_of_images_in_a_table_is_loaded_once(files, adapt):
+    datasets = pytest.importorskip("datasets")
+    rows = [[str(files / name) for name in media.GOOD_IMAGES], [], [None], None]
+    table = datasets.Dataset.from_dict({"images": rows})
+    table = table.cast_column("images", datasets.Sequence(datasets.Image()))
+    theirs = list(table)
+    ledger = adapt()
+    assert list(table) == theirs
+    assert [line["items"] for line in media.ledger_lines(ledger)] == [len(media.GOOD_IMAGES)]

@@ -1,4 +1,4 @@
-"""LLaMA-Factory.
+"""LLaMA-Factory 0.9.2 and later.
 
 Its plugins call ``av.open`` in four places: three decode a video, and one counts its tokens without
 decoding. All four get the same stand-in for the container, so they agree, and each keeps its rules.
@@ -10,36 +10,89 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.hooks import Call, Hook
-from qwen_vl_safe._frameworks.sources import local_path, stored_image
+from qwen_vl_safe._frameworks.sources import local_path
+from qwen_vl_safe.options import Options
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._frameworks.media import WholeImage
+    from qwen_vl_safe._frameworks.llamafactory.images import Regularizer
+
+_MODULE = "llamafactory.data.mm_plugin"
+
+
+def _regularizer(call: Call, *own_arguments: str) -> Regularizer:
+    from qwen_vl_safe._frameworks.llamafactory.images import Regularizer
+
+    settings = call.by_name()
+    plugin, *_ = [settings.pop(name) for name in ("self", *own_arguments)]
+    return Regularizer(plugin, settings)
+
+
+def _images_in(regularized: Any) -> list[Any]:
+    """0.9.2 returns the list, and later releases a dict that holds it."""
+    return list(regularized["images"] if isinstance(regularized, dict) else regularized)
 
 
 def _regularize_images(call: Call) -> Any:
-    from qwen_vl_safe._frameworks.media import load_image
+    def by_host(image: object) -> Any:
+        return _images_in(call(images=[image]))[0]
 
-    def regularize(image: object) -> Any:
-        return call(images=[image])["images"][0]
+    regularizer, empty = _regularizer(call, "images"), call(images=[])
+    images = [regularizer.load(image, by_host) for image in call["images"]]
+    return {**empty, "images": images} if isinstance(empty, dict) else images
 
-    def decode(file: WholeImage) -> Any:
-        image = regularize(file.open())
-        image.load()  # one that needs no resizing has only been opened
-        return image
 
-    def load(image: object) -> Any:
-        stored = stored_image(image)
-        return regularize(image) if stored is None else load_image(stored[0], decode, stored[1])
+def _regularize_videos(call: Call) -> Any:
+    """Frame lists are loaded first, since the host refuses one that has a bad frame."""
+    from qwen_vl_safe._frameworks.frame_lists import load_frames
+    from qwen_vl_safe._frameworks.llamafactory.images import finished
 
-    return {"images": [load(image) for image in call["images"]]}
+    regularizer = _regularizer(call, "videos")
+    plugin = regularizer.plugin
+    stacks_frames = isinstance(plugin, getattr(call.module, "Qwen2VLPlugin", ()))
+
+    def load_frame(frame: object) -> Any:
+        return _images_in(plugin._regularize_images([frame], **regularizer.settings))[0]
+
+    def loaded(video: object) -> object:
+        if not isinstance(video, list):
+            return video
+        return [finished(frame.copy()) for frame in load_frames(video, load_frame, stacks_frames)]
+
+    return call(videos=[loaded(video) for video in call["videos"]])
 
 
 def _get_video_sample_indices(call: Call) -> Any:
-    """The container is told which frames will be wanted, so that it decodes only those."""
+    """The container is told which frames will be wanted, and how they will be resized."""
     from qwen_vl_safe._frameworks.llamafactory.container import Stream
 
     stream = call["video_stream"]
-    return stream.select(call()) if isinstance(stream, Stream) else call()
+    if not isinstance(stream, Stream):
+        return call()
+    return stream.select(call(), _regularizer(call, "video_stream").resizes(stream.size))
+
+
+def _get_mm_token_metadata(call: Call) -> Any:
+    """To tokenise, the host processes each image in full, and uses only its grid."""
+    from qwen_vl_safe._frameworks.llamafactory.images import image_grids
+
+    plugin, images = call["self"], call["images"]
+    if not images or type(plugin).__module__ != _MODULE:  # a user's plugin may use the pixels
+        return call()
+    if (without_images := call(images=[])) is None:
+        return None
+    grids = image_grids(plugin, images, call["processor"])
+    return call() if grids is None else {**without_images, "image_grid_thw": grids}
+
+
+def _get_mm_inputs(call: Call) -> Any:
+    inputs = call()
+    if Options().on_unreadable == "placeholder":
+        from qwen_vl_safe._frameworks.llamafactory.placeholders import fit_to_tokens
+
+        batch = call["batch_ids"], call["self"], call["processor"]
+        fit_to_tokens(inputs, "image", call["images"], *batch)
+        fit_to_tokens(inputs, "video", call["videos"], *batch)
+    return inputs
 
 
 class _PyAV:
@@ -68,18 +121,34 @@ def _replace_av(module: ModuleType) -> None:
 
 
 HOOKS = (
-    Hook(
-        "llamafactory.data.mm_plugin",
-        "MMPluginMixin._regularize_images",
-        ("images",),
-        _regularize_images,
+    Hook(_MODULE, "MMPluginMixin._regularize_images", ("images",), _regularize_images),
+    Hook(_MODULE, "MMPluginMixin._regularize_videos", ("videos",), _regularize_videos),
+    *(
+        Hook(
+            _MODULE, f"{plugin}._regularize_videos", ("videos",), _regularize_videos, optional=True
+        )
+        for plugin in ("Qwen2VLPlugin", "Gemma4Plugin")
     ),
     Hook(
-        "llamafactory.data.mm_plugin",
+        _MODULE,
         "MMPluginMixin._get_video_sample_indices",
         ("video_stream",),
         _get_video_sample_indices,
         prepare=_replace_av,
         uses=("av",),
+    ),
+    Hook(
+        _MODULE,
+        "Qwen2VLPlugin.get_mm_inputs",
+        ("images", "videos", "batch_ids", "processor"),
+        _get_mm_inputs,
+    ),
+    # It only saves time. Releases before 0.9.5 lack it.
+    Hook(
+        _MODULE,
+        "Qwen2VLPlugin._get_mm_token_metadata",
+        ("images", "processor"),
+        _get_mm_token_metadata,
+        optional=True,
     ),
 )

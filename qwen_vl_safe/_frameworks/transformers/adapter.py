@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
@@ -21,9 +20,13 @@ _TORCHVISION_DROPS_VIDEO_IN = (0, 26)
 def _load_image(call: Call) -> Any:
     from qwen_vl_safe._frameworks.media import load_image
 
-    if not _takes_image(call):
+    def decode(file: WholeImage) -> Any:
+        # The host would copy the pixels twice: to turn them upright, and to make them RGB.
+        return file.upright() or call(image=file.header())
+
+    if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
-    return load_image(call["image"], lambda file: call(image=file.open()))
+    return load_image(call["image"], decode)
 
 
 def _load_image_as_tensor(call: Call) -> Any:
@@ -47,21 +50,78 @@ def _decode_image_column(call: Call) -> Any:
     stored = stored_image(call["value"]) if isinstance(call["value"], dict) else None
     if stored is None or not call["self"].decode:
         return call()
-    from PIL import ExifTags, Image
+    from PIL import ExifTags
 
     from qwen_vl_safe._frameworks.media import load_image
-    from qwen_vl_safe._image.jpeg import preload
+
+    def by_kernel(file: WholeImage) -> Any:
+        if ExifTags.Base.Orientation in file.header().getexif():
+            return file.upright()
+        image = file.open()  # without that tag, all that the host does is load it
+        image.load()
+        vars(image)["filename"] = file.path or ""
+        return image
 
     def decode(file: WholeImage) -> Any:
-        if file.plain and getattr(call["self"], "mode", None) in (None, "RGB"):
-            image = Image.open(io.BytesIO(file.data))
-            # Without that tag, all that the host does is load it.
-            if ExifTags.Base.Orientation not in image.getexif() and preload(image, file.plain):
-                image.filename = file.path or ""
-                return image
-        return call(value={"path": file.path, "bytes": None if file.path else file.data})
+        keeps_rgb = getattr(call["self"], "mode", None) in (None, "RGB")
+        image = by_kernel(file) if file.baseline and keeps_rgb else None
+        return image or call(value={"path": file.path, "bytes": None if file.path else file.data})
 
     return load_image(stored[0], decode, name=stored[1])
+
+
+def _decode_nested_example(call: Call) -> Any:
+    """``datasets`` decodes a list's first image twice, once only to see that it is encoded."""
+    feature, images = getattr(call["schema"], "feature", None), call["obj"]
+    if not (isinstance(feature, call.module.Image) and isinstance(images, list)):
+        return call()
+    return [call(schema=feature, obj=image) for image in images]
+
+
+def _make_batched_videos(call: Call) -> Any:
+    """Given each conversation's videos, the host loses an empty frame list or fails on it.
+
+    It also takes a list's frames for video files, unless that list is the first video of all.
+    """
+    return _with_frame_lists(call["videos"]) or call()
+
+
+def _with_frame_lists(groups: object) -> list[Any] | None:
+    """The videos of all the conversations, if there is a frame list among them."""
+    if not (isinstance(groups, list) and all(isinstance(group, list) for group in groups)):
+        return None
+    videos = [video for group in groups for video in group]
+    if groups and not videos:  # a processor without a video gets None, so this is one
+        return [[]]
+    return videos if any(map(_lists_sources, videos)) else None
+
+
+def _lists_sources(video: object) -> bool:
+    """Whether it is a frame list that has yet to be loaded, which an empty one counts as."""
+    return isinstance(video, (list, tuple)) and all(isinstance(f, str | None) for f in video[:1])
+
+
+def _decode_and_sample_videos(call: Call) -> Any:
+    videos = _with_frame_lists(call["videos"])
+    if videos is None:
+        return call()
+    if call["do_sample_frames"] and all(video for video in videos if _lists_sources(video)):
+        return call()  # it says that it cannot sample a list
+    from qwen_vl_safe._frameworks.transformers.tensors import stacked_frames
+
+    def load(video: Any, metadata: Any) -> tuple[Any, Any]:
+        if not _lists_sources(video):
+            (frames,), (metadata,) = call(videos=[video], video_metadata=[metadata])
+            return frames, metadata
+        frames = stacked_frames(call["self"], video)
+        if not video:  # then these are a placeholder's frames
+            metadata.total_num_frames = len(frames)
+            metadata.frames_indices = list(range(len(frames)))
+        return frames, metadata
+
+    metadata = call.module.make_batched_metadata(videos, video_metadata=call["video_metadata"])
+    loaded, metadata = zip(*map(load, videos, metadata), strict=True)
+    return list(loaded), list(metadata)
 
 
 def _fetch_videos(call: Call) -> Any:
@@ -127,6 +187,9 @@ def _read(call: Call, source: str, sample: Callable[..., Any], decoder: str) -> 
         )
         sampled = sample(metadata=metadata)
         indices = [int(index) for index in sampled]
+        if decoder == "pyav":  # it decodes up to the last index, and keeps each frame once
+            reached = range(min(indices[-1] + 1, video.num_frames)) if indices else ()
+            indices = sorted({index for index in indices if index in reached}) or indices
         frames = video.read(indices)
         metadata.frames_indices = sampled if frames.indices == indices else frames.indices
         if decoder == "pyav":
@@ -136,9 +199,15 @@ def _read(call: Call, source: str, sample: Callable[..., Any], decoder: str) -> 
     return load_video(source, read, decoder)
 
 
+def _process_image(call: Call) -> Any:
+    from qwen_vl_safe._frameworks.transformers import tensors
+
+    has_usual_layout = call["input_data_format"] is None and call["device"] is None
+    view = tensors.channels_first(call["self"], call["image"]) if has_usual_layout else None
+    return call() if view is None else view
+
+
 def _preprocess(call: Call) -> Any:
-    if not hasattr(call["self"], "rescale_and_normalize"):  # a processor that needs no torch
-        return call()
     from qwen_vl_safe._frameworks.transformers import tensors
 
     settings = call.by_name()
@@ -176,6 +245,14 @@ HOOKS = (
         ("video_url_or_urls", "sample_indices_fn"),
         _fetch_videos,
     ),
+    Hook("transformers.video_utils", "make_batched_videos", ("videos",), _make_batched_videos),
+    Hook(
+        "transformers.video_processing_utils",
+        "BaseVideoProcessor._decode_and_sample_videos",
+        (),
+        _decode_and_sample_videos,
+        uses=("make_batched_metadata",),
+    ),
     # Optional, since many projects have a package of their own by this name.
     Hook(
         "datasets.features.image",
@@ -184,9 +261,24 @@ HOOKS = (
         _decode_image_column,
         optional=True,
     ),
+    Hook(
+        "datasets.features.features",
+        "decode_nested_example",
+        ("schema", "obj"),
+        _decode_nested_example,
+        optional=True,
+        uses=("Image",),
+    ),
     # These only save time, so nothing is lost where the private method is gone.
     *(
         Hook(f"transformers.models.{module}", f"{name}._preprocess", (), _preprocess, optional=True)
         for module, name in _QWEN_PROCESSORS.items()
+    ),
+    *(
+        Hook(f"transformers.models.qwen2_vl.{module}", method, (), _process_image, optional=True)
+        for module, method in (
+            ("image_processing_qwen2_vl", "Qwen2VLImageProcessor.process_image"),
+            ("image_processing_qwen2_vl_fast", "Qwen2VLImageProcessorFast._process_image"),
+        )
     ),
 )

@@ -1,37 +1,74 @@
-"""The kernels in place of transformers' slow steps: decoding to a tensor, and ``pixel_values``."""
+"""The kernels in place of transformers' slow steps: decoding to a tensor, and ``pixel_values``.
+
+Left alone, a Qwen-VL processor copies a picture into planes, which torch's resize packs again, and
+then copies the result several times on the way to patches. Here pixels stay packed, as decoders
+give them, until the patch kernel writes them out.
+"""
 
 from __future__ import annotations
 
 import base64
-import copy
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from PIL import ExifTags, Image
 
+from qwen_vl_safe._frameworks.frame_lists import load_frames
 from qwen_vl_safe._frameworks.media import WholeImage
 from qwen_vl_safe._inputs.pixel_values import preprocess
 from qwen_vl_safe._kernels import why_unavailable
-from qwen_vl_safe._kernels.jpeg import matches
+from qwen_vl_safe._kernels.jpeg import BaselineJpeg, matches
+from qwen_vl_safe._kernels.reference import interpolate
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
+from qwen_vl_safe.errors import is_machine_fault, summary_of
 from qwen_vl_safe.options import Options
 
 Decoder = Callable[[str], torch.Tensor]  # from a path or base64 text to upright RGB, channels first
-
-
 # The host's ``_preprocess(part, media, **settings)``. It takes decoded and sampled tensors, and
 # resizes, normalises and cuts them into patches.
 HostsStage = Callable[..., Any]
 
+# Settings under which a processor looks at nothing but a tensor's shape.
+_SHAPES_ONLY = {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False}
 
-def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor:
-    plain = file.plain
-    if plain and not plain.may_be_turned() and _kernel_matches(hosts_decoder):
-        pixels = np.empty((*plain.size, 3), np.uint8)
-        if plain.decode_into(pixels):
-            return torch.from_numpy(pixels).permute(2, 0, 1)  # those libraries' own layout
-    return hosts_decoder(file.path or _as_text(file.data))
+_EXIF_ORIENTATION = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0(.)|\x12\x01\x03\0\x01\0\0\0(.)\0")
+_resizes_alike: dict[tuple[type, str], bool] = {}  # by the processor's class and its filter
+
+_logger = logging.getLogger("qwen_vl_safe")
+
+
+def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
+    """None for an animation, which the host loads whole and its processor then refuses."""
+    orientation = _certain_orientation(file.baseline) if file.baseline else None
+    if file.baseline and orientation is not None and _kernel_matches(hosts_decoder):
+        channels = 3 if orientation == UPRIGHT else 4  # the former is the host's own layout
+        pixels = np.empty((*orientation.size(file.baseline.size), channels), np.uint8)
+        if file.decode_upright(orientation, pixels):
+            return _as_tensor(pixels)
+    decoded = hosts_decoder(file.path or _as_text(file.data))
+    return decoded if decoded.ndim == 3 else None
+
+
+def _certain_orientation(jpeg: BaselineJpeg) -> Orientation | None:
+    """None if the tag is written so oddly that the host's reader of EXIF may differ from ours."""
+    if not jpeg.may_be_turned():
+        return UPRIGHT
+    entry = _EXIF_ORIENTATION.search(jpeg.exif)
+    if entry is None or not jpeg.exif.startswith((b"Exif\0\0II*\0", b"Exif\0\0MM\0*")):
+        return None
+    (exif := Image.Exif()).load(jpeg.exif)
+    tag = ord(entry[1] or entry[2])
+    return from_exif(tag) if exif.get(ExifTags.Base.Orientation) == tag else None
+
+
+def _as_tensor(pixels: Pixels) -> torch.Tensor:
+    return torch.from_numpy(pixels).permute(2, 0, 1)[:3]
 
 
 @functools.cache
@@ -43,29 +80,55 @@ def _as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-class _ResizedError(Exception):
-    """Carries a stack of resized pixels out of the host's code, before it normalises them."""
+def stacked_frames(video_processor: Any, frames: Sequence[object]) -> torch.Tensor:
+    """A list of frames' sources as the TCHW tensor that the host would make of it."""
+    from torchvision.transforms.functional import pil_to_tensor
+
+    as_tensor = getattr(video_processor, "process_image", pil_to_tensor)  # 4.57 has none
+    loaded = load_frames(frames, video_processor.fetch_images, one_size=True)
+    return torch.stack([as_tensor(frame) for frame in loaded])
+
+
+def takes_kernels(part: object) -> bool:
+    return (
+        type(part).__module__.startswith("transformers.")  # a user's subclass may do anything
+        and hasattr(part, "rescale_and_normalize")  # the others work without torch
+        and Options().kernels
+        and not why_unavailable()
+    )
+
+
+def channels_first(part: object, image: object) -> torch.Tensor | None:
+    """What the processor's ``process_image`` gives for plain RGB, as a view and not a copy."""
+    if isinstance(image, Image.Image):
+        if image.mode != "RGB" or "transparency" in image.info or not takes_kernels(part):
+            return None
+        from qwen_vl_safe._kernels.pillow_memory import pixels_of
+
+        return _as_tensor(np.require(pixels_of(image), requirements="W"))
+    is_rgb = isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) == 3
+    return image if is_rgb and _is_8_bit(image) and takes_kernels(part) else None
+
+
+def _is_8_bit(item: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(item, torch.Tensor) and item.dtype == torch.uint8 and item.is_cpu
 
 
 def suits(part: object, media: object, settings: Mapping[str, Any]) -> bool:
     return (
-        type(part).__module__.startswith("transformers.")  # a user's subclass may do anything
-        and hasattr(part, "rescale_and_normalize")
+        takes_kernels(part)
         and not settings.get("do_sample_frames")
         and isinstance(media, list)
-        and all(isinstance(m, torch.Tensor) and m.dtype == torch.uint8 and m.is_cpu for m in media)
-        and Options().kernels
-        and not why_unavailable()
+        and all(_is_8_bit(item) and item.shape[-3] == 3 for item in media)
     )
 
 
 def in_one_pass(stage: HostsStage, part: Any, media: list[Any], settings: dict[str, Any]) -> Any:
     """What ``stage`` returns, bit for bit."""
     if settings.get("do_resize"):
-        resized = [_resized_by_host(stage, part, item, settings) for item in media]
-        if any(item is None for item in resized):  # this release normalises in some other way
+        if not _resizes_as_we_do(stage, part, settings, is_video=media[0].ndim == 4):
             return stage(part, media, **settings)
-        media = resized
+        media = _resized_for(stage, part, media, settings)
     unsampled = {"do_sample_frames": False, "video_metadata": ()}  # that is behind us
 
     def run(items: Any, **_: Any) -> Any:
@@ -74,16 +137,70 @@ def in_one_pass(stage: HostsStage, part: Any, media: list[Any], settings: dict[s
     return preprocess(part, run, media, {**settings, **unsampled, "do_resize": False})
 
 
-def _resized_by_host(stage: HostsStage, part: Any, item: Any, settings: dict[str, Any]) -> Any:
-    """Each release sizes its input by other rules, and has them inside that one function."""
+def _without_pixels(*shape: int) -> torch.Tensor:
+    """A picture or a video of no channels, from which a processor makes its grid and no more.
 
-    def stop(stack: torch.Tensor, *_: object, **__: object) -> None:
-        raise _ResizedError(stack[0])
+    Each release sizes its input by other rules, and has them inside the function that resizes.
+    """
+    return torch.empty((*shape[:-2], 0, *shape[-2:]), dtype=torch.uint8)
 
-    stopping = copy.copy(part)
-    stopping.rescale_and_normalize = stop
+
+def image_grids(part: Any, sizes: Sequence[Size]) -> torch.Tensor | None:
+    """An image processor's ``image_grid_thw`` for these sizes. None if it needs real pixels."""
+    settings = {**_SHAPES_ONLY, "input_data_format": "channels_first", "return_tensors": "pt"}
     try:
-        stage(stopping, [item], **settings)
-    except _ResizedError as resized:
-        return resized.args[0]
-    return None
+        return torch.as_tensor(
+            part([_without_pixels(*size) for size in sizes], **settings)["image_grid_thw"]
+        )
+    except (RuntimeError, ValueError) as error:  # if a size is at fault, the real call says so
+        _logger.info("the processor needs pixels to count tokens: %s", summary_of(error))
+        return None
+
+
+def _resized_for(
+    stage: HostsStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any]
+) -> list[torch.Tensor]:
+    outlines = [_without_pixels(*item.shape[:-3], *item.shape[-2:]) for item in media]
+    planned = stage(part, outlines, **{**settings, **_SHAPES_ONLY})
+    grids = planned["video_grid_thw" if media[0].ndim == 4 else "image_grid_thw"].tolist()
+    side = settings["patch_size"]
+    return [
+        _resized(item, Size(rows * side, columns * side))
+        for item, (_, rows, columns) in zip(media, grids, strict=True)
+    ]
+
+
+def _resized(item: torch.Tensor, size: Size) -> torch.Tensor:
+    if item.shape[-2:] == size:
+        return item
+    if item.ndim == 4:
+        return interpolate(item, size)
+    # torch reads RGBX in place. It would copy a view of three of its channels.
+    _, height, width = item.shape
+    is_rgbx = item.stride() == (1, 4 * width, 4) and item.storage_offset() == 0
+    if is_rgbx and item.untyped_storage().nbytes() >= 4 * height * width:
+        item = item.as_strided((4, height, width), item.stride())
+    packed = item.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # so that torch sees channels last
+    return interpolate(packed, size)[0, :3]
+
+
+def _resizes_as_we_do(
+    stage: HostsStage, part: Any, settings: dict[str, Any], is_video: bool
+) -> bool:
+    """Whether this processor gives the same values for noise that we have resized for it."""
+    usage = type(part), repr(settings.get("resample", settings.get("interpolation")))
+    if usage not in _resizes_alike:
+        noise = np.random.default_rng(0).integers(0, 256, (2, 301, 275, 4), np.uint8)
+        frames = [_as_tensor(frame) for frame in noise]
+        media = [torch.stack(frames)] if is_video else frames[:1]
+        try:
+            resized = _resized_for(stage, part, media, settings)
+            ours = stage(part, resized, **{**settings, "do_resize": False})
+            theirs = stage(part, [item.contiguous() for item in media], **settings)
+            _resizes_alike[usage] = all(np.array_equal(ours[key], theirs[key]) for key in theirs)
+        except Exception as error:  # if the fault is the caller's, the real call raises it again
+            if is_machine_fault(error):
+                raise
+            _logger.info("the processor resizes by itself: %s", summary_of(error))
+            _resizes_alike[usage] = False
+    return _resizes_alike[usage]
