@@ -39,6 +39,7 @@ bench: .venv/.test
 fuzz: .venv/.test
 	$(BIN)/python -m tests.support.fuzz 5000
 	$(BIN)/python -m tests.support.fuzz_pixels 20000 1000000
+	$(BIN)/python -m tests.support.fuzz_jpegs 5000 1000000
 
 soak: .venv/.test
 	$(BIN)/python -m tests.support.soak 5000
@@ -52,6 +53,7 @@ hosts:
 
 kernels: .venv/.test
 	.ci/kernels sanitizers
+	.ci/kernels fuzz
 	.ci/kernels aarch64
 
 $(BIN)/python:

@@ -106,18 +106,21 @@ def test_many_threads_get_the_same_bits(videos, isolate):
 
 @pytest.fixture
 def signal_on_read(monkeypatch):
-    """Sends the PyAV child a signal just as it is asked for frames."""
+    """Sends the PyAV child a signal just as it is asked for frames.
+
+    Any earlier would be a race: a child that is found dead before a request is simply replaced.
+    """
 
     def arrange(number):
-        read = isolated.IsolatedReader.read
+        send = processes.Child.send
 
-        def sabotaged(self, indices, deliver):
-            if self._name == "pyav":
-                victims.append(self._child._process.pid)
+        def sabotaged(child, message, deadline, doing, descriptor=None):
+            if message[0] == "read" and doing.startswith("pyav"):
+                victims.append(child._process.pid)
                 os.kill(victims[-1], number)
-            read(self, indices, deliver)
+            send(child, message, deadline, doing, descriptor)
 
-        monkeypatch.setattr(isolated.IsolatedReader, "read", sabotaged)
+        monkeypatch.setattr(processes.Child, "send", sabotaged)
         return victims
 
     victims = []
