@@ -14,6 +14,7 @@ COLOURS = {
     "navy": (20, 20, 160),
     "gold": (220, 190, 20),
 }
+QUESTIONS = ("Colour?", "Which colour?", "What colour is it?", "Which colour do you see?")
 PLANTED = {
     2: [],
     5: "cut.jpg",
@@ -44,7 +45,10 @@ def write_media(folder):
 
 
 def write_records(folder):
-    """Writes train.jsonl and its media. Even records hold a video and odd ones an image."""
+    """Writes train.jsonl, in ms-swift's layout, and its media.
+
+    Even records hold a video and odd ones an image, but every seventh is text alone.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     write_media(folder)
     chance = random.Random(0)
@@ -52,13 +56,12 @@ def write_records(folder):
         for index in range(RECORDS):
             kind, suffix = ("image", "jpg") if index % 2 else ("video", "mkv")
             colour = "ruby" if index in PLANTED else chance.choice(list(COLOURS))
-            name = PLANTED.get(index, f"{colour}.{suffix}")
-            source = (
-                str(folder / name) if isinstance(name, str) else [str(folder / n) for n in name]
-            )
-            question = [{"type": kind, kind: source}, {"type": "text", "text": "Colour?"}]
+            question, answer = f"<{kind}>{chance.choice(QUESTIONS)}", colour
+            media = {f"{kind}s": [PLANTED.get(index, f"{colour}.{suffix}")]}
+            if index % 7 == 0:
+                question, answer, media = "Ready" + "?" * chance.randrange(1, 9), "yes", {}
             messages = [
                 {"role": "user", "content": question},
-                {"role": "assistant", "content": colour},
+                {"role": "assistant", "content": answer},
             ]
-            out.write(json.dumps({"messages": messages}) + "\n")
+            out.write(json.dumps({"messages": messages, **media}) + "\n")

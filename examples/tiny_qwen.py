@@ -45,8 +45,10 @@ def make_processor(family="Qwen3VL"):
     )
 
 
-def make_model(processor, family="Qwen3VL"):
+def make_model(processor, family="Qwen3VL", **text_settings):
+    """Qwen3VLMoe and Qwen3_5 take Qwen3VL's processor."""
     width, token = 32, processor.tokenizer.convert_tokens_to_ids
+    patch_size = processor.image_processor.patch_size
     text = {
         "vocab_size": len(processor.tokenizer),
         "hidden_size": width,
@@ -58,13 +60,13 @@ def make_model(processor, family="Qwen3VL"):
         "bos_token_id": None,
         "eos_token_id": token("<|im_end|>"),
         "rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]},
+        **text_settings,
     }
-    vision = {"depth": 2, "num_heads": 2, "hidden_size": width, "patch_size": PATCH_SIZES[family]}
+    vision = {"depth": 2, "num_heads": 2, "hidden_size": width, "patch_size": patch_size}
     vision |= {
         "Qwen2VL": {"embed_dim": width},
         "Qwen2_5_VL": {"fullatt_block_indexes": [1]},
-        "Qwen3VL": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
-    }[family]
+    }.get(family, {"deepstack_visual_indexes": [0], "num_position_embeddings": 16})
     if family != "Qwen2VL":
         vision |= {"intermediate_size": width, "out_hidden_size": width}
     config = getattr(transformers, f"{family}Config")(

@@ -34,9 +34,12 @@ if TYPE_CHECKING:
     from qwen_vl_safe._check.run import check_dataset
     from qwen_vl_safe._datasets.findings import Finding
     from qwen_vl_safe._frameworks.install import install
+    from qwen_vl_safe._inputs.budget import count_vision_tokens
     from qwen_vl_safe._inputs.collator import Collator
+    from qwen_vl_safe._inputs.compact import accept_compact
+    from qwen_vl_safe._inputs.dataset import ChatDataset
     from qwen_vl_safe._inputs.prepare import prepare_inputs
-    from qwen_vl_safe._inputs.vision_inputs import VisionInputs, count_vision_tokens, load_vision
+    from qwen_vl_safe._inputs.vision_inputs import VisionInputs, load_vision
     from qwen_vl_safe._loader.open_video import Frames, Video, fetch_frames, open_video
     from qwen_vl_safe._skipping.dataset import SafeDataset
     from qwen_vl_safe._skipping.stream import safe_map
@@ -63,6 +66,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "ChatDataset",
     "Collator",
     "DecodeError",
     "DownloadError",
@@ -84,6 +88,7 @@ __all__ = [
     "VideoMetadata",
     "VisionError",
     "VisionInputs",
+    "accept_compact",
     "check_dataset",
     "count_vision_tokens",
     "extract_vision_info",
@@ -103,7 +108,9 @@ _HOMES = {
     "install": "_frameworks.install",
     "Finding": "_datasets.findings",
     "check_dataset": "_check.run",
+    "ChatDataset": "_inputs.dataset",
     "Collator": "_inputs.collator",
+    "accept_compact": "_inputs.compact",
     "Frames": "_loader.open_video",
     "Video": "_loader.open_video",
     "open_video": "_loader.open_video",
@@ -112,7 +119,7 @@ _HOMES = {
     "SafeDataset": "_skipping.dataset",
     "safe_map": "_skipping.stream",
     "VisionInputs": "_inputs.vision_inputs",
-    "count_vision_tokens": "_inputs.vision_inputs",
+    "count_vision_tokens": "_inputs.budget",
     "load_vision": "_inputs.vision_inputs",
 }
 _UPSTREAM_HELPERS = (

@@ -1,5 +1,6 @@
 """Every Python example in the README and docs runs, unless its first line says what it needs."""
 
+import json
 import re
 import shutil
 
@@ -14,6 +15,13 @@ import sys; sys.path.append({root!r})
 messages = [{{"role": "user", "content": [{{"type": "video", "video": "clip.mp4", "nframes": 4}}]}}]
 records = [{{"messages": messages}}] * 4
 """
+CHAT = {
+    "messages": [
+        {"role": "user", "content": "<image>What is this?"},
+        {"role": "assistant", "content": "A test card."},
+    ],
+    "images": ["photo.jpg"],
+}
 WITH_PROCESSOR = """
 from examples.tiny_qwen import make_model, make_processor
 processor = make_processor()
@@ -38,6 +46,7 @@ def test_examples(page, tmp_path, videos, images):
     shutil.copy(videos("plain.mp4"), tmp_path / "clip.mp4")
     shutil.copy(images("baseline.jpg"), tmp_path / "photo.jpg")
     (tmp_path / "train.jsonl").write_text('{"image": "photo.jpg"}\n{"image": "absent.jpg"}\n')
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps(CHAT)}\n" * 4)
     done = python("-c", PRELUDE.format(root=str(ROOT)) + program, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
 

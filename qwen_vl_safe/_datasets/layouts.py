@@ -12,15 +12,24 @@ from typing import Any
 
 from qwen_vl_safe._datasets.records import Address, AudioTask, Chat, Fault, MediaTask
 from qwen_vl_safe._request.kinds import KINDS, Kind
-from qwen_vl_safe._request.parts import holds_media, kind_of, source_in
+from qwen_vl_safe._request.parts import (
+    holds_media,
+    is_audio_part,
+    is_given,
+    is_pair,
+    is_sequence,
+    kind_of,
+    source_in,
+)
 from qwen_vl_safe._sources.names import is_inline, is_remote
 
-_TURN_KEYS = ("messages", "conversations", "conversation", "prompt", "problem")
+_TURN_KEYS = ("messages", "conversations", "conversation", "prompt", "problem", "query")
+_ANSWER_KEYS = {"prompt": "completion", "query": "response"}
 _FRAMES_KEY = "video_frames"
 _MEDIA_KEYS = (*(column for facts in KINDS.values() for column in facts.columns), _FRAMES_KEY)
 _KNOWN_KEYS = frozenset((*_TURN_KEYS, *_MEDIA_KEYS, "audios"))
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_TAGS = re.compile("<(image|video)>")
+TAGS = re.compile(f"<({'|'.join(KINDS)})>")
 EXPECTED = (
     f"a conversation under one of {list(_TURN_KEYS)}, or media under one of {list(_MEDIA_KEYS)}"
 )
@@ -39,8 +48,10 @@ class Roots:
         return MediaTask(kind, {**part, **rooted}, address)
 
     def resolve(self, source: Any) -> Any:
-        if isinstance(source, list):
+        if is_sequence(source) and not is_pair(source):
             return [self.resolve(frame) for frame in source]
+        if isinstance(source, os.PathLike):
+            source = os.fsdecode(source)
         if isinstance(source, Mapping):
             named = () if source.get("bytes") is not None else ("path", "url")
             return {k: self.resolve(value) if k in named else value for k, value in source.items()}
@@ -62,6 +73,7 @@ class Reading:
     faults: list[Fault] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     chat: Callable[[], Chat] | None = None  # built only if tokens are counted
+    conversation: Callable[[], Chat] | None = None  # the same, with the media in its parts
 
     def count(self, kind: Kind) -> int:
         return sum(isinstance(t, MediaTask) and t.kind == kind and t.counts for t in self.tasks)
@@ -72,6 +84,16 @@ class Reading:
 
 
 Layout = Callable[[Any], Reading]
+
+
+def is_record(value: Mapping[str, Any]) -> bool:
+    """As opposed to a message."""
+    has_turns = any(key in value for key in _TURN_KEYS) and "role" not in value
+    return has_turns or (has_media_column(value) and not _is_turn(value))
+
+
+def has_media_column(record: Any) -> bool:
+    return isinstance(record, Mapping) and any(key in record for key in _MEDIA_KEYS)
 
 
 def interpret(record: Any, roots: Roots) -> Reading:
@@ -85,26 +107,31 @@ def interpret(record: Any, roots: Roots) -> Reading:
     if not all(isinstance(turn, Mapping) for turn in turns):
         return Reading(faults=[("malformed_record", "the conversation is not a list of messages")])
     in_columns = list(_column_media(record, roots))
-    reading, slots = Reading(), dict.fromkeys(KINDS, 0)
+    reading = Reading()
+    # A tag stands for the next entry of a column. So does a bare part, which may have keys for it.
+    slots: dict[str, list[Mapping[str, Any]]] = {kind: [] for kind in KINDS}
     for address, part in (each for at, turn in found or [] for each in _parts(turn, at)):
         if (kind := kind_of(part)) is None:
             if not isinstance(part, str) and holds_media(part):
                 detail = "an image or video is inside another part, where no chat template sees it"
                 reading.faults.append(("malformed_record", detail))
-            for name in slots:
-                slots[name] += _text_of(part).count(f"<{name}>")
+            for name in TAGS.findall(text_of(part)):
+                slots[name].append({})
         elif (task := part_task(part, kind, address, roots)).address or not in_columns:
             reading.tasks.append(task)
         else:
-            slots[kind] += 1  # a bare part stands for the next entry of a column, as a tag does
+            slots[kind].append({key: value for key, value in part.items() if value is not None})
     # Beside parts that carry their own media, a tag is only text.
     has_tags = bool(in_columns) or not reading.tasks
     if found is not None:
-        reading.chat = lambda: Chat(
-            [_message(t, has_tags) for t in turns], template_keywords(record)
-        )
         for name, tags in slots.items() if has_tags else ():
-            reading.require_tags(name, tags, sum(task.kind == name for task in in_columns))
+            reading.require_tags(name, len(tags), sum(task.kind == name for task in in_columns))
+        keys = {name: iter(each) for name, each in slots.items()}
+        in_columns = [t._replace(part={**next(keys[t.kind], {}), **t.part}) for t in in_columns]
+        reading.chat = lambda: _chat(record, turns, has_tags, _empty_slot)
+        reading.conversation = lambda: _chat(
+            record, turns, bool(in_columns), _slot_filler(in_columns, roots)
+        )
     reading.tasks += [*in_columns, *rejected_media(record, roots), *audios(record, "audios", roots)]
     return reading
 
@@ -121,17 +148,22 @@ def shape_of(record: Any) -> str:
 
 def entries(value: Any, address: Address) -> list[tuple[Address, Any]]:
     """A list's entries, a lone value as one, or none for None; each with its address."""
-    if isinstance(value, list):
+    if is_sequence(value) and not is_pair(value):
         return [((*address, index), entry) for index, entry in enumerate(value)]
     return [] if value is None else [(address, value)]
 
 
 def column(record: Mapping[str, Any], key: str, kind: Kind, roots: Roots) -> Iterator[MediaTask]:
-    for address, entry in entries(record.get(key) or None, (key,)):
+    for address, entry in entries(record[key] if _has_entries(record, key) else None, (key,)):
         if isinstance(entry, Mapping) and kind_of(entry) == kind:
             yield part_task(entry, kind, address, roots)
         else:
             yield roots.task(kind, {kind: entry}, address)
+
+
+def _has_entries(record: Mapping[str, Any], key: str) -> bool:
+    value = record.get(key)
+    return is_given(value) and (hasattr(value, "shape") or bool(value))
 
 
 def rejected_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTask]:
@@ -173,15 +205,24 @@ def _is_turn(entry: Any) -> bool:
 
 
 def _turns(record: Mapping[str, Any], is_bare: bool) -> list[tuple[Address, Any]] | None:
-    key = next((key for key in _TURN_KEYS if record.get(key) is not None), None)
+    given = [key for key in _TURN_KEYS if record.get(key) is not None]
+    # A CSV file has an empty string where a row lacks a column.
+    key = next((key for key in given if is_given(record[key])), given[0] if given else None)
     if key is None:
         return None
     turns = record[key]
     if isinstance(turns, str):
         turns = _stored_as_json(turns) or [{"role": "user", "content": turns}]
-    answer = record.get("completion") if key == "prompt" else None
-    answers = entries(answer, ("completion",)) if isinstance(answer, list) else []
-    return entries(turns, () if is_bare else (key,)) + answers
+    found = entries(turns, () if is_bare else (key,))
+    answer = record.get(_ANSWER_KEYS[key]) if key in _ANSWER_KEYS else None
+    if isinstance(answer, str) and answer:
+        answer = [{"role": "assistant", "content": answer}]
+    if isinstance(answer, list):
+        found += entries(answer, (_ANSWER_KEYS[key],))
+    has_system = any(isinstance(turn, Mapping) and _role(turn) == "system" for _, turn in found)
+    if isinstance(system := record.get("system"), str) and system and not has_system:
+        found.insert(0, (("system",), {"role": "system", "content": system}))
+    return found
 
 
 def _stored_as_json(text: str) -> list[Any] | None:
@@ -197,40 +238,66 @@ def _parts(turn: Mapping[str, Any], address: Address) -> list[tuple[Address, Any
     return entries(turn.get(key), (*address, key))
 
 
-def _text_of(part: Any) -> str:
+def text_of(part: Any) -> str:
     text = (part.get("text") or part.get("value")) if isinstance(part, Mapping) else part
     return text if isinstance(text, str) else ""
 
 
-def _message(turn: Mapping[str, Any], has_tags: bool) -> dict[str, Any]:
+def _role(turn: Mapping[str, Any]) -> Any:
+    return turn.get("role") or _LLAVA_ROLES.get(str(turn.get("from")), turn.get("from"))
+
+
+# Gives what takes the place of a part that is not text, or None to leave it out.
+_Slot = Callable[[Mapping[str, Any]], dict[str, Any] | None]
+
+
+def _empty_slot(part: Mapping[str, Any]) -> dict[str, Any] | None:
+    return {"type": kind, kind: ""} if (kind := kind_of(part)) else None
+
+
+def _slot_filler(in_columns: list[MediaTask], roots: Roots) -> _Slot:
+    waiting = {kind: iter([task for task in in_columns if task.kind == kind]) for kind in KINDS}
+
+    def fill(part: Mapping[str, Any]) -> dict[str, Any]:
+        if (kind := kind_of(part)) is None:
+            return dict(part)
+        task = part_task(part, kind, ("content",), roots)
+        return {**(task if task.address else next(waiting[kind], task)).part, "type": kind}
+
+    return fill
+
+
+def _chat(record: Mapping[str, Any], turns: list[Any], has_tags: bool, slot: _Slot) -> Chat:
+    return Chat([_message(turn, has_tags, slot) for turn in turns], template_keywords(record))
+
+
+def _message(turn: Mapping[str, Any], has_tags: bool, slot: _Slot) -> dict[str, Any]:
     """A turn as chat templates take it."""
-    content: list[Any] = []
+    parts: list[dict[str, Any] | None] = []
     for _, part in _parts(turn, ()):
-        if (kind := kind_of(part)) is not None:
-            content.append({"type": kind, kind: ""})
+        if kind_of(part) is not None or is_audio_part(part):
+            parts.append(slot(part))
             continue
-        pieces = _TAGS.split(_text_of(part)) if has_tags else [_text_of(part)]
+        pieces = TAGS.split(text_of(part)) if has_tags else [text_of(part)]
         for position, piece in enumerate(pieces):
             is_tag = position % 2 == 1
-            content.append(
-                {"type": piece, piece: ""} if is_tag else {"type": "text", "text": piece}
-            )
-    role = turn.get("role") or _LLAVA_ROLES.get(str(turn.get("from")), turn.get("from"))
+            parts.append(slot({"type": piece}) if is_tag else {"type": "text", "text": piece})
+    content = [part for part in parts if part is not None]
     others = {key: value for key, value in turn.items() if value is not None}
-    is_text = all(part["type"] == "text" for part in content)
+    is_text = all(part.get("type") == "text" for part in content)
     return {
         **others,
-        "role": role,
-        "content": "".join(map(_text_of, content)) if is_text else content,
+        "role": _role(turn),
+        "content": "".join(map(text_of, content)) if is_text else content,
     }
 
 
 def _column_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTask]:
+    filled = [key for key in _MEDIA_KEYS if _has_entries(record, key)]
     frames = record.get(_FRAMES_KEY)
-    has_frames = frames is not None and (bool(frames) or not any(map(record.get, _MEDIA_KEYS)))
+    has_frames = frames is not None and (_FRAMES_KEY in filled or not filled)
     for kind, facts in KINDS.items():
-        keys = facts.columns
         if kind == "video" and has_frames:
             yield roots.task(kind, {kind: frames}, (_FRAMES_KEY,))
-        elif key := next(filter(record.get, keys), None):
+        elif key := next((key for key in facts.columns if key in filled), None):
             yield from column(record, key, kind, roots)

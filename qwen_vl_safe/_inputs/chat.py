@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from qwen_vl_safe._request.parts import parts_of
+from qwen_vl_safe._request.kinds import KINDS
+from qwen_vl_safe._request.parts import is_audio_part, parts_of
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import InvalidElementError, RequestError, is_machine_fault, summary_of
 
@@ -22,7 +23,6 @@ _FROM_THE_RECORD = ("tools", "documents")
 _FOR_TRANSFORMERS = ("chat_template", "continue_final_message", *_FROM_THE_RECORD)
 _QWENS_SWITCHES = ("enable_thinking", "add_vision_id")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
-_AUDIO_KEYS = ("audio", "audio_url", "input_audio")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Template:
         return text
 
     def _check_media(self, conversation: Conversation, number: int, text: str) -> None:
-        for kind in ("image", "video"):
+        for kind in KINDS:
             token = getattr(self.processor, f"{kind}_token", None)
             roles = [
                 str(message.get("role"))
@@ -143,14 +143,11 @@ def _names_in(source: str) -> frozenset[str]:
 def refuse_audio(batch: Sequence[Conversation]) -> None:
     for number, conversation in enumerate(batch):
         for position, message in enumerate(conversation):
-            for part in parts_of(message):
-                if isinstance(part, Mapping) and any(
-                    key in part or part.get("type") == key for key in _AUDIO_KEYS
-                ):
-                    raise InvalidElementError(
-                        f"conversation {number}, message {position} has an audio part, "
-                        "and prepare_inputs loads only images and video"
-                    )
+            if any(map(is_audio_part, parts_of(message))):
+                raise InvalidElementError(
+                    f"conversation {number}, message {position} has an audio part, "
+                    "and prepare_inputs loads only images and video"
+                )
 
 
 def blaming_the_record(

@@ -38,28 +38,25 @@ class _Turn(NamedTuple):
 
 
 def assistant_labels(
-    template: Template, batch: Sequence[Conversation], texts: Sequence[str], inputs: Any
+    templates: Sequence[Template], batch: Sequence[Conversation], texts: Sequence[str], inputs: Any
 ) -> Any:
     """Like ``inputs["input_ids"]``, with ``IGNORED`` for all but the assistant's turns."""
-    processor, input_ids = template.processor, inputs["input_ids"]
+    processor, input_ids = templates[0].processor, inputs["input_ids"]
     if len(input_ids) != len(texts):
         raise RequestError("labels cannot go with return_overflowing_tokens")
-    masks = inputs.get("attention_mask")
     pads = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
     pad_ids = processor.tokenizer.convert_tokens_to_ids([pad for pad in pads if pad])
     rows = []
-    for row, (conversation, text) in enumerate(zip(batch, texts, strict=True)):
+    for row, (template, conversation, text) in enumerate(zip(templates, batch, texts, strict=True)):
         ids = np.asarray(input_ids[row])
-        real = (
-            ids != processor.tokenizer.pad_token_id if masks is None else np.asarray(masks[row]) > 0
-        )
+        real = real_tokens(inputs, row, processor.tokenizer)
         learned = np.zeros(len(ids), bool)
         turns = _turns(template, conversation, text)
         learned[real] = _in_turns(ids[real], turns, len(_MARKER.findall(text)), processor.tokenizer)
         if not learned.any():
             warn_once(
-                "a conversation has nothing to learn: no turn has the role 'assistant', or "
-                "truncation cut them all off. A batch of such samples has a loss of NaN.",
+                "a conversation has nothing to learn: no turn has the role 'assistant', or all "
+                "are marked or cut off. A batch of such samples has a loss of NaN.",
                 topic="labels",
             )
         rows.append(np.where(learned & ~np.isin(ids, pad_ids), ids, IGNORED))
@@ -67,6 +64,14 @@ def assistant_labels(
         return [row.tolist() for row in rows]
     labels = np.stack(rows)
     return torch.from_numpy(labels) if isinstance(input_ids, torch.Tensor) else labels
+
+
+def real_tokens(inputs: Any, row: int, tokenizer: Any) -> NDArray[np.bool_]:
+    """Those that are not padding."""
+    masks = inputs.get("attention_mask")
+    values, padding = (inputs["input_ids"], tokenizer.pad_token_id) if masks is None else (masks, 0)
+    real: NDArray[np.bool_] = np.asarray(values[row]) != padding
+    return real
 
 
 def _turns(template: Template, conversation: Conversation, text: str) -> list[_Turn]:
@@ -86,7 +91,21 @@ def _turns(template: Template, conversation: Conversation, text: str) -> list[_T
             f'labels="assistant" needs a chat template whose turns run from {_START}assistant '
             f"to {_END}, as Qwen's do"
         )
-    return turns
+    marked = [_is_marked(each) for each in conversation if each.get("role") == "assistant"]
+    if not any(marked):
+        return turns
+    if len(marked) != len(turns):
+        raise InvalidElementError(
+            f"the chat template makes {len(turns)} turns of the assistant's {len(marked)} "
+            "messages, so those that are marked as not to be learned cannot be found"
+        )
+    return [turn for turn, is_marked in zip(turns, marked, strict=True) if not is_marked]
+
+
+def _is_marked(message: Mapping[str, Any]) -> bool:
+    """As not to be learned: by ms-swift's ``"loss": false``, or by OpenAI's ``"weight": 0``."""
+    marks: tuple[Any, Any] = (message.get("loss"), message.get("weight"))
+    return any(np.ndim(mark) == 0 and mark == 0 for mark in marks)
 
 
 def _with_only_the_templates_markers(

@@ -13,6 +13,17 @@ from PIL import Image
 from qwen_vl_safe._datasets.records import Chat, Measure
 from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION, blaming_the_record, split_template
 from qwen_vl_safe._inputs.sizing import patch_geometry, rules_of
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.requests import (
+    DecodedVideoRequest,
+    FrameListRequest,
+    VideoFileRequest,
+    frame_list_request,
+    parse,
+)
+from qwen_vl_safe._sources.frame_folders import frames_in_folder
+from qwen_vl_safe._video import files
+from qwen_vl_safe._video.sampling import planned_by_time, sample_evenly
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError, is_machine_fault, summary_of
 
 
@@ -80,6 +91,30 @@ class Model:
                 },
             )
         return self.processor(text=[text], return_tensors="pt", **media)["input_ids"][0]
+
+
+def planned_times(part: Mapping[str, Any], frames: int, job: Job) -> list[float]:
+    """The times that the processor will be told for a video's ``frames``, without decoding it."""
+    request = parse(part, "video")
+    if isinstance(request, VideoFileRequest):
+        if (listed := frames_in_folder(request.source, job.options)) is None:
+            return _times_in_file(request, job)
+        request = frame_list_request(listed, request.sizing, request.element)
+    if isinstance(request, DecodedVideoRequest):
+        times = [index / request.raw_fps for index in request.metadata["frames_indices"]]
+        return times + times[-1:] * (frames - len(times))
+    assert isinstance(request, FrameListRequest)
+    return [position / request.sample_fps for position in range(frames)]
+
+
+def _times_in_file(request: VideoFileRequest, job: Job) -> list[float]:
+    with files.VideoFile(request.source, job) as video:
+        timeline, _ = video.inspect(files.no_frames)
+    plan = functools.partial(sample_evenly, request=request, rules=job.rules, options=job.options)
+    chosen = planned_by_time(plan, timeline) if job.options.sample_by == "time" else plan(timeline)
+    if timeline.is_variable_rate and chosen.labels is None:
+        return [float(timeline.seconds[index]) for index in chosen.indices]
+    return [index / timeline.fps for index in chosen.labels or chosen.indices]
 
 
 @functools.lru_cache(maxsize=1)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("qwen_vl_safe")
 
-_Form = Literal["PIL image", "image tensor", "video tensor"]
+Form = Literal["PIL image", "image tensor", "video tensor"]
 _SHAPE_SETTINGS = ("patch_size", "merge_size", "temporal_patch_size")
 _TIMING_KEYWORDS = ("video_metadata", "fps", "num_frames")  # no part in unsampled pixels
 
@@ -38,39 +38,46 @@ def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[
     The one pass needs ``do_resize=False`` and media at their final size: RGB images or uint8 CHW
     tensors, or else uint8 TCHW videos with their ``video_metadata`` and no sampling.
     """
-    items = _flattened(media)
-    form = _common_form(items)
-    if form is None or why_unavailable() or not _only_normalises(part, form, kwargs):
+    items = flattened(media)
+    usage = None if why_unavailable() else usage_of(part, call, common_form(items), kwargs)
+    stand_in = None if usage is None else _confirmed(usage)
+    if usage is None or stand_in is None:
         return call(media, **kwargs)
-    settings = {name: value for name, value in kwargs.items() if name not in _TIMING_KEYWORDS}
-    identity = type(part), repr((vars(part), settings)), torch.get_default_dtype()
-    stand_in = _confirmed(_Usage(identity, form, part, call, settings))
     visuals = [_as_visual(item) for item in items]
-    if stand_in is None or not all(map(stand_in.shape.fits, visuals)):
+    if not all(map(stand_in.shape.fits, visuals)):
         return call(media, **kwargs)
-    if form == "video tensor":
-        # One block of each video makes the processor check and return the metadata as it would.
-        block = stand_in.shape.block
-        with serial_torch():
-            result = call([video[..., :block, :block] for video in items], **kwargs)
-    else:
-        result = stand_in.result_type({})
+    is_video = usage.form == "video tensor"
+    result = usage.run_on_corners(items, kwargs) if is_video else stand_in.result_type({})
     result.update(stand_in.outputs(visuals))
     return result
 
 
-def _flattened(media: Any) -> list[Any]:
+def usage_of(
+    part: Any, call: Callable[..., Any], form: Form | None, kwargs: Mapping[str, Any]
+) -> Usage | None:
+    """None unless the processor seems only to normalise such items and cut them into patches."""
+    if form is None or not _only_normalises(part, form, kwargs):
+        return None
+    settings = {name: value for name, value in kwargs.items() if name not in _TIMING_KEYWORDS}
+    side, merge, depth = (_setting(part, settings, name) for name in _SHAPE_SETTINGS)
+    if not all(isinstance(size, int) for size in (side, merge, depth)):
+        return None
+    identity = type(part), repr((vars(part), settings)), torch.get_default_dtype()
+    return Usage(identity, form, side, merge, depth, part, call, settings)
+
+
+def flattened(media: Any) -> list[Any]:
     """Processors take one item, a list, or a list for each conversation."""
     groups = media if isinstance(media, list) else [media]
     return [item for group in groups for item in (group if isinstance(group, list) else [group])]
 
 
-def _common_form(items: list[Any]) -> _Form | None:
+def common_form(items: list[Any]) -> Form | None:
     forms = set(map(_form_of, items))
     return forms.pop() if len(forms) == 1 else None
 
 
-def _form_of(item: Any) -> _Form | None:
+def _form_of(item: Any) -> Form | None:
     if isinstance(item, Image.Image):
         return "PIL image" if item.mode == "RGB" else None
     is_8_bit = isinstance(item, torch.Tensor) and item.dtype == torch.uint8 and item.is_cpu
@@ -79,7 +86,7 @@ def _form_of(item: Any) -> _Form | None:
     return "image tensor" if item.ndim == 3 else "video tensor"
 
 
-def _only_normalises(part: Any, form: _Form, kwargs: Mapping[str, Any]) -> bool:
+def _only_normalises(part: Any, form: Form, kwargs: Mapping[str, Any]) -> bool:
     # A user's subclass may do what no trial shows, such as augment now and then.
     if not type(part).__module__.startswith("transformers.") or _setting(part, kwargs, "do_resize"):
         return False
@@ -119,35 +126,71 @@ class _StandIn:
 
 
 @dataclass(frozen=True)
-class _Usage:
+class Usage:
     """One way of calling a processor. Equal usages share a self-test."""
 
     identity: object
-    form: _Form
+    form: Form
+    side: int  # of a patch, in pixels
+    merge: int  # patches to a side of the block that becomes one token
+    depth: int  # of a patch, in frames
     part: Any = field(compare=False)
     call: Callable[..., Any] = field(compare=False)
     settings: dict[str, Any] = field(compare=False)
 
-    def item(self, frames: Frames) -> Any:
-        if self.form == "PIL image":
-            return Image.fromarray(frames[0])
-        video = torch.from_numpy(frames.transpose(0, 3, 1, 2).copy())
-        return video if self.form == "video tensor" else video[0]
+    @property
+    def block(self) -> int:
+        return self.side * self.merge
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Of the values and of the grids."""
+        if self.form == "video tensor":
+            return "pixel_values_videos", "video_grid_thw"
+        return "pixel_values", "image_grid_thw"
 
     def run(self, items: list[Any]) -> Any:
         with serial_torch():
             return self.call(items, **self.settings)
 
+    def run_on_corners(self, videos: list[torch.Tensor], kwargs: Mapping[str, Any]) -> Any:
+        """One block of each video makes the processor check and return the metadata as it would."""
+        with serial_torch():
+            return self.call([video[..., : self.block, : self.block] for video in videos], **kwargs)
+
+    def learn(self) -> tuple[Floats, Any]:
+        """The table, and the processor's result for the ramp.
+
+        Block n of the ramp is all of value n, so the first value of its first patch will do.
+        """
+        ramp = np.empty((self.depth, 256, self.block, self.block, 3), np.uint8)
+        ramp[...] = np.arange(256).reshape(256, 1, 1, 1)
+        result = self.run([self._item(ramp.reshape(self.depth, -1, self.block, 3))])
+        values = np.asarray(result[self.names[0]]).reshape(256, self.merge**2, 3, -1)
+        return values[:, 0, :, 0].T.copy(), result
+
+    def noise(self) -> list[Any]:
+        """Items of two sizes, of which one ends in the middle of a patch's depth."""
+        chance, block, depth = np.random.default_rng(0), self.block, self.depth
+        extents = [(2 * depth, 2 * block, 3 * block), (depth + 1, 3 * block, block)] * 2
+        return [self._item(chance.integers(0, 256, (*extent, 3), np.uint8)) for extent in extents]
+
+    def _item(self, frames: Frames) -> Any:
+        if self.form == "PIL image":
+            return Image.fromarray(frames[0])
+        video = torch.from_numpy(frames.transpose(0, 3, 1, 2).copy())
+        return video if self.form == "video tensor" else video[0]
+
 
 @lru_cache(maxsize=32)
-def _confirmed(usage: _Usage) -> _StandIn | None:
+def _confirmed(usage: Usage) -> _StandIn | None:
     from qwen_vl_safe._kernels.patches import PatchShape
 
-    sizes = [_setting(usage.part, usage.settings, name) for name in _SHAPE_SETTINGS]
-    if not all(isinstance(size, int) for size in sizes):
-        return None
     try:
-        stand_in = _learn(usage, PatchShape(*sizes))
+        table, result = usage.learn()
+        gives_tensors = isinstance(result[usage.names[0]], torch.Tensor)
+        shape = PatchShape(usage.side, usage.merge, usage.depth)
+        stand_in = _StandIn(shape, table, usage.names, gives_tensors, type(result))
         return stand_in if _matches_on_noise(usage, stand_in) else None
     except Exception as error:  # if the fault is the caller's, the real call raises it again
         if is_machine_fault(error):
@@ -156,25 +199,8 @@ def _confirmed(usage: _Usage) -> _StandIn | None:
         return None
 
 
-def _learn(usage: _Usage, shape: PatchShape) -> _StandIn:
-    """Block n of the ramp is all of value n, so the first value of its first patch will do."""
-    ramp = np.empty((shape.depth, 256, shape.block, shape.block, 3), np.uint8)
-    ramp[...] = np.arange(256).reshape(256, 1, 1, 1)
-    result = usage.run([usage.item(ramp.reshape(shape.depth, -1, shape.block, 3))])
-    names = ("pixel_values", "image_grid_thw")
-    if usage.form == "video tensor":
-        names = ("pixel_values_videos", "video_grid_thw")
-    values = result[names[0]]
-    table = np.asarray(values).reshape(256, shape.merge**2, 3, -1)[:, 0, :, 0].T.copy()
-    gives_tensors = isinstance(values, torch.Tensor)
-    return _StandIn(shape, table, names, gives_tensors, type(result))
-
-
-def _matches_on_noise(usage: _Usage, stand_in: _StandIn) -> bool:
-    """Items of two sizes, of which one ends in the middle of a patch's depth."""
-    chance, (block, depth) = np.random.default_rng(0), (stand_in.shape.block, stand_in.shape.depth)
-    extents = [(2 * depth, 2 * block, 3 * block), (depth + 1, 3 * block, block)] * 2
-    items = [usage.item(chance.integers(0, 256, (*extent, 3), np.uint8)) for extent in extents]
+def _matches_on_noise(usage: Usage, stand_in: _StandIn) -> bool:
+    items = usage.noise()
     right, ours = usage.run(items), stand_in.outputs([_as_visual(item) for item in items])
     return set(right) - {"video_metadata"} == set(ours) and all(
         type(right[name]) is type(value)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
+from PIL import Image
 
-from qwen_vl_safe._inputs.chat import blaming_the_record, refuse_audio, split_template
-from qwen_vl_safe._inputs.labels import assistant_labels
+from qwen_vl_safe._inputs.budget import plan, require_count
+from qwen_vl_safe._inputs.call import Call, read_call
+from qwen_vl_safe._inputs.chat import blaming_the_record
+from qwen_vl_safe._inputs.labels import assistant_labels, real_tokens
+from qwen_vl_safe._inputs.records import Folder
 from qwen_vl_safe._inputs.shortcuts import with_shortcuts
-from qwen_vl_safe._inputs.sizing import (
-    GROUPS,
-    SizingMode,
-    sized_loader,
-    split_defaults,
-    warn_if_outside_limits,
-)
-from qwen_vl_safe._inputs.vision_inputs import Media, clips_of, images_of, in_step
+from qwen_vl_safe._inputs.sizing import SizingMode, warn_if_outside_limits
+from qwen_vl_safe._inputs.vision_inputs import Media, clips_of, images_of
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import RequestError
@@ -29,8 +27,8 @@ from qwen_vl_safe.repairs import OnRepair
 if TYPE_CHECKING:
     from transformers import BatchFeature
 
-_SETTLED_HERE = ("text", "images", "videos", "video_metadata", "do_resize", "do_sample_frames")
-_SOUND_OF_VIDEOS = ("use_audio_in_video", "load_audio_from_video")
+Transform = Callable[[torch.Tensor], torch.Tensor]
+
 _GRID_SECONDS = ("second_per_grid_ts", "video_second_per_grid")  # Qwen2.5-VL's key, and Omni's
 
 
@@ -44,19 +42,30 @@ def prepare_inputs(
     add_generation_prompt: bool = False,
     sizing: SizingMode = "upstream",
     labels: Literal["assistant"] | None = None,
+    root: Folder | None = None,
+    max_tokens: int | None = None,
+    transform: Transform | None = None,
+    compact: bool = False,
     **processor_kwargs: Any,
 ) -> BatchFeature:
     """Load the media, apply the chat template and run the processor.
 
     Args:
         processor: A Qwen-VL processor, as ``AutoProcessor.from_pretrained`` gives.
-        conversations: A list of messages, or a list of such lists. It is not changed.
+        conversations: A list of messages, a record in a layout that ``check`` reads, or a list of
+            either. It is not changed.
         options: How to load. None takes them from the environment.
         on_repair: Called with each repair.
         add_generation_prompt: End with the start of an assistant's turn.
         sizing: "upstream" sizes and samples as ``qwen_vl_utils`` does, but holds images to the
             processor's upper limit. "processor" does both as the processor would.
-        labels: "assistant" adds ``labels`` for the assistant's turns and their end tokens.
+        labels: "assistant" adds ``labels`` for the assistant's turns and their end tokens, but for
+            those with ``"loss": False`` or ``"weight": 0``.
+        root: The folder that relative media paths start from.
+        max_tokens: Shrink the images and videos of a longer conversation until it fits.
+        transform: Gets each image and video after its resize, as uint8 TCHW, and returns the same
+            shape and type.
+        compact: Give 8-bit pixels, for a model that has been through ``accept_compact``.
         **processor_kwargs: Keys of a part, such as ``max_pixels`` and ``fps``, are defaults for
             the parts. ``tools``, ``chat_template`` and whatever else the template reads go to it.
             The rest go to the processor, where ``padding`` is True and ``return_tensors`` is "pt"
@@ -64,62 +73,84 @@ def prepare_inputs(
 
     Raises:
         InvalidElementError: The template or the processor rejects the record, or it has audio.
+        LimitError: A conversation is above ``max_tokens`` even at the least sizes.
         MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
         BackendUnavailableError: A library that a source needs is not installed.
         RequestError: An argument is wrong.
     """
     if labels is not None and not (isinstance(labels, str) and labels == "assistant"):
         raise RequestError(f'labels must be "assistant" or None, not {labels!r:.60}')
-    defaults, keywords = split_defaults(processor_kwargs)
-    sized = sized_loader(processor, sizing, defaults, options, on_repair)
-    template, keywords = split_template(
-        processor, _checked(processor, keywords), add_generation_prompt
+    if transform is not None and not callable(transform):
+        raise RequestError(f"transform must be callable, not {type(transform).__name__}")
+    if compact and processor_kwargs.get("return_tensors", "pt") != "pt":
+        raise RequestError('compact pixels are torch tensors, so return_tensors must be "pt"')
+    require_count(max_tokens=max_tokens)
+    call = read_call(
+        processor,
+        conversations,
+        options=options,
+        on_repair=on_repair,
+        add_generation_prompt=add_generation_prompt,
+        sizing=sizing,
+        root=root,
+        **processor_kwargs,
     )
-    loader = replace(sized.loader, options=_in_8_bits(sized.loader.options))
+    if max_tokens is None:
+        return _inputs(call, labels is not None, transform, compact)
+    limits = [max_tokens] * len(call.conversations)
+    while True:
+        plans = plan(call, limits)
+        items = [measured.item for each in plans for measured in each.measured]
+        inputs = _inputs(replace(call, items=items), labels is not None, transform, compact)
+        excess = [length - max_tokens for length in row_lengths(inputs, processor.tokenizer)]
+        if max(excess) <= 0:
+            return inputs
+        # Decoding has found other frames than the headers promised, as in a damaged video.
+        limits = [each.length - max(0, over) for each, over in zip(plans, excess, strict=True)]
 
-    loaded = loader.load(sized.items(conversations))
+
+def row_lengths(inputs: Any, tokenizer: Any) -> list[int]:
+    """Without padding."""
+    return [int(real_tokens(inputs, n, tokenizer).sum()) for n in range(len(inputs["input_ids"]))]
+
+
+def _inputs(call: Call, labels: bool, transform: Transform | None, compact: bool) -> BatchFeature:
+    processor, loader, keywords = call.processor, call.loader, call.keywords
+    loaded = loader.load(call.items)
     warn_if_outside_limits(processor, loader.rules.processor, loaded)
-    batch = in_step(conversations, loaded, lambda item: {"type": item.kind, item.kind: ""})
-    if keywords.get("audio") is None:
-        refuse_audio(batch)
-    texts = [template.render_whole(each, number) for number, each in enumerate(batch)]
-    run = with_shortcuts(processor) if loader.options.kernels else processor
+    batch, texts = call.render(loaded)
+    if transform is not None:
+        loaded = [_transformed(each, transform) for each in loaded]
+    run = with_shortcuts(processor, loader.options.kernels, compact)
     inputs = blaming_the_record(
         "the processor rejects the record",
         lambda: run(text=list(texts), **_with_media(keywords, loaded)),
         lambda: _run_on_media_alone(run, keywords, loaded),
     )
     _set_grid_seconds(inputs, clips_of(loaded), processor)
-    if labels is not None:
-        inputs["labels"] = assistant_labels(template, batch, texts, inputs)
+    if labels:
+        inputs["labels"] = assistant_labels(call.templates, batch, texts, inputs)
     return inputs
 
 
-@lru_cache(maxsize=8)
-def _in_8_bits(options: Options) -> Options:
-    """The processor gives the same bits for 8-bit frames, which take a quarter of the memory."""
-    return replace(options, dtype="uint8")
+def _transformed(media: Media, transform: Transform) -> Media:
+    def apply(pixels: torch.Tensor) -> torch.Tensor:
+        shape, result = pixels.shape, transform(pixels)
+        result = torch.from_numpy(result.copy()) if isinstance(result, np.ndarray) else result
+        found = (result.dtype, result.shape) if isinstance(result, torch.Tensor) else type(result)
+        if found != (torch.uint8, shape):
+            raise RequestError(
+                f"transform must return {torch.uint8, shape}, as it got, not {found}"
+            )
+        return result.as_subclass(torch.Tensor).cpu()
 
-
-def _checked(processor: Any, given: dict[str, Any]) -> dict[str, Any]:
-    kwargs = {**given, **{group: dict(given[group]) for group in GROUPS.values()}}
-    for keywords in (kwargs, *(kwargs[group] for group in GROUPS.values())):
-        for name in _SETTLED_HERE:
-            value = keywords.pop(name, None)
-            if value is not None and value is not False:
-                raise RequestError(
-                    f"prepare_inputs samples and resizes the media itself, so {name} cannot go to "
-                    "the processor; set fps, nframes, min_pixels or max_pixels on the content part "
-                    "or on the call"
-                )
-        for name in _SOUND_OF_VIDEOS:
-            if keywords.get(name):
-                raise RequestError(f"prepare_inputs loads no audio, so {name} cannot be set")
-    if kwargs.get("audio") is not None and not hasattr(processor, "feature_extractor"):
-        raise RequestError(f"{type(processor).__name__} takes no audio")
-    nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
-    defaults = {"padding": True, "return_tensors": "pt"}
-    return {name: value for name, value in defaults.items() if name not in nested} | kwargs
+    if isinstance(clip := media.value, Clip):
+        return replace(media, value=replace(clip, frames=apply(clip.frames).contiguous()))
+    if isinstance(media.value, Image.Image):
+        planes = torch.from_numpy(np.stack([np.asarray(band) for band in media.value.split()]))
+        bands = [Image.fromarray(plane) for plane in apply(planes[None])[0].numpy()]
+        return replace(media, value=Image.merge("RGB", bands))
+    return media
 
 
 def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qwen_vl_safe._inputs import pixel_values
+from qwen_vl_safe._inputs import compact, pixel_values
 
 _CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {
     None: np.ndarray.tolist,
@@ -29,15 +29,16 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 }
 
 
-def with_shortcuts(processor: Any) -> Any:
+def with_shortcuts(processor: Any, kernels: bool = True, compact_pixels: bool = False) -> Any:
     """The copy is shallow, and the processor itself is not changed."""
     tokens = (getattr(processor, name, None) for name in ("image_token", "video_token"))
     pads = [token for token in tokens if isinstance(token, str)]
-    shortcuts: dict[str, Callable[..., Any]] = {
-        "image_processor": _in_one_pass,
-        "video_processor": _in_one_pass,
-        "tokenizer": partial(tokenize, pads),
-    }
+    shortcuts: dict[str, Callable[..., Any]] = {}
+    if kernels:
+        shortcuts["tokenizer"] = partial(tokenize, pads)
+    if kernels or compact_pixels:
+        in_one_pass = partial(_in_one_pass, compact_pixels)
+        shortcuts.update(image_processor=in_one_pass, video_processor=in_one_pass)
     faster = copy.copy(processor)
     for name, shortcut in shortcuts.items():
         if (part := vars(faster).get(name)) is not None:
@@ -58,24 +59,25 @@ class _Diverted:
         return self._shortcut(self._part, *arguments, **kwargs)
 
 
-def _in_one_pass(part: Any, *arguments: Any, **kwargs: Any) -> Any:
+def _in_one_pass(compact_pixels: bool, part: Any, *arguments: Any, **kwargs: Any) -> Any:
     named = [kwargs.pop(name) for name in ("images", "videos") if name in kwargs]
     media, *others = *arguments, *named
+    if compact_pixels:
+        return compact.preprocess(part, media, kwargs)
     if others:
         return part(media, *others, **kwargs)
     return pixel_values.preprocess(part, part, media, kwargs)
 
 
-# Tokenizes each run of pad tokens as one, and repeats its id afterwards.
-#
-#     text     <|vision_start|><|image_pad|><|image_pad|><|image_pad|><|vision_end|>
-#     given    <|vision_start|><|image_pad|><|vision_end|>
-#
-# A photo takes thousands of them, and a tokenizer spends as long on each as on a word.
-
-
 def tokenize(pads: Sequence[str], tokenizer: Any, *arguments: Any, **kwargs: Any) -> Any:
-    """What ``tokenizer(*arguments, **kwargs)`` returns."""
+    """What ``tokenizer(*arguments, **kwargs)`` returns.
+
+    A photo takes thousands of pad tokens, and a tokenizer spends as long on each as on a word. So
+    each run of them is tokenized as one, and its id is repeated afterwards.
+
+        text     <|vision_start|><|image_pad|><|image_pad|><|image_pad|><|vision_end|>
+        given    <|vision_start|><|image_pad|><|vision_end|>
+    """
     result = None
     if pads and _is_plain(tokenizer, arguments, kwargs):
         result = _by_runs(pads, tokenizer, arguments[0], kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import math
 import pkgutil
 import sys
@@ -24,6 +23,7 @@ from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair
 
 Defaults = dict[Kind, dict[str, Any]]
+SizingMode = Literal["upstream", "processor"]
 
 GROUPS = {kind: facts.processor_keywords for kind, facts in KINDS.items()}
 CAP_KEYS = ("cap_pixels_per_frame", "max_video_tokens")  # for a processor that decides sizes
@@ -42,13 +42,6 @@ _YIELDS_TO = {
     "nframes": ("fps",),
     **dict.fromkeys(_NAMED_SIZE, ("min_pixels", "max_pixels", "total_pixels", *_NAMED_SIZE)),
 }
-
-
-SizingMode = Literal["upstream", "processor"]
-
-_logger = logging.getLogger("qwen_vl_safe")
-
-
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 

@@ -1,21 +1,18 @@
-"""A conversation's media, kept in step with its text; and its cost in tokens."""
+"""A conversation's media, kept in step with its text."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from PIL import Image
 
-from qwen_vl_safe._inputs.sizing import GROUPS, SizingMode, sized_loader, split_defaults
 from qwen_vl_safe._loader.handlers import Item, Loaded, items_in, warn_of_false_times
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._pickling import public
-from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.parts import Place, as_batch, is_sequence, parts_of
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.metadata import VideoMetadata
-from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import Repair
 
@@ -70,47 +67,6 @@ def load_vision(
     )
 
 
-@public
-def count_vision_tokens(
-    conversations: Any,
-    *,
-    image_patch_size: int | None = None,
-    processor: Any = None,
-    sizing: SizingMode = "upstream",
-    options: Options | None = None,
-    **part_defaults: Any,
-) -> list[int]:
-    """The number of pad tokens that each image and video will take, in order.
-
-    It reads headers and packet lists, and decodes only a video whose container cannot be trusted.
-    An item that would be dropped counts 0.
-
-    Args:
-        conversations: A list of messages, or a list of such lists.
-        image_patch_size: Without a processor: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
-        processor: With it, the counts are those of ``prepare_inputs``, whose limits depend on it.
-        sizing: As for ``prepare_inputs``. "processor" needs a processor.
-        options: How to load. None takes them from the environment.
-        **part_defaults: As for ``prepare_inputs``: ``max_pixels``, ``fps`` and the like.
-
-    Raises:
-        MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
-        BackendUnavailableError: A library that a source needs is not installed.
-        RequestError: An argument is wrong.
-    """
-    if processor is None and image_patch_size is None:
-        raise RequestError("count_vision_tokens needs a processor or an image_patch_size")
-    defaults, others = split_defaults(part_defaults)
-    if unknown := sorted(others.keys() - GROUPS.values()):
-        raise RequestError(f"count_vision_tokens does not take {', '.join(unknown)}")
-    sized = sized_loader(processor, sizing, defaults, options, image_patch_size=image_patch_size)
-    loader = sized.loader
-    return [
-        0 if each.value is None else geometry.token_count(loader.rules, each.value, loader.factor)
-        for each in loader.measure(sized.items(conversations))
-    ]
-
-
 def images_of(loaded: list[Media]) -> list[Image.Image]:
     return [each.value for each in loaded if isinstance(each.value, Image.Image)]
 
@@ -120,7 +76,7 @@ def clips_of(loaded: list[Media]) -> list[Clip]:
 
 
 def in_step(
-    conversations: Any, loaded: list[Media], rewrite: Callable[[Item], dict[str, Any]]
+    conversations: Any, loaded: Sequence[Loaded[Any]], rewrite: Callable[[Item], dict[str, Any]]
 ) -> list[list[dict[str, Any]]]:
     """A copy, always as a batch, without the dropped parts and with the others rewritten."""
     at = {each.item.place: each for each in loaded}

@@ -18,6 +18,7 @@ from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.limits import check_list_length, image_target, video_target
 from qwen_vl_safe._request.parts import Place, kind_of, source_in, vision_parts
 from qwen_vl_safe._request.requests import (
+    DecodedVideoRequest,
     FrameListRequest,
     ImageRequest,
     Sizing,
@@ -27,7 +28,7 @@ from qwen_vl_safe._request.requests import (
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import downloading_ahead, open_source
-from qwen_vl_safe._video import files, frame_list
+from qwen_vl_safe._video import decoded, files, frame_list
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.frame_list import list_clip
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
@@ -36,11 +37,9 @@ from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")
 
-
 Media = Image.Image | Clip
 # How far measuring looks: at the least that gives the shape, at every header, or at every frame.
 Scrutiny = Literal["least", "headers", "frames"]
-
 
 PLACEHOLDER_SOURCE = Size(224, 224)
 
@@ -137,6 +136,20 @@ class FrameListHandler:
         return grey_clip(self.request.sizing, job)
 
 
+@dataclass(frozen=True)
+class DecodedVideoHandler:
+    request: DecodedVideoRequest
+
+    def load(self, job: Job) -> tuple[Clip, list[Repair]]:
+        return decoded.load_decoded(self.request, job), []
+
+    def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
+        return decoded.measure_decoded(self.request, job), []
+
+    def placeholder(self, job: Job) -> Media:
+        return grey_clip(self.request.sizing, job)
+
+
 def downloading_frames(request: FrameListRequest, job: Job) -> AbstractContextManager[None]:
     check_list_length(len(request.frames), job.options)
     sources = ((frame, False) for frame in request.frames)
@@ -181,7 +194,7 @@ def differences(item: Item, job: Job) -> list[str]:
     if (frames := frames_in_folder(request.source, job.options)) is not None:
         return image_differences(frames[0], job)
     from qwen_vl_safe._video.pyav import stream
-    from qwen_vl_safe._video.pyav.convert import look_of
+    from qwen_vl_safe._video.pyav.convert import display_properties
 
     with open_source(request.source, job.options, job.deadline, is_video=True) as blob:
         sniffing.refuse_non_media(blob)
@@ -191,4 +204,4 @@ def differences(item: Item, job: Job) -> list[str]:
         except CannotReadError:  # another backend may read it, and shows it as stored
             return []
         with closing(opened):
-            return look_of(opened.video).differences()
+            return display_properties(opened.video).differences()

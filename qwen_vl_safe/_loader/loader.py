@@ -12,7 +12,15 @@ from typing import Any, TypeVar
 from qwen_vl_safe._ledger import run_ledger
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.cache.lookup import CachedFrameList, CachedVideoFile
-from qwen_vl_safe._loader.handlers import Handler, ImageHandler, Item, Loaded, Media, shape_of
+from qwen_vl_safe._loader.handlers import (
+    DecodedVideoHandler,
+    Handler,
+    ImageHandler,
+    Item,
+    Loaded,
+    Media,
+    shape_of,
+)
 from qwen_vl_safe._loader.nesting import OpenItem
 from qwen_vl_safe._loader.patched import ReplacedFetcher, ReplacedReader, Replacements
 from qwen_vl_safe._request.geometry import Rules, Shape
@@ -20,6 +28,7 @@ from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import KINDS
 from qwen_vl_safe._request.parts import source_in
 from qwen_vl_safe._request.requests import (
+    DecodedVideoRequest,
     FrameListRequest,
     ImageRequest,
     Request,
@@ -34,8 +43,6 @@ from qwen_vl_safe._sources.resolve import downloading_ahead
 from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
-
-HOSTS_VARIABLE = "QWEN_VL_SAFE_HOSTS"  # set by ``run`` and ``install``
 
 _Value = TypeVar("_Value")
 _REPAIRS_LOGGED = 3
@@ -63,9 +70,9 @@ class Loader:
         with self._downloading_ahead(items):
             return self._each(items, self._load)
 
-    def measure(self, items: Sequence[Item]) -> list[Loaded[Shape]]:
+    def measure(self, items: Sequence[Item], report: bool = True) -> list[Loaded[Shape]]:
         """What ``load`` would give, from headers and packet lists."""
-        return self._each(items, self._measure)
+        return self._each(items, self._measure, report)
 
     def _load(self, item: Item, job: Job) -> Loaded[Media]:
         media: Media | None
@@ -119,6 +126,8 @@ class Loader:
     def _handler(self, request: Request) -> Handler:
         if isinstance(request, ImageRequest):
             return ImageHandler(request)
+        if isinstance(request, DecodedVideoRequest):
+            return DecodedVideoHandler(request)
         if isinstance(request, FrameListRequest):
             return CachedFrameList(request, self.replaced.frame_fetcher(request))
         if self.replaced.reader is not None:
@@ -133,7 +142,7 @@ class Loader:
             deadline, rendering = deadline.within(outer.job.deadline), outer.job.rendering
         return Job(
             *(self.options, self.rules, self.factor, threads, deadline, self.backends),
-            hosted=bool(os.environ.get(HOSTS_VARIABLE)),
+            hosted=bool(os.environ.get(nesting.HOSTS_VARIABLE)),
             rendering=self.rendering or rendering,
         )
 
@@ -155,7 +164,7 @@ class Loader:
         return downloading_ahead(sources, self.options, self.rules.max_num_workers_fetch_video)
 
     def _each(
-        self, items: Sequence[Item], one: Callable[[Item, Job], Loaded[_Value]]
+        self, items: Sequence[Item], one: Callable[[Item, Job], Loaded[_Value]], report: bool = True
     ) -> list[Loaded[_Value]]:
         """Shares the threads out among the items, then reports on the calling thread, in order."""
         if self.options.on_unreadable == "drop" and not self.can_drop and not nesting.open_item():
@@ -178,7 +187,7 @@ class Loader:
 
             by_position.update(zip(positions, map_in_threads(at, positions, workers), strict=True))
         results = [by_position[position] for position in range(len(items))]
-        for result in results:
+        for result in results if report else ():
             self._report(result)
         return results
 
@@ -229,12 +238,13 @@ class Loader:
         return media, [self.stand_in_repair(item, error)]
 
     def _note(self, repairs: list[Repair], first_use: bool = True) -> None:
-        if nesting.open_item() is None:
+        if nesting.open_item() is None and not nesting.is_discarded(repairs):
             run_ledger.note_loaded(repairs, items=int(first_use))
 
     def _note_refusal(self, item: Item, error: MediaError) -> None:
         if nesting.open_item() is None:
             run_ledger.note_refused(item.source, error)
+            nesting.mention_skipping(error)
 
     def _report(self, loaded: Loaded[Any]) -> None:
         if not loaded.repairs:
@@ -244,7 +254,8 @@ class Loader:
             outer.repairs.extend(loaded.repairs)
             listeners = [each for each in listeners if each not in outer.will_hear]
         else:
-            _log_repairs(loaded)
+            if not nesting.is_discarded(loaded.repairs):
+                _log_repairs(loaded)
             listeners = [*nesting.listeners(), *listeners]
         for repair in loaded.repairs:
             for listener in listeners:

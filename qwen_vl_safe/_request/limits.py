@@ -17,8 +17,6 @@ from qwen_vl_safe.errors import DecodeError, LimitError
 from qwen_vl_safe.options import DEFAULT_MAX_PIXELS, Options
 
 _MOST_BYTES_A_PIXEL = 6
-
-
 _logger = logging.getLogger("qwen_vl_safe")
 
 

@@ -16,8 +16,6 @@ _MEDIA_KEYS = {key: kind for kind, facts in KINDS.items() for key in facts.part_
 _DEEPEST_WRAPPING = 32
 _JPEG_SEQUENCE = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
 _GENERIC_SOURCE_KEYS = ("path", "url", "base64", "bytes")
-
-
 _DATA_URIS = ("data:image/", "data:video/")
 _MIME_KEYS = ("mime_type", "mimeType", "media_type")
 # What a model wrote, or may write. An image's name in there is text.
@@ -40,6 +38,19 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(
         value, (str, bytes, bytearray, memoryview)
     )
+
+
+def is_pair(value: object) -> bool:
+    """Whether it is ``(video, metadata)``, as ``fetch_video`` gives."""
+    if not (isinstance(value, (tuple, list)) and len(value) == 2):
+        return False
+    return getattr(value[0], "ndim", None) == 4 and isinstance(value[1], Mapping)
+
+
+def is_given(source: Any) -> bool:
+    """Tables fill a column that a row lacks with an empty string or list."""
+    is_empty = (isinstance(source, str) or is_sequence(source)) and len(source) == 0
+    return source is not None and not is_empty
 
 
 def as_batch(conversations: Any) -> tuple[list[Any], bool]:
@@ -91,6 +102,12 @@ def kind_of(part: object) -> Kind | None:
     return _MEDIA_KEYS.get(declared) if isinstance(declared, str) else None
 
 
+def is_audio_part(part: object) -> bool:
+    return isinstance(part, Mapping) and any(
+        part.get(key) is not None or part.get("type") == key for key in _AUDIO_TYPES
+    )
+
+
 def source_in(part: object, kind: Kind) -> Any:
     """The part's image or video as the caller gave it, or None."""
     if not isinstance(part, Mapping):
@@ -123,7 +140,7 @@ def frames_in(source: Any) -> Sequence[Any] | None:
         payloads = source.removeprefix(_JPEG_SEQUENCE).split(",")
         return [f"data:image/jpeg;base64,{payload}" for payload in payloads if payload.strip()]
     if is_sequence(source) or getattr(source, "ndim", None) == 4:
-        frames: Sequence[Any] = source
+        frames: Sequence[Any] = source[0] if is_pair(source) else source
         return frames
     return None
 

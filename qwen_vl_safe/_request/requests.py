@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qwen_vl_safe._request.kinds import KINDS, Kind
-from qwen_vl_safe._request.parts import frames_in, source_in, unwrap
+from qwen_vl_safe._request.parts import frames_in, is_given, is_pair, source_in, unwrap
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 # A part with None removed and numbers parsed: what a replaced upstream function is called with.
@@ -82,6 +82,13 @@ class FrameListRequest:
     element: Element = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class DecodedVideoRequest(FrameListRequest):
+    """A ``(video, metadata)`` pair, whose frames are one array and whose metadata has the times."""
+
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
 Request = ImageRequest | VideoFileRequest | FrameListRequest
 
 
@@ -92,12 +99,14 @@ def parse(part: object, kind: Kind) -> Request:
     source = source_in(part, kind)
     if source is None:
         raise InvalidElementError(f"the part has no {kind}; its keys are {list(part)}")
-    if kind == "image" and _is_given(part.get("video")):
+    if kind == "image" and is_given(part.get("video")):
         raise InvalidElementError("the part has both an image and a video; give each its own part")
     element = {key: value for key, value in part.items() if value is not None} | {kind: source}
     sizing = _sizing(element, kind)
     if kind == "image":
         return ImageRequest(source, sizing)
+    if is_pair(pair := unwrap(source)):
+        return _decoded_video_request(pair[0], pair[1], sizing, element)
     if (frames := frames_in(unwrap(source))) is not None:
         return frame_list_request(frames, sizing, element)
     sampling = Sampling(**_numbers(element, [*_count_keys(element), *_TIME_KEYS]))
@@ -109,6 +118,29 @@ def frame_list_request(frames: Sequence[Any], sizing: Sizing, element: Element) 
     sample_fps = rates.get("sample_fps", DEFAULT_LIST_FPS)
     raw_fps = rates.get("raw_fps", sample_fps)
     return FrameListRequest(frames, sizing, sample_fps, raw_fps, _with_numbers(element, sizing))
+
+
+def _decoded_video_request(
+    frames: Sequence[Any], given: Mapping[str, Any], sizing: Sizing, element: Element
+) -> DecodedVideoRequest:
+    try:
+        fps, total = float(given["fps"]), float(given["total_num_frames"])
+        indices = [
+            each if isinstance(each, int) else float(each) for each in given["frames_indices"]
+        ]
+    except (KeyError, TypeError, ValueError):
+        fps, total, indices = math.nan, math.nan, []
+    if not (0 < fps < math.inf and 0 < total < math.inf and all(map(math.isfinite, indices))):
+        raise InvalidElementError(
+            "a pair's metadata needs fps, frames_indices and total_num_frames, as fetch_video gives"
+        )
+    if len(indices) != len(frames):
+        raise InvalidElementError(
+            f"the video has {len(frames)} frames, and its metadata has {len(indices)} indices"
+        )
+    metadata = {**given, "fps": fps, "frames_indices": indices}
+    sample_fps, element = len(frames) / total * fps, _with_numbers(element, sizing)
+    return DecodedVideoRequest(frames, sizing, sample_fps, fps, element, metadata)
 
 
 def blank_request(part: Mapping[str, Any], kind: Kind) -> Request:
@@ -123,11 +155,6 @@ def parse_count(part: Mapping[str, Any]) -> Sampling:
 
 def parse_time_range(part: Mapping[str, Any]) -> Sampling:
     return Sampling(**_numbers(part, _TIME_KEYS))
-
-
-def _is_given(source: Any) -> bool:
-    """Tables fill a column that a row lacks with an empty string or list."""
-    return source is not None and not (isinstance(source, (str, list)) and not source)
 
 
 def _sizing(part: Mapping[str, Any], kind: Kind) -> Sizing:
