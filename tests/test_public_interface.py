@@ -20,10 +20,15 @@ SIGNATURES = {
     "smart_resize": "height, width, factor=28, min_pixels=None, max_pixels=None",
     "load_vision": "conversations, *, image_patch_size, options=None",
     "prepare_inputs": f"processor, conversations, {LOADING}, add_generation_prompt=False, "
-    "sizing='upstream', labels=None, **processor_kwargs",
-    "Collator": "processor",
+    "sizing='upstream', labels=None, root=None, max_tokens=None, transform=None, compact=False, "
+    "**processor_kwargs",
+    "ChatDataset": "records, processor, *, root=None, lengths=None, pack_to=None, ledger=None, "
+    "**keywords",
+    "Collator": "processor, *, config=None, padding_free=False, pad_to_multiple_of=None, "
+    "blank_image=False",
+    "accept_compact": "model, processor",
     "count_vision_tokens": "conversations, *, image_patch_size=None, processor=None, "
-    "sizing='upstream', options=None, **part_defaults",
+    "sizing='upstream', options=None, root=None, max_tokens=None, **part_defaults",
     "fetch_frames": f"video, timestamps, tolerance_s=None, {LOADING}",
     "SafeDataset": f"dataset, {SKIPPING}, group=None, seed=0",
     "safe_map": f"transform, records, {SKIPPING}, keep_count=True",
@@ -31,7 +36,7 @@ SIGNATURES = {
     "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False, host=None, "
     "processor=None, max_tokens=None, lengths=None, write_repaired=None, **part_defaults",
     "open_video": f"source, {LOADING}",
-    "install": "*, hosts=('qwen_vl_utils',)",
+    "install": "*, hosts=('qwen_vl_utils',), skip=False",
 }
 FIELDS = {
     "Repair": "kind source detail lost",
@@ -86,7 +91,7 @@ FLAGS = {
     "check": "--root --report --write-clean --quick --full --shard --workers --ray "
     f"--for --processor --max-tokens --lengths --write-repaired {PART_FLAGS}",
     "report": "PATH --all",
-    "run": "--ledger --hosts",
+    "run": "--ledger --hosts --skip",
 }
 
 
