@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, Totals, bucket
+from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Totals, bucket
 from qwen_vl_safe._datasets.records import (
     AudioTask,
     DataFileTask,
@@ -42,24 +42,27 @@ _START_S = 300.0  # importing torch from a cold network disk is slow
 _GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
 
 _TaskVerdicts = list[tuple[Task, Verdict]]
-
-
 Check = Callable[[list[Record]], BatchResult]
 Results = Generator[BatchResult, None, None]
 
 _BATCHES_AHEAD_PER_WORKER = 4
 
 
-def check_batch(records: Sequence[Record], settings: CheckSettings) -> BatchResult:
+def check_batch(records: Sequence[Record], settings: CheckSettings, is_retry: bool) -> BatchResult:
+    """On the first try, a record that only a passing fault keeps from a verdict is postponed."""
     verdicts = _verdicts_by_record([record.tasks for record in records], settings)
     if settings.processor is not None:
         counts = _verdicts_by_record(
             [_length_tasks(*pair) for pair in zip(records, verdicts, strict=True)], settings
         )
         verdicts = [media + count for media, count in zip(verdicts, counts, strict=True)]
-    result = BatchResult([], Totals(records=len(records)), [])
+    postponed: list[RecordId] = []
+    result = BatchResult([], Totals(retried=len(records) if is_retry else 0), [], postponed)
     for record, own in zip(records, verdicts, strict=True):
-        _add_record(result, record, own, settings)
+        if not is_retry and _is_unchecked(record, own):
+            postponed.append((record.dataset, record.number))
+        else:
+            _add_record(result, record, own, settings)
     return result
 
 
@@ -76,6 +79,11 @@ def _length_tasks(record: Record, verdicts: _TaskVerdicts) -> list[Task]:
     if record.chat is None or record.faults or None in measures:
         return []
     return [LengthTask(record.chat, [each for each in measures if each is not None])]
+
+
+def _is_unchecked(record: Record, verdicts: _TaskVerdicts) -> bool:
+    severities = {problem.severity for _, verdict in verdicts for problem in verdict.problems}
+    return "unchecked" in severities and "error" not in severities and not record.faults
 
 
 def _add_record(
@@ -95,10 +103,15 @@ def _add_record(
             totals.missing += verdict.missing
             totals.seconds.update(map(bucket, verdict.seconds))
     usable = all(finding.severity != "error" for finding in own)
+    is_unchecked = _is_unchecked(record, verdicts)
+    totals.records += 1
     totals.unusable += not usable
-    if remarks:
-        totals.remarks.update(remarks)
-    if usable and vision_tokens:
+    totals.unchecked += is_unchecked
+    totals.remarks.update(remarks)
+    for remark in dict.fromkeys(remarks):
+        place = f"record {record.number}" + (f" of {record.dataset}" if record.dataset else "")
+        totals.add_examples(remark, [place])
+    if usable and vision_tokens and not is_unchecked:
         totals.tokens[bucket(vision_tokens)] += 1
     if usable and length:
         totals.lengths[bucket(length)] += 1

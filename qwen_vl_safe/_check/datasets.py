@@ -8,12 +8,15 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import chain
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
+from qwen_vl_safe._check.reading import reader_for
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets import layouts, lerobot
+from qwen_vl_safe._datasets.csv_files import CsvFile
 from qwen_vl_safe._datasets.findings import (
     MALFORMED_FILE,
     UNREAD_REST,
@@ -22,8 +25,10 @@ from qwen_vl_safe._datasets.findings import (
     Finding,
 )
 from qwen_vl_safe._datasets.json_files import TextFile
+from qwen_vl_safe._datasets.parquet import ParquetFile
 from qwen_vl_safe._datasets.records import Flaw, MediaTask, Record, Row, with_copies
 from qwen_vl_safe._datasets.tables import TableFile, open_table
+from qwen_vl_safe._frameworks.columns import CsvColumns, MixedColumns, late_columns
 from qwen_vl_safe._frameworks.rules import REJECTED
 from qwen_vl_safe._request.kinds import KINDS
 from qwen_vl_safe._sources.names import describe
@@ -46,6 +51,9 @@ class Dataset(Protocol):
 
     def state(self) -> list[int]:
         """Changes when the dataset does. A folder's own time would change with the report in it."""
+
+    def fingerprint(self) -> int:
+        """Tells apart the datasets that have the same state, such as folders of as many files."""
 
     def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
         """``name`` is the one that the copy will have."""
@@ -93,11 +101,12 @@ class Table:
         settings: CheckSettings,
     ) -> None:
         self._path, self._table, self._trainer = path, table, settings.trainer
-        self._layout, self._with_chats = (
-            settings.trainer.layout(path, root),
-            settings.processor is not None,
-        )
+        self._layout = reader_for(settings.trainer, path, root)
+        self._with_chats = settings.processor is not None
         self.flaws: list[Finding] = []
+        self._json = None if isinstance(table, (CsvFile, ParquetFile)) else table
+        if self._json is None and self._trainer.file_reader == "json":
+            raise RequestError(f"{self._trainer.title} cannot read {path}: it reads only JSON")
         self._require_media(path)
 
     def _require_media(self, path: Path) -> None:
@@ -130,15 +139,18 @@ class Table:
     def state(self) -> list[int]:
         return _file_state(self._path)
 
+    def fingerprint(self) -> int:
+        return self._path.stat().st_ctime_ns
+
     def values(self, wanted: Callable[[int], bool]) -> Iterator[object]:
         """As ``records``, but as the file has them."""
         return (row.value for number, row in enumerate(self._table.rows()) if wanted(number))
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         number, self.flaws = -1, []
-        for row in chain(self._format_flaws(), self._table.entries()):
+        for row in chain(self._trainers_objections, self._table.entries()):
             if isinstance(row, Flaw):
-                self._note(row, max(number, 0))
+                self._note(row, max(number, 0) if row.record is None else row.record)
                 continue
             number += 1
             if wanted(number):
@@ -147,7 +159,7 @@ class Table:
     def _record(self, number: int, row: Row) -> Record:
         if row.error is not None:
             return Record(number, row.line, faults=(("malformed_record", row.error),))
-        reading, chat = self._layout(row.value), None
+        reading, chat = self._read(row.value), None
         if self._with_chats and not reading.faults:
             if reading.chat is None:
                 reading.faults.append(("malformed_record", "it has no conversation to render"))
@@ -156,14 +168,57 @@ class Table:
         tasks, faults, remarks = tuple(reading.tasks), tuple(reading.faults), tuple(reading.remarks)
         return Record(number, row.line, tasks, faults, remarks, chat)
 
-    def _format_flaws(self) -> Iterator[Flaw]:
+    def _read(self, value: Any) -> layouts.Reading:
+        """With the types that the trainer's ``datasets`` gives its columns."""
+        if (csv := self._csv_columns) is not None:
+            reading = self._layout(csv.as_read(value))
+            if csv.numeric:
+                hint = f"`datasets` reads the columns {csv.numeric!r:.200} as numbers"
+                reading.faults = [(kind, f"{why}; {hint}") for kind, why in reading.faults]
+            return reading
+        reading = self._layout(value)
+        if self._mixed_columns and (objection := self._mixed_columns.objection_to(value)):
+            detail = f"{objection}, so the `datasets` of {self._trainer.title} refuses the file"
+            reading.faults.append((REJECTED, detail))
+        return reading
+
+    @cached_property
+    def _csv_columns(self) -> CsvColumns | None:
+        if isinstance(self._table, CsvFile) and self._trainer.file_reader != "ours":
+            return CsvColumns(self._table.rows(), self._trainer.keeps_empty_cells)
+        return None
+
+    @cached_property
+    def _mixed_columns(self) -> MixedColumns | None:
+        if self._json is not None and self._trainer.file_reader == "datasets 4.0":
+            return MixedColumns(self._json.rows())
+        return None
+
+    def _late_columns(self, rows: Iterator[Row]) -> Iterator[Flaw]:
+        reader = self._trainer.file_reader
+        if self._json is not None and self._json.by_line and reader.startswith("datasets"):
+            yield from late_columns(rows, keeps_mixed=reader == "datasets")
+
+    @cached_property
+    def _trainers_objections(self) -> list[Flaw]:
+        """Why the trainer would refuse the file as it is saved, though its records can be read."""
         table, trainer = self._table, self._trainer
-        encoding = table.encoding if isinstance(table, TextFile) else "utf-8"
-        is_array = isinstance(table, TextFile) and not table.by_line
-        if trainer.needs_array and not (is_array and encoding == "utf-8"):
-            yield Flaw(None, f"{trainer.title} reads only a JSON array, in UTF-8 without a BOM")
-        elif trainer.name is not None and not encoding.startswith("utf-8"):
-            yield Flaw(None, f"{trainer.title} reads only UTF-8, and this is {encoding.upper()}")
+        flaws = list(trainer.objections_to_order(self._path, table))
+        if trainer.name is None or not isinstance(table, TextFile):
+            return flaws
+        flaws += islice(self._late_columns(table.rows()), _MOST_FLAWS)
+        by_line = trainer.reads_by_line(self._path.name)
+        if by_line is None:
+            if not table.encoding.startswith("utf-8"):
+                detail = f"{trainer.title} reads only UTF-8, and this is {table.encoding.upper()}"
+                flaws.append(Flaw(None, detail))
+        elif table.by_line != by_line or table.encoding != "utf-8" or table.gzipped:
+            form = "JSON Lines" if by_line else "a JSON array"
+            detail = f"{trainer.title} reads this file only as {form}, in UTF-8 without a BOM"
+            flaws.append(Flaw(None, detail))
+        elif by_line and (line := table.first_blank_line()):
+            flaws.append(Flaw(line, f"{trainer.title} fails on a blank line"))
+        return flaws
 
     def _note(self, flaw: Flaw, after: int) -> None:
         if flaw.rest_unread or len(self.flaws) < _MOST_FLAWS:
@@ -172,22 +227,28 @@ class Table:
             self.flaws.append(Finding(after, "error", kind, source, flaw.detail, flaw.line))
 
     def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
-        encoding, by_line = (
-            self._trainer.name and "utf-8",
-            False if self._trainer.needs_array else None,
-        )
+        by_line = self._trainer.reads_by_line(name)
+        kept = (row for number, row in enumerate(self._table.rows()) if selection.keeps(number))
+        if next(self._late_columns(kept), None):
+            by_line = False  # ``datasets`` takes an array's columns from all of it
+        encoding = self._trainer.name and "utf-8"
         self._table.write(out, selection, CopyFormat(name.endswith(".gz"), encoding, by_line))
 
 
 class _MediaFolder:
-    """Every image and video below a folder, or one such file. Hidden entries are passed over."""
+    """Every image and video below a folder, or one such file. Hidden entries are passed over.
+
+    It is listed once, so a file that arrives or goes later cannot shift the records' numbers.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self.flaws: list[Finding] = []
         if not path.exists():
             raise RequestError(f"cannot read {path}: no such file")
-        if next(self._files(), None) is None:
+        # Each folder's names are joined into one string, which takes a third of a list's memory.
+        self._listing = [(folder, "/".join(names)) for folder, names in self._walk() if names]
+        if not self._listing:
             names = sorted(entry.name for entry in path.iterdir())
             tables = [name for name in names if name.endswith(_TABLE_SUFFIXES)]
             hint = (
@@ -198,7 +259,7 @@ class _MediaFolder:
                 f"ending in {' '.join(_KIND_BY_SUFFIX)}{hint}"
             )
 
-    def _files(self) -> Iterator[MediaTask]:
+    def _walk(self) -> Iterator[tuple[str, list[str]]]:
         def refuse(error: OSError) -> None:
             raise RequestError(f"cannot list {error.filename}: {error.strerror}") from error
 
@@ -209,13 +270,20 @@ class _MediaFolder:
             os.walk(self._path, onerror=refuse) if self._path.is_dir() else lone
         ):
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-            for name in sorted(names):
-                kind = _KIND_BY_SUFFIX.get(os.path.splitext(name)[1].lower())
-                if kind and not name.startswith("."):
-                    yield MediaTask(kind, {kind: os.path.join(folder, name)}, (kind,))
+            shown = (name for name in names if not name.startswith("."))
+            yield folder, sorted(name for name in shown if _suffix(name) in _KIND_BY_SUFFIX)
+
+    def _files(self) -> Iterator[MediaTask]:
+        for folder, names in self._listing:
+            for name in names.split("/"):
+                kind = _KIND_BY_SUFFIX[_suffix(name)]
+                yield MediaTask(kind, {kind: os.path.join(folder, name)}, (kind,))
+
+    def fingerprint(self) -> int:
+        return zlib.crc32(ascii(self._listing).encode())
 
     def count(self) -> int:
-        return sum(1 for _ in self._files())
+        return sum(names.count("/") + 1 for _, names in self._listing)
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         return (Record(n, tasks=(task,)) for n, task in enumerate(self._files()) if wanted(n))
@@ -231,6 +299,10 @@ class _MediaFolder:
                 if selection.keeps(number):
                     part = with_copies(task.part, selection.copies.get(number, ()))
                     file.write((json.dumps(part) + "\n").encode())
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
 def _file_state(path: Path) -> list[int]:

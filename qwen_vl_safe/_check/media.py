@@ -3,65 +3,70 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from qwen_vl_safe._check import mending
 from qwen_vl_safe._check.settings import CheckSettings
+from qwen_vl_safe._datasets.boxes import oddities
 from qwen_vl_safe._datasets.records import Copy, Measure, MediaTask, Problem, Verdict
-from qwen_vl_safe._frameworks.rules import Measured
+from qwen_vl_safe._frameworks.rules import Measured, RejectedError, with_pillow
+from qwen_vl_safe._image.decode import MORE_PAGES, image_header_size
+from qwen_vl_safe._inputs.lengths import planned_times
 from qwen_vl_safe._inputs.sizing import with_defaults
-from qwen_vl_safe._loader.handlers import Item, differences, shape_of
+from qwen_vl_safe._loader.handlers import Item, Media, differences, shape_of
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.parts import source_in, unwrap
-from qwen_vl_safe._request.requests import (
-    DEFAULT_LIST_FPS,
-    FrameListRequest,
-    VideoFileRequest,
-    parse,
-)
-from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.local import path_of
 from qwen_vl_safe._sources.names import is_inline, is_remote
 from qwen_vl_safe._sources.resolve import open_source
-from qwen_vl_safe._video import files
 from qwen_vl_safe._video.clip import Clip
-from qwen_vl_safe._video.sampling import sample_evenly
 from qwen_vl_safe.errors import (
     DecodeError,
     MediaError,
     MediaNotFoundError,
     is_machine_fault,
+    noting_passing_faults,
     summary_of,
 )
 from qwen_vl_safe.repairs import Repair
 
-_READ_EVERYWHERE = (".jpg", ".jpeg", ".png")
+Load = Callable[[Kind, Mapping[str, Any], CheckSettings, Job], Measured]
+
+# The formats that every trainer decodes: JPEG and PNG.
+_COMMON_SUFFIXES, _COMMON_SIGNATURES = (".jpg", ".jpeg", ".png"), (b"\xff\xd8\xff", b"\x89PNG")
 TURNED = "turned by EXIF"
 _TOO_SHORT = "frames_repeated"  # the one repair that is not of damage
 
 
-def examine_media(task: MediaTask, settings: CheckSettings, job: Job) -> Verdict:
+def examine_media(
+    task: MediaTask, settings: CheckSettings, job: Job, load: Load | None = None
+) -> Verdict:
+    """``load`` is for a caller that wants the pixels too."""
     if defaults := settings.defaults[task.kind]:
         task = task._replace(part=with_defaults(task.part, defaults))
-    measure, repairs = _measure(task, settings, job)
+    with noting_passing_faults() as faults:
+        measure, repairs = _measure(task, settings, job, load or _load)
+    if faults and repairs:  # this is no damage, and must not be put into a repaired copy
+        raise faults[-1]
     if settings.trainer.name is not None:
         _require_plain_names(task, settings)
         repairs = repairs or _foreign_format(task, settings, job)
     remarks = [] if settings.depth == "quick" else _appearance(task, job)
+    remarks += dict.fromkeys(_remarks_on_boxes(task, measure, job))
     problems, copies = list[Problem](), list[Copy]()
     if settings.repaired is not None and (damage := [r for r in repairs if r.kind != _TOO_SHORT]):
         source, copies = mending.mend(task, settings.repaired, job)
         task = task._replace(part={**task.part, task.kind: source})
-        measure, repairs = _measure(task, settings, job)
+        measure, repairs = _measure(task, settings, job, _load)
         if left := [repair.detail for repair in repairs if repair.kind != _TOO_SHORT]:
             raise DecodeError(f"its repaired copy is not intact: {left[0]}")
         problems = [Problem("repaired", r.kind, f"{r.detail}; a copy is written") for r in damage]
     if repairs and settings.trainer.name and _trainer_fails(task, measure, repairs, settings, job):
-        problems += [_needs_repair(task, repair, settings) for repair in repairs]
+        problems += [_needs_repair(repair, settings) for repair in repairs]
     else:
         note = (
             f"; {settings.trainer.title} loads it, damage and all" if settings.trainer.name else ""
@@ -72,16 +77,26 @@ def examine_media(task: MediaTask, settings: CheckSettings, job: Job) -> Verdict
         problems,
         seconds=[shape.duration_s] if shape.frames else [],
         tokens=geometry.token_count(job.rules, shape, job.factor) if has_tokens else 0,
-        measure=measure if settings.processor and task.counts else None,
+        measure=measure,
         copies=copies,
         remarks=remarks,
     )
 
 
-def _measure(task: MediaTask, settings: CheckSettings, job: Job) -> Measured:
-    return settings.trainer.measure(
-        task, job, partial(_load, task.kind, settings=settings, job=job)
+def _measure(task: MediaTask, settings: CheckSettings, job: Job, load: Load) -> Measured:
+    measure, repairs = settings.trainer.measure(
+        task, job, lambda part: load(task.kind, part, settings, job)
     )
+    if measure.stored_size is None and any(box.units == "stored pixels" for box in task.boxes):
+        as_stored = replace(job, options=replace(job.options, exif_orientation=False))
+        stored_size = image_header_size(source_in(task.part, task.kind), as_stored)
+        measure = measure._replace(stored_size=stored_size)
+    return measure, repairs
+
+
+def measure_of(kind: Kind, media: Media, settings: CheckSettings) -> Measure:
+    times = _clip_times(media) if isinstance(media, Clip) and settings.processor else []
+    return Measure(kind, shape_of(media), times)
 
 
 def _load(kind: Kind, part: Mapping[str, Any], settings: CheckSettings, job: Job) -> Measured:
@@ -90,32 +105,15 @@ def _load(kind: Kind, part: Mapping[str, Any], settings: CheckSettings, job: Job
     any_frame = settings.repaired is not None or not settings.trainer.samples_like_upstream
     if settings.depth == "load" and not (kind == "video" and any_frame):
         media, repairs = handler.load(job)
-        times = _clip_times(media) if isinstance(media, Clip) and settings.processor else []
-        return Measure(kind, shape_of(media), times), repairs
+        return measure_of(kind, media, settings), repairs
     shape, repairs = handler.measure(job, "headers" if settings.depth == "quick" else "frames")
-    times = _planned_times(part, shape.frames, job) if shape.frames and settings.processor else []
+    times = planned_times(part, shape.frames, job) if shape.frames and settings.processor else []
     return Measure(kind, shape, times), repairs
 
 
 def _clip_times(clip: Clip) -> list[float]:
     indices, fps = clip.metadata["frames_indices"], clip.metadata["fps"]
     return [index / fps for index in indices] if clip.evenly_timed else clip.seconds
-
-
-def _planned_times(part: Mapping[str, Any], frames: int, job: Job) -> list[float]:
-    request = parse(part, "video")
-    if isinstance(request, FrameListRequest):
-        return [position / request.sample_fps for position in range(frames)]
-    assert isinstance(request, VideoFileRequest)
-    if frames_in_folder(request.source, job.options) is not None:
-        rate = float(part.get("sample_fps") or DEFAULT_LIST_FPS)
-        return [position / rate for position in range(frames)]
-    with files.VideoFile(request.source, job) as video:
-        timeline, _ = video.inspect(files.no_frames)
-    indices = sample_evenly(timeline, request, job.rules, job.options).indices
-    if timeline.is_variable_rate and not job.rules.deciding_processor:
-        return [float(timeline.seconds[index]) for index in indices]
-    return [index / timeline.fps for index in indices]
 
 
 def _appearance(task: MediaTask, job: Job) -> list[str]:
@@ -127,13 +125,21 @@ def _appearance(task: MediaTask, job: Job) -> list[str]:
         reasons = differences(Item(task.kind, task.part), job)
     except MediaError:  # a list's first frame is unreadable, which is reported as a repair
         return []
-    turned = ["images that EXIF turns"] if TURNED in reasons else []
-    others = ", ".join(reason for reason in reasons if reason != TURNED)
-    return (
-        [*turned, f"files that would look different when displayed ({others})"]
-        if others
-        else turned
-    )
+    remarks = []
+    if TURNED in reasons and job.options.exif_orientation:
+        remarks.append("images that EXIF turns")
+    elif TURNED in reasons:
+        remarks.append("images that are loaded as stored, though a viewer turns them by EXIF")
+    if MORE_PAGES in reasons:
+        remarks.append("images with more pages or frames, of which only the first is used")
+    if others := ", ".join(reason for reason in reasons if reason not in (TURNED, MORE_PAGES)):
+        remarks.append(f"files that would look different when displayed ({others})")
+    return remarks
+
+
+def _remarks_on_boxes(task: MediaTask, measure: Measure, job: Job) -> Iterator[str]:
+    for box in task.boxes:
+        yield from (f"images with a box that {each}" for each in oddities(box, measure, job.factor))
 
 
 def _require_plain_names(task: MediaTask, settings: CheckSettings) -> None:
@@ -153,8 +159,12 @@ def _foreign_format(task: MediaTask, settings: CheckSettings, job: Job) -> list[
     if task.kind != "image" or settings.depth == "quick":
         return []
     source = source_in(task.part, "image")
-    if isinstance(name := unwrap(source), str) and name.lower().endswith(_READ_EVERYWHERE):
-        return []
+    name = unwrap(source)
+    if isinstance(name, str) and is_remote(name) and name.lower().endswith(_COMMON_SUFFIXES):
+        return []  # not worth a second download
+    with open_source(source, job.options, job.deadline) as blob:
+        if blob.read(0, 4).startswith(_COMMON_SIGNATURES):
+            return []
     failure = _failure("image", source, 1, settings, job)
     return [Repair("backend_fallback", "", f"its format is unusual ({failure})")] if failure else []
 
@@ -178,21 +188,22 @@ def _failure(kind: Kind, source: Any, frames: int, settings: CheckSettings, job:
     with open_source(source, job.options, job.deadline) as blob:
         data = b"" if is_on_disk else blob.read()
     try:
-        if kind == "image":
+        if kind == "image" and not isinstance(source, str):  # ``datasets`` opens it with Pillow
+            with_pillow(data)
+        elif kind == "image":
             settings.trainer.open_image(data, settings.model)
         else:
             settings.trainer.open_video(data or path, frames)
     except Exception as error:  # decoders raise most builtin types on bad data
         if is_machine_fault(error):
             raise
-        return summary_of(error)
+        return str(error) if isinstance(error, RejectedError) else summary_of(error)
     return ""
 
 
-def _needs_repair(task: MediaTask, repair: Repair, settings: CheckSettings) -> Problem:
+def _needs_repair(repair: Repair, settings: CheckSettings) -> Problem:
     trainer, ways = settings.trainer, []
-    lacks_frame = repair.kind == "frames_replaced" and isinstance(task.part[task.kind], list)
-    if trainer.has_adapter and (trainer.run_repairs_lists or not lacks_frame):
+    if trainer.has_adapter:
         ways.append("`qwen-vl-safe run`")
     if repair.kind != _TOO_SHORT:
         ways.append("--write-repaired")

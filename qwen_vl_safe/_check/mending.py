@@ -27,6 +27,7 @@ from qwen_vl_safe._image.decode import decode_image
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import UPRIGHT, from_exif
 from qwen_vl_safe._request.parts import frames_in, source_in, unwrap
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import open_source
@@ -38,8 +39,6 @@ from qwen_vl_safe.errors import DecodeError, MediaError, is_machine_fault, summa
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_]+")
 _LONGEST_STEM = 40
-
-
 _MOST_REORDERED = 16  # H.264's limit on how far a frame is stored from where it is shown
 _BYTES_AT_ONCE = 128 << 20
 _TICKS_A_SECOND = 90_000
@@ -67,9 +66,13 @@ def _mend_frames(frames: list[Any], folder: str, job: Job) -> dict[int, str]:
     is_cut: dict[int, bool] = {}
     for position, frame in enumerate(frames):
         try:
-            is_cut[position] = decode_image(frame, job, lambda size: size).salvage is not None
+            salvage = decode_image(frame, job, lambda size: size).salvage
         except MediaError:  # loading has reported it
             continue
+        if salvage is None or salvage.is_located:
+            is_cut[position] = salvage is not None
+    if not is_cut:
+        raise DecodeError("no intact copy can be made, since none of its frames is sound")
     readable = np.array(list(is_cut))
     nearest = readable[nearest_in(readable, np.arange(len(frames)))].tolist()
     return {
@@ -83,6 +86,9 @@ def _write_image(source: Any, folder: str, job: Job) -> str:
     """It keeps its stored orientation and its EXIF tag, so that boxes still fit it."""
     options = replace(job.options, exif_orientation=True, resize="exact")
     picture, exif = decode_image(source, replace(job, options=options), lambda s: s), Image.Exif()
+    if picture.salvage is not None and not picture.salvage.is_located:
+        # A copy would look intact, and hide the wrong pixels for good.
+        raise DecodeError(f"no intact copy can be made ({picture.damage})")
     image = Image.fromarray(picture.orientation.undo(np.asarray(picture.image)))
     if picture.orientation != UPRIGHT:
         tags = (tag for tag in range(2, 9) if from_exif(tag) == picture.orientation)
@@ -136,7 +142,7 @@ def _as_decode_error() -> Iterator[None]:
 
 def _copy_packets(source: Any, target: Path, frames: int, job: Job) -> None:
     """Keeps the longest run of packets that shows at most ``frames`` frames, with no gap."""
-    with open_source(source, job.options, job.deadline) as blob:
+    with keeping_interrupts(), open_source(source, job.options, job.deadline) as blob:
         with open_container(blob.cursor()) as container:
             stamps: list[Any] = [
                 p.pts for p in container.demux(video=0) if p.size and not p.is_discard

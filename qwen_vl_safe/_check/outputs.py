@@ -116,3 +116,31 @@ def stopping_on_faults(doing: str, any_os_error: bool = True) -> Iterator[None]:
         raise CheckStoppedError(
             f"the check stopped while {doing}, and no record is to blame ({summary_of(error)})"
         ) from error
+
+
+class WatchedFile:
+    """An input that is read again for a copy. Its records' numbers hold only until it changes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._first = path, path.stat()
+
+    def require_unchanged(self) -> None:
+        if (change := self._change()) is not None:
+            raise CheckStoppedError(
+                f"{self._path} changed during the check ({change}), so no copy or lengths are "
+                "written from it; run the check again once it is complete"
+            )
+
+    def _change(self) -> str | None:
+        try:
+            first, now = self._first, self._path.stat()
+        except FileNotFoundError:
+            return "it was removed"
+        if now.st_size != first.st_size:
+            return f"it had {first.st_size:,} bytes, and now has {now.st_size:,}"
+        if now.st_ino != first.st_ino:
+            return "another file took its place"
+        # A program can put back the time of modification, but not the time of the last change.
+        if (now.st_mtime_ns, now.st_ctime_ns) != (first.st_mtime_ns, first.st_ctime_ns):
+            return "it has the same size, but was modified"
+        return None

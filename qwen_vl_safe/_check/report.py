@@ -10,18 +10,22 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, Totals
+from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Totals
 from qwen_vl_safe._datasets.records import Copy
 from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError
 
 _MARK_EVERY_S = 0.5
 _HISTOGRAMS = ("seconds", "tokens", "lengths", "remarks")
+# Older lines lack these.
 _ADDED_LATER: dict[str, Any] = {
     "dataset": None,
     "lengths": [],
     "remarks": [],
-}  # older lines lack them
+    "examples": {},
+    "unchecked": 0,
+    "retried": 0,
+}
 
 
 def finding_from(entry: dict[str, Any]) -> Finding:
@@ -41,6 +45,12 @@ def _outcome_from(row: list[Any]) -> Outcome:
     return outcome._replace(copies=[Copy(tuple(at), path) for at, path in outcome.copies])
 
 
+def _is_same_run(stored: Any, header: dict[str, Any]) -> bool:
+    if isinstance(stored, dict) and "fingerprints" not in stored:  # it is older than they are
+        header = {**header, "fingerprints": None}
+    return bool(_without_nulls(stored) == _without_nulls(header))
+
+
 def _without_nulls(header: Any) -> Any:
     """A setting that is unset matches a report written before that setting existed."""
     if not isinstance(header, dict):
@@ -54,7 +64,9 @@ class Report:
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self._path, self.resumed = path, Totals()
         self._unmarked, self._marked_at = Totals(), time.monotonic()
+        self.postponed: list[RecordId] = []  # by the part of the run that is resumed
         self._outcomes: list[Outcome] = []
+        self._unmarked_postponed: list[RecordId] = []
         try:
             keep = self._resumable_bytes(header) if path.exists() else 0
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,8 +83,9 @@ class Report:
         first, _ = next(entries, ({"format": jsonlines.CHECK}, 0))
         if first is None or first["format"] != jsonlines.CHECK:
             raise RequestError(f"{self._path} exists and is not a check report; it is left alone")
-        if _without_nulls(first.get("run")) != _without_nulls(header):
+        if not _is_same_run(first.get("run"), header):
             return 0
+        postponed: list[RecordId] = []
         for entry, offset in entries:
             if entry is None:
                 break
@@ -80,8 +93,9 @@ class Report:
                 return 0
             if entry["event"] == "progress" and self._ends_a_line(offset):
                 totals.add(totals_from(entry))
+                postponed += map(tuple, entry.get("postponed", ()))
                 keep = offset
-        self.resumed = totals
+        self.resumed, self.postponed = totals, postponed
         return keep
 
     def _ends_a_line(self, offset: int) -> bool:
@@ -102,6 +116,7 @@ class Report:
             self._write({"event": "finding", **asdict(finding)})
         self._unmarked.add(result.totals)
         self._outcomes += result.outcomes
+        self._unmarked_postponed += result.postponed
         if time.monotonic() - self._marked_at >= _MARK_EVERY_S:
             self._mark()
 
@@ -119,10 +134,15 @@ class Report:
     def _mark(self) -> None:
         counts = vars(self._unmarked)
         histograms = {name: sorted(counts[name].items()) for name in _HISTOGRAMS}
-        self._write({"event": "progress", **counts, **histograms, "outcomes": self._outcomes})
-        self._outcomes = []
+        lists = {"outcomes": self._outcomes, "postponed": self._unmarked_postponed}
+        self._write({"event": "progress", **counts, **histograms, **lists})
+        self._outcomes, self._unmarked_postponed = [], []
         self._file.flush()
         self._unmarked, self._marked_at = Totals(), time.monotonic()
 
     def _write(self, entry: dict[str, Any]) -> None:
-        self._file.write(jsonlines.encode(jsonlines.CHECK, entry))
+        # A reader of version 1 would misread only what is said of passing faults.
+        is_new = (
+            entry.get("severity") == "unchecked" or entry.get("postponed") or entry.get("retried")
+        )
+        self._file.write(jsonlines.encode(jsonlines.CHECK, entry, 2 if is_new else 1))

@@ -18,7 +18,7 @@ from qwen_vl_safe._check.batches import Results, check_batch, run_locally, run_o
 from qwen_vl_safe._check.datasets import Dataset, Table, open_dataset
 from qwen_vl_safe._check.outputs import stopping_on_faults
 from qwen_vl_safe._check.report import Report
-from qwen_vl_safe._check.settings import CheckSettings, settings_for
+from qwen_vl_safe._check.settings import CheckSettings, PathLike, settings_for, trainer_and_inputs
 from qwen_vl_safe._datasets.findings import (
     UNREAD_REST,
     BatchResult,
@@ -26,6 +26,7 @@ from qwen_vl_safe._datasets.findings import (
     Depth,
     Finding,
     Outcome,
+    RecordId,
     Totals,
 )
 from qwen_vl_safe._datasets.lengths_file import length_line
@@ -36,7 +37,7 @@ from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 
-PathLike = str | os.PathLike[str]
+Wanted = Callable[[str | None, int, int], bool]  # asked of an input's name and offset, and a record
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
 _SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
@@ -66,10 +67,12 @@ def check_dataset(
 ) -> Iterator[Finding]:
     """The problems of a dataset, in the order of its records, and then those of its file.
 
+    Records that met a passing fault, such as a busy server, are tried again after the others.
     The files that it writes are complete once the iterator is exhausted.
 
     Args:
-        path: A table, a LeRobot folder or a folder of media; or a list of them.
+        path: A table, a LeRobot folder or a folder of media; or a list of them. A training
+            YAML among them gives the ``host``'s budgets, and alone it stands for its datasets.
         root: The folder that relative media paths start from.
         options: How to load. None takes them from the environment.
         depth: "quick" reads headers, "load" what training reads, and "full" every frame.
@@ -79,7 +82,8 @@ def check_dataset(
         shard: ``(I, N)`` takes every Nth record from I.
         workers: How many processes to use. None takes the usable cores.
         ray: True or an address, to run on Ray.
-        host: Judge as "swift", "llamafactory", "verl", "transformers", "ovis" or "lerobot" does.
+        host: Judge as "swift", "llamafactory", "verl", "transformers", "qwen-vl-finetune", "ovis"
+            or "lerobot" does.
         processor: The folder of a saved processor, with which each record is rendered and counted.
         max_tokens: A longer record is an error. It needs ``processor``.
         lengths: A file for each record's count of tokens. It needs ``processor``.
@@ -88,15 +92,24 @@ def check_dataset(
 
     Raises:
         RequestError: An argument is wrong, or an input is in no known layout.
-        BackendUnavailableError: A library that the scan needs is not installed.
-        VisionError: Memory, disk or descriptors ran out. This one is an ``OSError`` too.
+        BackendUnavailableError: A library that the check needs is not installed.
+        VisionError: Memory, disk or descriptors ran out, or an input changed during the check.
+            This one is an ``OSError`` too.
     """
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise RequestError(f"workers must be 1 or more, not {workers!r}")
+    given = [path] if isinstance(path, (str, os.PathLike)) else list(path)
+    trainer, paths = trainer_and_inputs(host, given)
     settings = settings_for(
-        options, depth, image_patch_size, host, processor, max_tokens, write_repaired, part_defaults
+        options,
+        depth,
+        image_patch_size,
+        trainer,
+        processor,
+        max_tokens,
+        write_repaired,
+        part_defaults,
     )
-    paths = [path] if isinstance(path, (str, os.PathLike)) else list(path)
     return CheckRun(paths, settings, root, report, write_clean, lengths, shard).findings(
         workers, ray
     )
@@ -126,6 +139,7 @@ class CheckRun:
             None if each is None else Path(each).absolute()
             for each in (root, report, write_clean, lengths)
         )
+        self._watched = [outputs.WatchedFile(path) for path in self._paths if os.path.isfile(path)]
         self._datasets: Mapping[str | None, Dataset] = {
             str(path) if len(paths) > 1 else None: open_dataset(path, self._root, settings)
             for path in self._paths
@@ -197,8 +211,18 @@ class CheckRun:
             stopping_on_faults(f"writing {target}"),
             closing(outputs.Draft(target.parent)) as draft,
         ):
-            yield draft.file
+            with self._reading_inputs():
+                yield draft.file
             draft.commit(target)
+
+    @contextmanager
+    def _reading_inputs(self) -> Iterator[None]:
+        """If an input has changed, that is the error, whatever else went wrong in reading it."""
+        try:
+            yield
+        finally:
+            for each in self._watched:
+                each.require_unchanged()
 
     def _write_lengths(self, target: Path, outcomes: Iterator[Outcome]) -> None:
         with self._writing(target) as file:
@@ -210,36 +234,52 @@ class CheckRun:
 
     def _results(self, workers: int | None, ray: bool | str) -> Results:
         with ExitStack() as stack:
-            report, done = None, 0
+            report, resumed, postponed = None, Totals(), list[RecordId]()
             if self._report is not None:
                 inputs = dict(zip(self._paths, self._datasets.values(), strict=True))
                 header = _report_header(inputs, self._root, self._shard, self._settings)
                 report = stack.enter_context(closing(Report(self._report, header)))
-                done = report.resumed.records
-                yield BatchResult([], report.resumed, [])
+                resumed, postponed = report.resumed, report.postponed
+                yield BatchResult([], resumed, [])
                 yield from report.earlier_results()
-            check, batches = partial(check_batch, settings=self._settings), self._batches(done)
-            if ray:
-                results = run_on_ray(check, batches, ray if isinstance(ray, str) else None)
-            else:
-                results = run_locally(check, batches, workers or usable_cores())
-            for result in stack.enter_context(closing(results)):
-                if report is not None:
-                    report.add(result)
-                yield result
+
+            def check(wanted: Wanted, is_retry: bool) -> Iterator[BatchResult]:
+                with closing(self._check(wanted, is_retry, workers, ray)) as results:
+                    for result in results:
+                        postponed.extend(result.postponed)
+                        if report is not None:
+                            report.add(result)
+                        yield result
+
+            tried = resumed.records + len(postponed) - resumed.retried
+            yield from check(lambda _, offset, number: self._is_due(tried, offset, number), False)
             for name, dataset in self._datasets.items():
                 self.flaws += [replace(flaw, dataset=name) for flaw in dataset.flaws]
+            if left := set(postponed[resumed.retried :]):
+                yield from check(lambda name, _, number: (name, number) in left, True)
             if report is not None:
                 report.finish(self.flaws)
+
+    def _check(
+        self, wanted: Wanted, is_retry: bool, workers: int | None, ray: bool | str
+    ) -> Results:
+        check = partial(check_batch, settings=self._settings, is_retry=is_retry)
+        if ray:
+            return run_on_ray(check, self._batches(wanted), ray if isinstance(ray, str) else None)
+        return run_locally(check, self._batches(wanted), workers or usable_cores())
 
     def _is_due(self, already_done: int, offset: int, number: int) -> bool:
         turn, shard = divmod(offset + number, self._shard[1])
         return shard == self._shard[0] and turn >= already_done
 
-    def _batches(self, already_done: int) -> Iterator[list[Record]]:
+    def _batches(self, wanted: Wanted) -> Iterator[list[Record]]:
         for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
-            records = dataset.records(partial(self._is_due, already_done, offset))
-            while batch := list(islice(records, _BATCH_RECORDS[self._settings.depth])):
+            records = dataset.records(partial(wanted, name, offset))
+            while True:
+                with self._reading_inputs():
+                    batch = list(islice(records, _BATCH_RECORDS[self._settings.depth]))
+                if not batch:
+                    break
                 yield batch if name is None else [replace(each, dataset=name) for each in batch]
 
 
@@ -256,6 +296,7 @@ def _report_header(
         "dataset": names[0] if len(names) == 1 else names,
         "names": list(map(str, inputs)) if len(names) > 1 else None,
         "state": [each for dataset in inputs.values() for each in dataset.state()],
+        "fingerprints": [dataset.fingerprint() for dataset in inputs.values()],
         "root": root and str(root),
         "depth": settings.depth,
         "shard": shard,

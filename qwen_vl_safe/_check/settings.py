@@ -3,34 +3,59 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, get_args
 
 from qwen_vl_safe._datasets.findings import Depth
 from qwen_vl_safe._frameworks.llamafactory.rules import LlamaFactory
 from qwen_vl_safe._frameworks.ovis import Ovis
-from qwen_vl_safe._frameworks.rules import LeRobot, Trainer
+from qwen_vl_safe._frameworks.rules import LeRobot, OwnLoader, Trainer
 from qwen_vl_safe._frameworks.swift.rules import Swift
-from qwen_vl_safe._frameworks.transformers.rules import Transformers
+from qwen_vl_safe._frameworks.training_config import SUFFIXES, read_config
+from qwen_vl_safe._frameworks.transformers.rules import QwenVlFinetune, Transformers
 from qwen_vl_safe._frameworks.verl import Verl
 from qwen_vl_safe._inputs.lengths import Model, load_model
 from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, checked, rules_of, split_defaults
 from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.patched import Replacements
+from qwen_vl_safe._request.job import Job
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 
-_TRAINERS = {each.name: each for each in (Swift, LlamaFactory, Verl, Transformers, Ovis, LeRobot)}
+PathLike = str | os.PathLike[str]
+
+_TRAINERS = {
+    each.name: each
+    for each in (Swift, LlamaFactory, Verl, Transformers, QwenVlFinetune, Ovis, LeRobot)
+}
 
 
 def trainer_for(host: str | None) -> Trainer:
     if host is None:
-        return Trainer()
+        return OwnLoader()
     if not isinstance(host, str) or host not in _TRAINERS:
         raise RequestError(f"host must be one of {', '.join(map(str, _TRAINERS))}, not {host!r}")
     return _TRAINERS[host]()
+
+
+def trainer_and_inputs(
+    host: str | None, paths: Sequence[PathLike], config: PathLike | None = None
+) -> tuple[Trainer, list[Path]]:
+    """A training YAML may be among the paths. Alone, it stands for the datasets that it names."""
+    trainer, inputs = trainer_for(host), list[Path]()
+    configs = [] if config is None else [Path(config)]
+    for path in map(Path, paths):
+        (configs if path.suffix.lower() in SUFFIXES else inputs).append(path)
+    if len(configs) > 1:
+        raise RequestError(f"name one training YAML, not {len(configs)}")
+    if configs:
+        trainer.configure(read_config(configs[0]))
+        if not (inputs := inputs or trainer.configured_datasets()):
+            raise RequestError(f"{configs[0]} names no dataset's file; name that as well")
+    return trainer, inputs
 
 
 @dataclass(frozen=True)
@@ -45,32 +70,38 @@ class CheckSettings:
 
     @property
     def model(self) -> Model | None:
-        """For workers only: it imports transformers."""
+        """It imports transformers, which the parent of a check's workers has no need of."""
         return None if self.processor is None else load_model(self.processor)
 
-    def settled(self) -> CheckSettings:
+    def job(self, threads: int) -> Job:
+        return replace(self.loader.job(threads), verifies_jpegs=self.depth != "quick")
+
+    def as_trainer_loads(self) -> CheckSettings:
         """With the processor's and the trainer's limits in the loader."""
-        rules, factor = self.loader.rules, self.loader.factor
+        rules, factor, options = self.loader.rules, self.loader.factor, self.loader.options
+        if (turns := self.trainer.turns_images) is not None:
+            options = replace(options, exif_orientation=turns, appearance="stored")
         if (model := self.model) is not None:
             factor = model.factor
             if self.trainer.sizing is not None:
                 rules = replace(rules, processor=rules_of(model.processor, self.trainer.sizing))
-        loader = replace(self.loader, rules=self.trainer.rules(rules, factor), factor=factor)
-        return replace(self, loader=loader)
+        rules = self.trainer.rules(rules, factor)
+        return replace(
+            self, loader=replace(self.loader, options=options, rules=rules, factor=factor)
+        )
 
 
 def settings_for(
     options: Options | None,
     depth: Depth,
     image_patch_size: int,
-    host: str | None,
-    processor: str | os.PathLike[str] | None,
+    trainer: Trainer,
+    processor: PathLike | None,
     max_tokens: int | None,
-    repaired: str | os.PathLike[str] | None,
+    repaired: PathLike | None,
     part_defaults: Mapping[str, Any],
 ) -> CheckSettings:
     """From ``check_dataset``'s arguments, which it checks."""
-    trainer = trainer_for(host)
     if depth not in get_args(Depth):
         raise RequestError(f"depth must be one of {get_args(Depth)}, not {depth!r}")
     if repaired is not None and depth == "quick":

@@ -38,6 +38,7 @@ from qwen_vl_safe.errors import (
     VisionError,
     cause_of,
     is_machine_fault,
+    noting_passing_faults,
 )
 
 _TOLERANCE_S = 1e-4  # LeRobot's default
@@ -51,18 +52,27 @@ def serve(parent: Parent) -> None:
     for (settings, tasks), _ in parent.requests():
         try:
             with stopping_on_faults("loading media", any_os_error=False):
-                settings = settings.settled()
+                settings = settings.as_trainer_loads()
                 if not tasks:
                     parent.send(None)
                 for task in tasks:
                     parent.renew_time()
                     parent.send(examine(task, settings))
-        except VisionError as error:  # not the record's fault, so it ends the scan
+        except VisionError as error:  # not the record's fault, so it ends the check
             parent.send(error)
 
 
 def examine(task: Task, settings: CheckSettings) -> Verdict:
-    job = settings.loader.job(threads=1)
+    with noting_passing_faults() as faults:
+        verdict = _examine(task, settings)
+    # Even a repair, such as a list's replaced frame, then says nothing about the record.
+    if faults and verdict.problems:
+        return Verdict([Problem("unchecked", type(faults[-1]).__name__, cause_of(faults[-1]))])
+    return verdict
+
+
+def _examine(task: Task, settings: CheckSettings) -> Verdict:
+    job = settings.job(threads=1)
     try:
         if isinstance(task, MediaTask):
             return examine_media(task, settings, job)
@@ -72,7 +82,7 @@ def examine(task: Task, settings: CheckSettings) -> Verdict:
             return _examine_data_file(task, settings, job)
         if isinstance(task, AudioTask):
             return _examine_audio(task, job)
-        return _examine_length(task, settings)
+        return examine_length(task, settings)
     except MediaError as error:
         missing = any(isinstance(each, MediaNotFoundError) for each in (error, error.__cause__))
         return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
@@ -83,12 +93,20 @@ def _examine_audio(task: AudioTask, job: Job) -> Verdict:
         return Verdict([])
 
 
-def _examine_length(task: LengthTask, settings: CheckSettings) -> Verdict:
-    model = settings.model
+def prompt_of(task: LengthTask, settings: CheckSettings) -> str:
+    model, chats = settings.model, (task.chat, *task.chat.packed_with)
     assert model is not None
-    length = model.length(settings.trainer.text(task.chat, task.measures, model), task.measures)
+    return "".join(settings.trainer.text(chat, task.measures, model) for chat in chats)
+
+
+def examine_length(task: LengthTask, settings: CheckSettings) -> Verdict:
+    model, trainer = settings.model, settings.trainer
+    assert model is not None
+    length = model.length(prompt_of(task, settings), task.measures)
     if settings.max_tokens is None or length <= settings.max_tokens:
-        return Verdict([], tokens=length)
+        is_cut = trainer.cutoff_len is not None and length > trainer.cutoff_len
+        remarks = [f"records longer than cutoff_len, which {trainer.title} cuts"] if is_cut else []
+        return Verdict([], tokens=length, remarks=remarks)
     detail = f"it has {length:,} tokens, and the limit is {settings.max_tokens:,}"
     return Verdict([Problem("error", "too_long", detail)], tokens=length)
 

@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 
-from qwen_vl_safe._cli.terminal import Progress, add_part_flags, part_settings, positive_int
+from qwen_vl_safe._cli.terminal import (
+    Progress,
+    add_part_flags,
+    add_trainer_flags,
+    part_settings,
+    positive_int,
+)
 from qwen_vl_safe.errors import safe_line
-
-_HOSTS = ("swift", "llamafactory", "verl", "transformers", "ovis", "lerobot")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -24,9 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a JSON, JSON Lines or Parquet file, a LeRobot folder, or a folder of media",
+        help="a JSON, JSON Lines, CSV or Parquet file, a LeRobot folder, a folder of media, "
+        "or LLaMA-Factory's training YAML",
     )
-    add("--for", dest="host", choices=_HOSTS, help="judge by this trainer's own rules")
+    add_trainer_flags(parser, "judge by this trainer's own rules")
     add("--root", metavar="DIR", help="the folder that relative media paths start from")
     add("--report", metavar="FILE", help="write the findings here; an unfinished one is resumed")
     add(
@@ -35,7 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the usable records here; for several inputs, a folder",
     )
     add("--write-repaired", metavar="DIR", help="write intact copies of damaged media here")
-    add("--processor", metavar="DIR", help="render and count each record with this processor")
     add("--max-tokens", type=positive_int, metavar="N", help="a longer record is unusable")
     add("--lengths", metavar="FILE", help="write each record's count of tokens here")
     depth = parser.add_mutually_exclusive_group()
@@ -55,23 +59,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from qwen_vl_safe._check.run import CheckRun
-    from qwen_vl_safe._check.settings import settings_for
+    from qwen_vl_safe._check.settings import settings_for, trainer_and_inputs
     from qwen_vl_safe._cli.summary import Causes, totals_lines
     from qwen_vl_safe._datasets.findings import UNREAD_REST
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    trainer, paths = trainer_and_inputs(arguments.host, arguments.paths, arguments.config)
     settings = settings_for(
         None,
         arguments.depth or "load",
         arguments.patch_size,
-        arguments.host,
+        trainer,
         arguments.processor,
         arguments.max_tokens,
         arguments.write_repaired,
         part_settings(arguments),
     )
     written = (arguments.report, arguments.write_clean, arguments.lengths)
-    run = CheckRun(arguments.paths, settings, arguments.root, *written, arguments.shard)
+    run = CheckRun(paths, settings, arguments.root, *written, arguments.shard)
     progress, causes = Progress(run.record_count(), "records"), Causes()
     for finding in run.findings(
         arguments.workers,
@@ -82,9 +87,9 @@ def execute(arguments: argparse.Namespace) -> int:
     print(*causes.lines(with_examples=True), *totals_lines(run.totals), sep="\n")
     for flaw in run.flaws:
         if flaw.kind == UNREAD_REST:
-            print(
-                f"The rest of {flaw.source} went unread, so no clean copy or lengths are written."
-            )
+            source = safe_line(str(flaw.source))
+            print(f"The rest of {source} went unread, so no clean copy or lengths are written.")
+    kept = "usable and unchecked" if run.totals.unchecked else "usable"
     for path in run.clean_copies:
-        print(f"The usable records are in {safe_line(str(path))}.")
-    return 1 if run.totals.unusable or run.flaws else 0
+        print(f"The {kept} records are in {safe_line(str(path))}.")
+    return 1 if run.totals.unusable or run.totals.unchecked or run.flaws else 0

@@ -1,13 +1,14 @@
-"""Draw what the model will see of an image or video, with times, sizes, tokens and repairs."""
+"""Draw what the model will see of an image, a video or a record, with sizes, tokens and repairs."""
 
 from __future__ import annotations
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe._cli.terminal import add_part_flags, part_settings
+from qwen_vl_safe._cli.terminal import add_part_flags, add_trainer_flags, part_settings
 from qwen_vl_safe.errors import RequestError, safe_line
 
 
@@ -28,30 +29,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--root", type=Path, metavar="DIR", help="the folder that the record's paths start from"
     )
+    add_trainer_flags(parser, "draw what this trainer gives the model")
     add_part_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from qwen_vl_safe._cli.sheets import preview, preview_record
+    from qwen_vl_safe._check.settings import settings_for, trainer_and_inputs
+    from qwen_vl_safe._cli.sheets import files_sheet, record_sheet
+    from qwen_vl_safe.options import Options
 
     output, files, number = arguments.output, arguments.files, arguments.record
-    settings, is_usable = part_settings(arguments), True
     _refuse_to_overwrite(output, files)
-    if number is None:
-        sheet = preview(files, settings, arguments.patch_size)
-    elif len(files) > 1 or number < 0:
+    trainer, paths = trainer_and_inputs(arguments.host, files, arguments.config)
+    if not trainer.counts_tokens:
+        raise RequestError(f"{trainer.title} sizes its media in a way that preview cannot draw")
+    if number is not None and (len(paths) > 1 or number < 0):
         raise RequestError("--record takes one dataset, and a number from 0")
+    settings = settings_for(
+        replace(Options(), dtype="uint8"),
+        "load",
+        arguments.patch_size,
+        trainer,
+        arguments.processor,
+        None,
+        None,
+        part_settings(arguments),
+    ).as_trainer_loads()
+    if number is None:
+        sheet = files_sheet(files, settings)
     else:
-        sheet, sources, is_usable = preview_record(
-            Path(files[0]), number, arguments.root, settings, arguments.patch_size
-        )
+        sheet, sources = record_sheet(paths[0], number, arguments.root, settings)
         _refuse_to_overwrite(output, sources)
     try:
         sheet.picture.save(output)
     except (OSError, ValueError) as error:
         raise RequestError(f"cannot write {output}: {error}") from error
     print(*sheet.lines, f"Wrote {safe_line(str(output))}", sep="\n")
-    return 0 if is_usable else 1
+    return 1 if sheet.has_error else 0
 
 
 def _refuse_to_overwrite(output: Path, sources: list[Any]) -> None:

@@ -10,6 +10,7 @@ from qwen_vl_safe._datasets.findings import MALFORMED_FILE, UNREAD_REST, Finding
 from qwen_vl_safe._ledger.ledger import cause_group
 from qwen_vl_safe.errors import safe_line
 
+_HEADINGS = {"error": "Errors", "repaired": "Repairs", "unchecked": "Unchecked"}
 _EXAMPLES = 3
 _MOST_CAUSES = 200
 _NEARLY_ALL = 0.9
@@ -30,7 +31,7 @@ class Causes:
             examples.append(example)
 
     def add_finding(self, finding: Finding) -> None:
-        heading = "Errors" if finding.severity == "error" else "Repairs"
+        heading = _HEADINGS[finding.severity]
         self.add(heading, finding.kind, finding.detail, finding_line(finding))
 
     def lines(self, with_examples: bool, most: int | None = None) -> Iterator[str]:
@@ -76,10 +77,14 @@ def _ranges(numbers: Sequence[int]) -> str:
 
 
 def totals_lines(totals: Totals) -> Iterator[str]:
+    usable = totals.records - totals.unusable - totals.unchecked
+    unchecked = f", {totals.unchecked:,} unchecked" if totals.unchecked else ""
     yield (
         f"\n{totals.records:,} records with {totals.items:,} images and videos: "
-        f"{totals.records - totals.unusable:,} usable, {totals.unusable:,} unusable."
+        f"{usable:,} usable, {totals.unusable:,} unusable{unchecked}."
     )
+    if totals.unchecked:
+        yield "Unchecked records met a passing fault twice. They may be good; check again later."
     for title, histogram in (
         ("Video seconds", totals.seconds),
         ("Vision tokens a record", totals.tokens),
@@ -88,7 +93,9 @@ def totals_lines(totals: Totals) -> Iterator[str]:
         if histogram:
             yield f"{title}: {_spread(histogram)}"
     for remark, count in sorted(totals.remarks.items()):
-        yield f"{safe_line(remark[:1].upper() + remark[1:])}: {count:,}"
+        examples = totals.examples.get(remark, [])
+        where = f" ({', '.join(examples)}{', ...' * (count > len(examples))})" if examples else ""
+        yield safe_line(f"{remark[:1].upper()}{remark[1:]}: {count:,}{where}")
     if totals.items and totals.missing >= _NEARLY_ALL * totals.items:
         yield (
             f"{totals.missing:,} of {totals.items:,} paths are missing. If they are relative to "

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+_HOSTS = ("swift", "llamafactory", "verl", "transformers", "qwen-vl-finetune", "ovis", "lerobot")
 _PART_FLAGS = {
     "fps": (float, "frames to sample each second (default: 2)"),
     "nframes": (int, "frames to sample in all, instead of --fps"),
@@ -38,6 +39,17 @@ def add_part_flags(parser: argparse.ArgumentParser) -> None:
     add_patch_size(parser)
     for key, (kind, text) in _PART_FLAGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", type=kind, help=text)
+
+
+def add_trainer_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
+    # ``run`` and ``install`` call them hosts.
+    parser.add_argument("--for", "--hosts", dest="host", choices=_HOSTS, help=purpose)
+    parser.add_argument(
+        "--config", metavar="YAML", help="the trainer's training YAML, from which budgets are read"
+    )
+    parser.add_argument(
+        "--processor", metavar="DIR", help="render and count records with this saved processor"
+    )
 
 
 def part_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,16 +1,19 @@
 """What checking a dataset yields and counts, and which records go into a clean copy."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
-from qwen_vl_safe._datasets.records import Copy
+from qwen_vl_safe._datasets.records import Copy, Severity
 from qwen_vl_safe._pickling import public
 
 Depth = Literal["quick", "load", "full"]
 # Kinds of finding that are about a whole file, and cost no record that was read.
 MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
+_MOST_EXAMPLES = 3
+
+RecordId = tuple[str | None, int]  # its input, if there are several, and its number in that
 
 
 @public
@@ -18,11 +21,12 @@ MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
 class Finding:
     """One problem. An "error" makes its record unusable; a "repaired" record still loads.
 
+    An "unchecked" record met a fault that may pass, such as a busy server, and may well be good.
     An error of the kind "malformed_file" or "unread_rest" is the file's, near that record.
     """
 
     record: int  # its position in the dataset, from 0
-    severity: Literal["error", "repaired"]
+    severity: Severity
     kind: str  # an error's class, a repair's kind, or a fault of the record's own
     source: str | None
     detail: str
@@ -47,22 +51,32 @@ class Totals:
 
     records: int = 0
     unusable: int = 0
+    unchecked: int = 0
+    retried: int = 0  # those of ``records`` that were postponed to the end
     items: int = 0
     missing: int = 0
     seconds: Counter[float] = field(default_factory=Counter)
     tokens: Counter[float] = field(default_factory=Counter)  # vision tokens
     lengths: Counter[float] = field(default_factory=Counter)  # all tokens
     remarks: Counter[str] = field(default_factory=Counter)  # worth knowing, and no problem
+    examples: dict[str, list[str]] = field(default_factory=dict)  # the first records of each remark
 
     def add(self, other: "Totals") -> None:
         for each in fields(self):
-            vars(self)[each.name] += getattr(other, each.name)
+            if each.name != "examples":
+                vars(self)[each.name] += getattr(other, each.name)
+        for remark, places in other.examples.items():
+            self.add_examples(remark, places)
+
+    def add_examples(self, remark: str, places: list[str]) -> None:
+        self.examples[remark] = [*self.examples.get(remark, ()), *places][:_MOST_EXAMPLES]
 
 
 class BatchResult(NamedTuple):
     findings: list[Finding]
     totals: Totals
     outcomes: list[Outcome]
+    postponed: Sequence[RecordId] = ()  # to be tried again at the end, and not yet in the totals
 
 
 def bucket(value: float) -> float:

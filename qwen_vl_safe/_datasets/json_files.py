@@ -63,6 +63,13 @@ class TextFile:
         except BROKEN_GZIP as error:
             yield gzip_flaw(number + 1, error)
 
+    def first_blank_line(self) -> int | None:
+        try:
+            with self._text() as text:
+                return next((n for n, line in enumerate(text, 1) if not line.strip()), None)
+        except BROKEN_GZIP:  # reading the records reports it
+            return None
+
     def _is_json_lines(self) -> bool:
         lines = list(islice((each for each in self.lines() if isinstance(each, Row)), 2))
         first = lines[0].text.strip() if lines else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -81,6 +82,9 @@ class LeRobotFolder:
 
     def state(self) -> list[int]:
         return [len(self._files) + len(self._malformed)]
+
+    def fingerprint(self) -> int:
+        return zlib.crc32(ascii((self._fps, self._files, self._data_files)).encode())
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
         for number, (path, episodes) in enumerate(self._files.items()):

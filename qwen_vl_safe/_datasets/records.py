@@ -17,7 +17,7 @@ from qwen_vl_safe._request.kinds import Kind
 UNDECODABLE = "\udcff"  # stands for bytes that are not valid in the file's encoding
 _HAS_UNDECODABLE = re.compile("[\udc80-\udcff]")
 
-
+Severity = Literal["error", "repaired", "unchecked"]
 Address = tuple[str | int, ...]  # the keys and indices that lead to a value in a record
 Fault = tuple[str, str]  # the kind and detail of a problem that is found without loading
 
@@ -43,6 +43,16 @@ class Flaw(NamedTuple):
     line: int | None
     detail: str
     rest_unread: bool = False
+    record: int | None = None  # if it is not the one that was read last
+
+
+class Box(NamedTuple):
+    """A box or a point that a record marks on one of its images."""
+
+    corners: list[float]  # x and y of one point, or of two opposite corners
+    label: str
+    # "model" is thousandths at patch size 16, and the resized image's pixels at 14.
+    units: Literal["thousandths", "shares", "stored pixels", "model"]
 
 
 class MediaTask(NamedTuple):
@@ -50,6 +60,7 @@ class MediaTask(NamedTuple):
     part: dict[str, Any]
     address: Address = ()  # of its source
     counts: bool = True  # False for media of a rejected answer, which adds no tokens
+    boxes: Sequence[Box] = ()
 
 
 class AudioTask(NamedTuple):
@@ -85,12 +96,14 @@ class Measure(NamedTuple):
     shape: Shape
     times: Sequence[float] = ()  # of the frames, as the processor will be told them
     stored_size: Size | None = None
+    indices: Sequence[int] = ()  # of the frames, if the trainer picks them in a way of its own
 
 
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     keywords: Mapping[str, Any]  # for the template
     objects: Mapping[str, Any] | None = None  # ms-swift's boxes and their names
+    packed_with: Sequence[Chat] = ()  # the other conversations of its pack
 
 
 class LengthTask(NamedTuple):
@@ -113,7 +126,7 @@ class Record:
 
 
 class Problem(NamedTuple):
-    severity: Literal["error", "repaired"]
+    severity: Severity
     kind: str
     detail: str
     episodes: tuple[int, ...] = ()  # empty: all that the task holds

@@ -28,8 +28,12 @@ _ROLES = ("system", "human", "gpt", "ignored_gpt")
 class Ovis(Trainer):
     name, title = "ovis", "Ovis"
     counts_tokens, takes = False, ()
-    samples_like_upstream, has_adapter, needs_array = False, False, True
+    samples_like_upstream = has_adapter = turns_images = False
+    file_reader = "json"
     forms = Forms(image=(PATH,), video=(PATH, FRAMES), frame=(PATH,))
+
+    def reads_by_line(self, file_name: str) -> bool:
+        return False
 
     def layout(self, path: Path, root: Path | None) -> Layout:
         return self.guarded(partial(self._read, roots=Roots(root or path.parent)))

@@ -1,12 +1,12 @@
-"""This package's own rules for ``check``, which each trainer's class departs from."""
+"""The rules by which ``check`` judges a record. Each trainer's class says where it differs."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import av
 import numpy as np
@@ -14,15 +14,17 @@ from PIL import Image
 
 from qwen_vl_safe._datasets import layouts
 from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots
-from qwen_vl_safe._datasets.records import Address, Chat, Measure, MediaTask
+from qwen_vl_safe._datasets.records import Address, Chat, Flaw, Measure, MediaTask
+from qwen_vl_safe._datasets.tables import TableFile
 from qwen_vl_safe._request.geometry import Rules, Size
-from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.parts import source_in
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._sources.names import is_inline, is_remote
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video.pyav.versions import open_container
-from qwen_vl_safe.errors import DecodeError, is_machine_fault, summary_of
+from qwen_vl_safe.errors import DecodeError, RequestError, is_machine_fault, summary_of
 from qwen_vl_safe.repairs import Repair
 
 if TYPE_CHECKING:
@@ -30,10 +32,12 @@ if TYPE_CHECKING:
     from qwen_vl_safe._inputs.sizing import SizingMode
 
 
+FileReader = Literal["ours", "json", "datasets", "datasets 4.0"]
 Measured = tuple[Measure, list[Repair]]
 Measurer = Callable[[Mapping[str, Any]], Measured]  # loads a part by this package's rules
 
 REJECTED = "trainer_rejects"
+DOCUMENT = "document"  # the role that plain text for pretraining has in a Chat
 PATH, HTTP, FILE_URL, BASE64 = "a path", "an HTTP URL", "a file:// URL", "base64"
 STORED, FRAMES = "{bytes, path}", "a list of frames"
 IMAGE_SLOT = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -56,7 +60,7 @@ class VideoHeader(NamedTuple):
 def video_header(source: Any, job: Job) -> VideoHeader:
     with open_source(source, job.options, job.deadline) as blob:
         try:
-            with open_container(blob.cursor()) as container:
+            with keeping_interrupts(), open_container(blob.cursor()) as container:
                 stream = container.streams.video[0]
                 base = stream.time_base or 0
                 packets = 0 if stream.frames else sum(p.size > 0 for p in container.demux(stream))
@@ -108,7 +112,7 @@ class RejectedError(Exception):
 
 
 class Trainer:
-    """An instance holds only what it read from the environment, and goes to the workers."""
+    """An instance holds only what it read from the environment and a YAML. It goes to workers."""
 
     name: str | None = None
     title = "qwen-vl-safe"
@@ -117,9 +121,31 @@ class Trainer:
     takes: Collection[str] | None = None  # the part defaults that it has a setting for; None: all
     samples_like_upstream = True  # if not, damage in any frame may meet it
     has_adapter = True  # so ``run`` reaches it
-    run_repairs_lists = True  # whether ``run`` can replace a list's unreadable frame
-    needs_array = False  # it reads its file with ``json.load``
+    turns_images: bool | None = None  # by their EXIF tag; None: as the options say
+    rendering = Rendering()  # of a video's frames
+    cutoff_len: int | None = None  # it cuts a record that has more tokens
     forms = Forms()
+
+    # How it reads its file. Up to 4.0, ``datasets`` refuses a column of several types.
+    file_reader: FileReader = "ours"
+    keeps_empty_cells = False  # in CSV, as text; if not, they are null
+    reads_packs = False
+
+    def configure(self, config: Mapping[str, Any]) -> None:
+        """Takes the settings of its training YAML."""
+        raise RequestError("a training YAML needs --for llamafactory or --for qwen-vl-finetune")
+
+    def configured_datasets(self) -> list[Path]:
+        """The files that its training YAML names."""
+        return []
+
+    def reads_by_line(self, file_name: str) -> bool | None:
+        """Whether it takes a file of this name for JSON Lines, or an array. None: it can tell."""
+        return None
+
+    def objections_to_order(self, path: Path, table: TableFile) -> Iterator[Flaw]:
+        """Where it would fail on records that it can use in another order."""
+        return iter(())
 
     def layout(self, path: Path, root: Path | None) -> Layout:
         # Training scripts resolve relative paths against either of these.
@@ -137,7 +163,7 @@ class Trainer:
         return model.render_parts(chat)
 
     def open_image(self, data: bytes, model: Model | None) -> None:
-        """Raises if the trainer's own decoder would."""
+        """Raises if the trainer's own decoder would, on an image that the record names."""
         with_pillow(data)
 
     def open_video(self, data: bytes | str, frames: int) -> None:
@@ -170,6 +196,12 @@ class Trainer:
     def _require_form(self, what: str, source: Any) -> None:
         if (form := _form_of(source)) not in (allowed := getattr(self.forms, what)):
             raise RejectedError(f"{what}s must be {' or '.join(allowed)}, not {form}")
+
+
+class OwnLoader(Trainer):
+    """For a check without ``--for``."""
+
+    reads_packs = True
 
 
 class LeRobot(Trainer):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 class Verl(Trainer):
     name, title = "verl", "verl"
+    turns_images, file_reader = False, "datasets"
     forms = Forms(
         image=(PATH, HTTP, FILE_URL, BASE64, STORED),
         video=(PATH, HTTP, FILE_URL, FRAMES),
@@ -52,7 +53,7 @@ class Verl(Trainer):
         reading = layouts.interpret(own, roots)
         if not (own["images"] or own["videos"] or own["audios"]):  # then a tag is only text
             reading.faults = [fault for fault in reading.faults if fault[0] != "tag_mismatch"]
-            if not reading.tasks:
+            if reading.chat and not reading.tasks:
                 reading.chat = lambda: Chat(record["prompt"], {})
         return reading
 

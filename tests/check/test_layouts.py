@@ -4,8 +4,10 @@ import gzip
 import json
 
 import pytest
+from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._datasets.tables import open_table
 from tests.support.calls import chat
 
@@ -222,6 +224,22 @@ def test_only_a_full_check_sees_damage_between_the_samples(folder):
     assert [
         each.kind for each in check(path, depth="full", options=safe.Options(max_damage=0))
     ] == ["DecodeError"] * 2
+
+
+@pytest.mark.parametrize(("mode", "progressive"), [("L", False), ("RGB", True)])
+def test_every_jpegs_scan_is_verified_unless_the_check_is_quick(folder, mode, progressive):
+    picture = Image.open(folder / "media/good.jpg").convert(mode)
+    picture.save(path := folder / "closed.jpg", progressive=progressive)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 9 // 10] + b"\xff\xd9")
+    assert [each.kind for each in check(path)] == ["truncated"] and not check(path, depth="quick")
+
+
+def test_further_pages_are_a_remark(tmp_path, capsys):
+    page = Image.new("RGB", (64, 64))
+    page.save(tmp_path / "pages.tif", save_all=True, append_images=[page])
+    assert main(["check", str(tmp_path), "--workers", "1"]) == 0
+    shown = capsys.readouterr().out
+    assert "only the first is used: 1 (record 0)" in shown and "when displayed" not in shown
 
 
 def test_outputs_never_replace_other_files(folder):

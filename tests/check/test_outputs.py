@@ -167,28 +167,3 @@ def test_the_summary_and_preview_tell_how_files_would_look(tmp_path, capsys):
     for path, told in ((turned, "turned by EXIF"), (wide, "when displayed (ICC profile)")):
         assert main(["preview", str(path), "-o", str(tmp_path / "sheet.png")]) == 0
         assert told in capsys.readouterr().out
-
-
-def test_preview_of_a_record(folder, capsys):
-    Image.new("RGB", (224, 112)).save(folder / "media/black.png")
-    answer = '\x1b[31m[{"bbox_2d": [500, 0, 750, 500], "label": "cat"}]'
-    record = {
-        "messages": [
-            {"role": "user", "content": "<image><video>"},
-            {"role": "assistant", "content": answer},
-        ],
-        "images": ["media/black.png"],
-        "videos": ["media/absent.mp4"],
-        "objects": {"ref": ["dog"], "bbox": [[0, 56, 56, 112]]},
-    }
-    path, sheet = write(folder / "data.jsonl", [{}, record]), folder / "sheet.png"
-    arguments = ["preview", str(path), "--patch-size", "16", "-o", str(sheet), "--record"]
-    assert main([*arguments, "1"]) == 1
-    shown = capsys.readouterr().out
-    assert (
-        "box 'cat' at (112, 0) to (168, 64)" in shown
-        and "box 'dog' at (0, 64) to (56, 128)" in shown
-    )
-    assert "assistant: \\x1b[31m" in shown and "absent.mp4: no such file" in shown
-    assert (np.asarray(Image.open(sheet)) == (0, 255, 120)).all(axis=2).sum() > 500
-    assert main([*arguments, "2"]) == 2

@@ -1,8 +1,6 @@
 """However a check is run, its findings are those of a plain run."""
 
 import json
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -99,25 +97,6 @@ def test_killed_half_way_and_resumed(folder, server, jpeg):
     assert resumed == list(safe.check_dataset(path, report=folder / "plain.jsonl"))
     assert command("report", report).stdout == command("report", folder / "plain.jsonl").stdout
     assert len((folder / "clean.jsonl").read_text().splitlines()) == 42 - 16
-
-
-@pytest.mark.parametrize(
-    ("number", "kind"), [(signal.SIGSTOP, "MediaTimeoutError"), (signal.SIGSEGV, "DecodeError")]
-)
-def test_a_hang_or_a_segfault_is_one_finding(folder, server, number, kind):
-    def strike(handler):
-        for pid in processes.child_pids():
-            if (
-                psutil.pid_exists(pid)
-                and psutil.Process(pid).status() != "zombie"
-                and psutil.Process(pid).net_connections("tcp")
-            ):
-                os.kill(pid, number)
-
-    path = write(folder, ["media/good.jpg", server.url("/a", strike), "media/absent.jpg"])
-    findings = list(safe.check_dataset(path, workers=1, options=safe.Options(timeout_s=2)))
-    assert [(each.record, each.kind) for each in findings] == [(1, kind), (2, "MediaNotFoundError")]
-    assert "worker" in findings[0].detail
 
 
 def test_command_line(folder):

@@ -6,19 +6,21 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from qwen_vl_safe._datasets import layouts
 from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
-from qwen_vl_safe._datasets.records import Chat, Measure, MediaTask
+from qwen_vl_safe._datasets.records import Chat, Flaw, Measure, MediaTask
+from qwen_vl_safe._datasets.tables import TableFile
 from qwen_vl_safe._frameworks.rules import (
     ANY_SIZE,
+    DOCUMENT,
     FILE_URL,
     FRAMES,
     HTTP,
@@ -37,9 +39,10 @@ from qwen_vl_safe._frameworks.rules import (
     video_header,
     with_pyav,
 )
+from qwen_vl_safe._frameworks.training_config import budgets_in
 from qwen_vl_safe._image.decode import image_header_size
 from qwen_vl_safe._request.geometry import Shape, Size
-from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.limits import image_target, video_target
 from qwen_vl_safe._request.requests import Sizing
 from qwen_vl_safe.errors import InvalidElementError, MediaError, RequestError, summary_of
@@ -48,8 +51,18 @@ if TYPE_CHECKING:
     from qwen_vl_safe._inputs.lengths import Model
 
 _INFO = "dataset_info.json"
-_PIXELS = {"image": (32 * 32, 768 * 768), "video": (16 * 16, 256 * 256)}
-_FPS, _MOST_FRAMES = 2.0, 128
+_BUDGETS = {
+    "image_min_pixels": 32 * 32,
+    "image_max_pixels": 768 * 768,
+    "video_min_pixels": 16 * 16,
+    "video_max_pixels": 256 * 256,
+    "video_fps": 2.0,
+    "video_maxlen": 128,
+}
+_CUTOFF_LEN = 2048
+_ROWS_THAT_SET_TYPES = 1000  # the first batch that ``Dataset.map`` writes
+_DATASET_DIR = "data"
+_TEXT_SETTINGS = ("stage", "dataset", "eval_dataset", "dataset_dir", "media_dir")
 _SHORTEST_SIDE, _WIDEST, _NARROWED_TO = 28, 200, 180
 _COLUMNS = {
     "messages": "conversations",
@@ -69,7 +82,12 @@ _OTHER_TAGS = {
 class LlamaFactory(Trainer):
     name, title, sizing = "llamafactory", "LLaMA-Factory", "processor"
     takes = ("fps", "max_frames", "min_pixels", "max_pixels")
-    samples_like_upstream = run_repairs_lists = False
+    samples_like_upstream = False
+    turns_images, rendering = False, Rendering(upright=False, pyavs_own_colours=True)
+    file_reader = "datasets 4.0"
+    budgets: Mapping[str, float] = _BUDGETS
+    config: Mapping[str, str] = MappingProxyType({})
+    preprocessing_workers = 1
     forms = Forms(
         image=(PATH, STORED),
         video=(PATH, HTTP, FILE_URL, FRAMES),
@@ -82,9 +100,75 @@ class LlamaFactory(Trainer):
             for kind in ("image", "video", "audio")
         }
 
+    def configure(self, config: Mapping[str, Any]) -> None:
+        self.budgets = budgets_in(config, _BUDGETS)
+        counts = budgets_in(config, {"cutoff_len": _CUTOFF_LEN, "preprocessing_num_workers": 1})
+        self.cutoff_len, self.preprocessing_workers = map(math.ceil, counts.values())
+        self.config = {
+            name: ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            for name, value in config.items()
+            if name in _TEXT_SETTINGS
+        }
+
+    def _configured_names(self) -> list[str]:
+        names = ",".join(self.config.get(key, "") for key in ("dataset", "eval_dataset"))
+        return [name.strip() for name in names.split(",") if name.strip()]
+
+    def configured_datasets(self) -> list[Path]:
+        folder, files = Path(self.config.get("dataset_dir", _DATASET_DIR)), []
+        registry = _registry(folder)
+        for name in self._configured_names():
+            if name not in registry:
+                raise RequestError(f"{folder / _INFO} names no local file for the dataset {name!r}")
+            path = folder / registry[name]["file_name"]
+            files += sorted(path.iterdir()) if path.is_dir() else [path]
+        return list(dict.fromkeys(files))
+
+    def _registration(self, path: Path) -> tuple[Path, Any]:
+        """The folder that its paths start from, and its entry in ``dataset_info.json`` or None."""
+        folders = [Path(self.config.get("dataset_dir", _DATASET_DIR))] if self.config else []
+        names, resolved = self._configured_names(), path.resolve()
+        for folder in (*folders, path.parent):
+            registry = _registry(folder)
+            for name in sorted(registry, key=lambda name: name not in names):
+                if (folder / registry[name]["file_name"]).resolve() in (resolved, resolved.parent):
+                    return folder, registry[name]
+        return Path(self.config.get("dataset_dir", path.parent)), None
+
+    def objections_to_order(self, path: Path, table: TableFile) -> Iterator[Flaw]:
+        """Each of its workers converts one stretch of the file, and takes types from its start.
+
+        A column of media that is empty there gets Arrow's null type, which no later record fits.
+        """
+        size, longer = divmod(table.count(), self.preprocessing_workers)
+        if size + bool(longer) <= _ROWS_THAT_SET_TYPES:
+            return
+        entry = self._registration(path)[1]
+        keys = {
+            name: [name, name[:-1]] if entry is None else [entry.get("columns", {}).get(name)]
+            for name in ("images", "videos", "audios")
+        }
+        starts = {n * size + min(n, longer) for n in range(self.preprocessing_workers)}
+        start, seen = 0, set[str]()
+        for number, row in enumerate(table.rows()):
+            if number in starts:
+                start, seen = number, set()
+            for name in keys if isinstance(row.value, dict) else ():
+                if name not in seen and any(map(row.value.get, keys[name])):
+                    seen.add(name)
+                    if number - start >= _ROWS_THAT_SET_TYPES:
+                        detail = (
+                            f"the column {name!r} is empty from record {start} until record "
+                            f"{number}, so LLaMA-Factory's `datasets` refuses the file with "
+                            f"preprocessing_num_workers {self.preprocessing_workers}; put a record "
+                            f"with {name} among the first {_ROWS_THAT_SET_TYPES:,} of those"
+                        )
+                        yield Flaw(row.line, detail, record=number)
+
     def layout(self, path: Path, root: Path | None) -> Layout:
-        roots = Roots(root or path.parent, Path.cwd())
-        return self.guarded(partial(self._read, roots=roots, entry=_registered(path)))
+        folder, entry = self._registration(path)
+        roots = Roots(root or self.config.get("media_dir", folder), Path.cwd())
+        return self.guarded(partial(self._read, roots=roots, entry=entry))
 
     def _read(self, record: Mapping[str, Any], roots: Roots, entry: Any) -> Reading:
         if entry is None and _is_version_1(record):
@@ -92,6 +176,10 @@ class LlamaFactory(Trainer):
         entry = entry or _likely_entry(record)
         columns = defaultdict(str, entry.get("columns", _COLUMNS))  # no default fills a gap in it
         is_alpaca = entry.get("formatting", "alpaca") == "alpaca"
+        has_answers = not is_alpaca or columns["response"] or columns["chosen"]
+        if self.config.get("stage", "sft" if has_answers else "pt") == "pt":
+            text = _query(record, columns) if is_alpaca else _first_question(record, columns, entry)
+            return Reading(chat=lambda: Chat([{"role": DOCUMENT, "content": text}], {}))
         messages = _alpaca(record, columns) if is_alpaca else _sharegpt(record, columns, entry)
         reading = Reading()
         for kind in ("image", "video"):
@@ -111,28 +199,36 @@ class LlamaFactory(Trainer):
         source, settings = task.part[task.kind], task.part
         _, repairs = load({task.kind: source, **ANY_SIZE})
         repairs = [repair for repair in repairs if repair.kind != "frames_repeated"]
-        least, most = _PIXELS[task.kind]
-        least, most = settings.get("min_pixels", least), settings.get("max_pixels", most)
+        least, most = (
+            settings.get(bound, self.budgets[f"{task.kind}_{bound}"])
+            for bound in ("min_pixels", "max_pixels")
+        )
         if task.kind == "image":
             size = _regularized(_stored_size([source], job), least, most)
             return Measure("image", Shape(image_target(Sizing(), size, job))), repairs
-        fps = settings.get("fps", _FPS)
+        fps = settings.get("fps", self.budgets["video_fps"])
+        indices: list[int] = []
         if isinstance(source, list):
             size, duration_s = _stored_size(source, job), len(source) / fps
             times = [position / fps for position in range(len(source))]
         else:
             header = video_header(source, job)
             size, duration_s = header.size, header.duration_s
-            times = _sample_times(header, fps, settings.get("max_frames", _MOST_FRAMES))
+            most_frames = int(settings.get("max_frames", self.budgets["video_maxlen"]))
+            indices = _sampled_frames(header, fps, most_frames)
+            indices += indices[-1:] * (len(indices) % 2)
+            times = [index / header.fps for index in indices]
         times += times[-1:] * (len(times) % 2)
         size = _regularized(size, least, most)
         if job.rules.processor is None:
             size = image_target(Sizing(), size, job)
         else:
             size = video_target(Sizing(), size, len(times), job)
-        return Measure("video", Shape(size, len(times), duration_s), times), repairs
+        return Measure("video", Shape(size, len(times), duration_s), times, None, indices), repairs
 
     def text(self, chat: Chat, measures: list[Measure], model: Model) -> str:
+        if chat.messages[0]["role"] == DOCUMENT:
+            return f"{chat.messages[0]['content']}{model.processor.tokenizer.eos_token}"
         if not all(isinstance(message["content"], str) for message in chat.messages):
             return model.render_parts(chat)
         messages = [dict(message) for message in chat.messages]
@@ -150,16 +246,14 @@ class LlamaFactory(Trainer):
         with_pyav(data)
 
 
-def _registered(path: Path) -> Any:
-    """The file's entry in the ``dataset_info.json`` beside it, or None."""
-    if not (info := path.with_name(_INFO)).is_file():
-        return None
+def _registry(folder: Path) -> dict[str, Any]:
+    """The entries for local files in the folder's ``dataset_info.json``, if it has one."""
+    if not (info := folder / _INFO).is_file():
+        return {}
     try:
-        listed = json.loads(info.read_bytes()).values()
-        return next(
-            (each for each in listed if path.parent / each.get("file_name", "") == path), None
-        )
-    except (OSError, ValueError, AttributeError, TypeError) as error:
+        listed = json.loads(info.read_bytes()).items()
+        return {name: each for name, each in listed if isinstance(each.get("file_name"), str)}
+    except (OSError, ValueError, AttributeError) as error:
         raise RequestError(f"cannot read {info} ({summary_of(error)})") from error
 
 
@@ -180,16 +274,26 @@ def _likely_entry(record: Mapping[str, Any]) -> dict[str, Any]:
     entry = {"columns": columns, "ranking": record.get("chosen") is not None}
     key = next((key for key in ("messages", "conversations") if record.get(key) is not None), None)
     if key is None:
-        return entry
+        is_plain_text = record.get("text") is not None and record.get("instruction") is None
+        return {"columns": {"prompt": "text"}} if is_plain_text else entry
     columns["messages"] = key
     tags = _OPENAI_TAGS if record[key] and "role" in record[key][0] else _TAGS
     return {**entry, "formatting": "sharegpt", "tags": tags | _OTHER_TAGS}
 
 
-def _alpaca(record: Mapping[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:
+def _query(record: Mapping[str, Any], columns: Mapping[str, str]) -> str:
     if columns["prompt"] not in record:
         raise RejectedError(f"it has no messages, conversations or {columns['prompt']}")
-    query = "\n".join(filter(None, (record.get(columns[name]) for name in ("prompt", "query"))))
+    return "\n".join(filter(None, (record.get(columns[name]) for name in ("prompt", "query"))))
+
+
+def _first_question(record: Mapping[str, Any], columns: Mapping[str, str], entry: Any) -> str:
+    messages = _sharegpt(record, columns, entry)
+    return next(str(each["content"]) for each in messages if each["role"] == "user")
+
+
+def _alpaca(record: Mapping[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:
+    query = _query(record, columns)
     response = record.get(columns["chosen"]) or record.get(columns["response"])
     rounds = [*(record.get(columns["history"]) or []), (query, response)]
     return _system(record.get(columns["system"])) + [
@@ -241,7 +345,6 @@ def _system(text: Any) -> list[dict[str, Any]]:
 
 def _stored_size(frames: list[Any], job: Job) -> Size:
     """Of the first that opens. Loading has shown that one does."""
-    job = replace(job, options=replace(job.options, exif_orientation=False))
     for frame in frames[:-1]:
         try:
             return image_header_size(frame, job)
@@ -268,12 +371,11 @@ def _regularized(size: Size, least: float, most: float) -> Size:
     return Size(height, width)
 
 
-def _sample_times(header: VideoHeader, fps: float, most: int) -> list[float]:
+def _sampled_frames(header: VideoHeader, fps: float, most: int) -> list[int]:
     if not header.frames:  # the container does not say, and it takes the first ones
-        return [index / header.fps for index in range(min(most, header.packets))]
+        return list(range(min(most, header.packets)))
     count = min(header.frames, most, max(1, math.floor(header.duration_s * fps)))
-    indices = np.linspace(0, header.frames - 1, count).astype(np.int32).tolist()
-    return [index / header.fps for index in indices]
+    return [int(index) for index in np.linspace(0, header.frames - 1, count)]
 
 
 def _check_timed_videos(turns: list[dict[str, Any]], videos: list[Measure], tag: str) -> None:

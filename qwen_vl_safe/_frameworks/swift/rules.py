@@ -51,6 +51,9 @@ _RESPONSE_KEYS = (
     *("response", "answer", "output", "targets", "target", "answer_key", "answers", "solution"),
     *("text", "completion", "content"),
 )
+_ANY_CASE_KEYS = frozenset(
+    (*_QUERY_KEYS, *_RESPONSE_KEYS, "system", "system_prompt", "image", "images", "video", "videos")
+)
 _ROLES = {
     "system": "system",
     **dict.fromkeys(("user", "human"), "user"),
@@ -77,6 +80,8 @@ Turn = tuple[str, Any, Address]  # its role, its content, and where the content 
 
 class Swift(Trainer):
     name, title, sizing = "swift", "ms-swift", None
+    turns_images = False
+    file_reader, keeps_empty_cells = "datasets", True
     forms = Forms(
         image=(PATH, HTTP, BASE64, STORED),
         video=(PATH, HTTP, BASE64, FRAMES),
@@ -101,12 +106,15 @@ class Swift(Trainer):
         return self.guarded(partial(self._read, roots=roots))
 
     def _read(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+        spellings = {key.lower(): key for key in record if key.lower() in _ANY_CASE_KEYS}
+        record = {**record, **{name: record[key] for name, key in spellings.items()}}
         budget = record.get("chat_template_kwargs") or {}
         reading, messages = Reading(), list[dict[str, Any]]()
 
         def add(kind: Kind, source: Any, address: Address) -> None:
             # ROOT_IMAGE_DIR does not reach a list's frames.
             where = Roots(Path.cwd()) if isinstance(source, list) else roots
+            address = (spellings.get(str(address[0]), address[0]), *address[1:]) if address else ()
             reading.tasks.append(self.task(kind, {**budget, kind: source}, address, where))
 
         for role, content, address in _turns(record):
@@ -119,6 +127,8 @@ class Swift(Trainer):
                     add(*media)
             messages.append({"role": role, "content": text})
         for kind in _KINDS:
+            if record.get(f"{kind}s", record.get(kind)) == "":
+                raise RejectedError(f"it takes an empty {kind}s cell for the name of a file")
             key = next(filter(record.get, (f"{kind}s", kind)), None)
             if key and reading.count(kind):
                 raise RejectedError(f"it has {kind}s both in its messages and under {key!r}")
@@ -144,8 +154,7 @@ class Swift(Trainer):
             is_list = isinstance(task.part["video"], list)
             return load({**task.part, "sample_fps": job.rules.fps} if is_list else task.part)
         measure, repairs = load(task.part)
-        as_stored = replace(job, options=replace(job.options, exif_orientation=False))
-        size = stored = image_header_size(task.part["image"], as_stored)
+        size = stored = image_header_size(task.part["image"], job)
         sizing = parse(task.part, "image").sizing
         if sizing.max_pixels and math.prod(size) > sizing.max_pixels:  # it shrinks them first
             ratio = size.width / size.height

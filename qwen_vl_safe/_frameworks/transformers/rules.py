@@ -1,12 +1,17 @@
-"""A processor's ``apply_chat_template``, as TRL calls it; and qwen-vl-finetune's LLaVA layout."""
+"""A processor's ``apply_chat_template``, as TRL and qwen-vl-finetune call it."""
 
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping
+import io
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from PIL import Image
 
 from qwen_vl_safe._datasets import layouts
 from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
@@ -17,12 +22,18 @@ from qwen_vl_safe._frameworks.rules import (
     HTTP,
     PATH,
     STORED,
+    FileReader,
     Forms,
     Measured,
     Measurer,
     RejectedError,
     Trainer,
+    text_in,
+    with_pillow,
 )
+from qwen_vl_safe._frameworks.training_config import budgets_in
+from qwen_vl_safe._inputs.sizing import with_defaults
+from qwen_vl_safe._request.geometry import PixelRange, Rules
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe.errors import InvalidElementError
@@ -31,12 +42,39 @@ if TYPE_CHECKING:
     from qwen_vl_safe._inputs.lengths import Model
 
 _ROLES = ("system", "user", "assistant", "tool")
+# transformers 5 decodes an image file with torchcodec or torchvision. The values say whether it
+# then gets every frame of an animation, on which the processor fails.
+_DECODED_FORMATS = {
+    **dict.fromkeys(("JPEG", "MPO", "PNG", "HEIF"), False),
+    **dict.fromkeys(("GIF", "WEBP", "AVIF"), True),
+}
+_ANIMATED = "it is an animation, and the processor takes one picture"
+_TAG = re.compile("(<image>|<video>)")
+_FINETUNE_BUDGETS = {
+    "min_pixels": 16 * 28 * 28,
+    "max_pixels": 576 * 28 * 28,
+    "video_min_pixels": 256 * 28 * 28,
+    "video_max_pixels": 1024 * 28 * 28,
+    "video_min_frames": 4,
+    "video_max_frames": 8,
+    "video_fps": 2.0,
+}
+_QWEN_3_FACTOR = 32
 
 
 class Transformers(Trainer):
     name, title, sizing = "transformers", "transformers", "processor"
-    takes = ("fps", "nframes", "min_pixels", "max_pixels", "min_frames", "max_frames")
-    samples_like_upstream = run_repairs_lists = False
+    takes: Collection[str] = (
+        "fps",
+        "nframes",
+        "min_pixels",
+        "max_pixels",
+        "min_frames",
+        "max_frames",
+    )
+    samples_like_upstream = False
+    turns_images = True
+    file_reader: FileReader = "datasets"
     forms = Forms(
         image=(PATH, HTTP, BASE64, STORED),
         video=(PATH, HTTP, FRAMES),
@@ -54,7 +92,7 @@ class Transformers(Trainer):
         )
         turns = [each for key in keys for each in entries(record.get(key), (key,))]
         if not turns and record.get("conversations"):
-            return layouts.interpret(record, roots)
+            return QwenVlFinetune().read_conversations(record, roots)
         if not turns or not all(isinstance(turn, Mapping) for _, turn in turns):
             raise RejectedError("it needs a list of messages under messages or prompt")
         column = "images" if record.get("image") is None else "image"
@@ -116,7 +154,105 @@ class Transformers(Trainer):
 
     def open_image(self, data: bytes, model: Model | None) -> None:
         fetch = model and getattr(model.processor.image_processor, "fetch_images", None)
-        if fetch:  # newer releases do not decode with Pillow
-            fetch(base64.b64encode(data).decode())
-        else:
-            super().open_image(data, model)
+        if fetch:  # the installed release knows best
+            if getattr(fetch(base64.b64encode(data).decode()), "ndim", 3) > 3:
+                raise RejectedError(_ANIMATED)
+            return
+        with_pillow(data)
+        image = Image.open(io.BytesIO(data))
+        if image.format not in _DECODED_FORMATS:
+            raise RejectedError(f"transformers 5 cannot decode {image.format}")
+        if _DECODED_FORMATS[image.format] and getattr(image, "is_animated", False):
+            raise RejectedError(_ANIMATED)
+
+
+class QwenVlFinetune(Transformers):
+    """The ``LazySupervisedDataset`` of QwenLM/Qwen3-VL, on transformers 4.57."""
+
+    name = title = "qwen-vl-finetune"
+    takes = ("fps", "min_pixels", "max_pixels", "min_frames", "max_frames")
+    file_reader, reads_packs = "json", True
+    budgets: Mapping[str, float] = _FINETUNE_BUDGETS
+    forms = Forms(image=(PATH,), video=(PATH,))
+
+    def configure(self, config: Mapping[str, Any]) -> None:
+        self.budgets = budgets_in(config, _FINETUNE_BUDGETS)
+
+    def reads_by_line(self, file_name: str) -> bool:
+        return file_name.endswith(".jsonl")
+
+    def layout(self, path: Path, root: Path | None) -> Layout:
+        return self.guarded(partial(self.read_conversations, roots=Roots(root or Path.cwd())))
+
+    def read_conversations(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+        if not record.get("conversations"):
+            raise RejectedError("it needs a list of turns under conversations")
+        reading, messages = Reading(), list[dict[str, Any]]()
+        for turn in record["conversations"]:
+            if turn["from"] == "human":
+                text = text_in(turn["value"], "a question")
+                messages.append({"role": "user", "content": _question_parts(text)})
+            else:
+                text = str(turn["value"])  # as the template writes a number, or null
+                messages.append({"role": "assistant", "content": [{"type": "text", "text": text}]})
+        if any(turn["from"] in ("user", "system") for turn in record["conversations"]):
+            reading.remarks.append('records with a "user" or "system" turn, learned as an answer')
+        if any(turn["value"] is None for turn in record["conversations"]):
+            reading.remarks.append('records with a null answer, learned as the word "None"')
+        for kind in ("image", "video"):
+            for address, source in entries(record.get(kind) or None, (kind,)):
+                reading.tasks.append(self.task(kind, {kind: source}, address, roots))
+            tags = sum(part["type"] == kind for each in messages for part in each["content"])
+            if tags != (given := reading.count(kind)):
+                detail = f'{tags} <{kind}> tags in turns from "human", for {given} under "{kind}"'
+                reading.faults.append(("tag_mismatch", detail))
+        for key in filter(record.get, ("images", "videos", "video_frames")):
+            reading.remarks.append(f"records with {key}, which qwen-vl-finetune does not read")
+        reading.chat = lambda: Chat(messages, {})
+        return reading
+
+    def rules(self, rules: Rules, factor: int) -> Rules:
+        if rules.processor is None:
+            return rules
+        budgets = self.budgets
+        processor = replace(
+            rules.processor,
+            video_pixels=PixelRange(budgets["video_min_pixels"], budgets["video_max_pixels"]),
+            min_frames=int(budgets["video_min_frames"]),
+            max_frames=int(budgets["video_max_frames"]),
+            fps=rules.processor.fps and budgets["video_fps"],
+        )
+        return replace(rules, processor=processor)
+
+    def measure(self, task: MediaTask, job: Job, load: Measurer) -> Measured:
+        bounds, processor = ("min_pixels", "max_pixels"), job.rules.processor
+        if task.kind == "image":
+            part = with_defaults(task.part, {bound: self.budgets[bound] for bound in bounds})
+        elif processor is not None and not processor.fps:  # it takes every frame, whatever is asked
+            part = {"video": task.part["video"]}
+        else:  # its min_pixels and max_pixels are for images alone
+            part = {key: value for key, value in task.part.items() if key not in bounds}
+            if processor is None:
+                part = with_defaults(part, self._video_budget_as_part(job.factor))
+        return super().measure(task._replace(part=part), job, load)
+
+    def _video_budget_as_part(self, factor: int) -> dict[str, float]:
+        """Near enough for a count without a processor. Qwen3-VL's pixels are for all frames."""
+        frames = self.budgets["video_max_frames"] if factor == _QWEN_3_FACTOR else 1
+        return {
+            **{key: self.budgets[f"video_{key}"] for key in ("fps", "min_frames", "max_frames")},
+            **{key: self.budgets[f"video_{key}"] // frames for key in ("min_pixels", "max_pixels")},
+        }
+
+    def open_image(self, data: bytes, model: Model | None) -> None:
+        with_pillow(data)
+
+
+def _question_parts(text: str) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    for piece in _TAG.split(text):
+        if _TAG.fullmatch(piece):
+            parts.append({"type": piece[1:-1], piece[1:-1]: ""})
+        elif piece.strip():
+            parts.append({"type": "text", "text": piece.strip()})
+    return parts

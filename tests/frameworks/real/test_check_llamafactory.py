@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
 from llamafactory.data.converter import get_dataset_converter
 from llamafactory.data.parser import get_dataset_list
@@ -9,18 +10,23 @@ from llamafactory.hparams import DataArguments, ModelArguments
 from llamafactory.model import load_tokenizer
 from transformers import Seq2SeqTrainingArguments
 
+import qwen_vl_safe as safe
+from tests.check.conftest import shared_worker  # noqa: F401
 from tests.frameworks.real import agreement
 from tests.frameworks.real.agreement import asking, turns
+from tests.frameworks.real.recipes import write_records
 from tests.frameworks.real.test_llamafactory import DATASET_INFO
+
+pytestmark = pytest.mark.usefixtures("shared_worker")
 
 
 class Factory:
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, **budgets):
         self.folder = folder
         entry = {**DATASET_INFO, "tags": {**DATASET_INFO["tags"], "system_tag": "system"}}
         info = {"train": entry, "clean": {**entry, "file_name": "clean.jsonl"}}
         (folder / "dataset_info.json").write_text(json.dumps(info))
-        self.model = ModelArguments(model_name_or_path=str(model))
+        self.model = ModelArguments(model_name_or_path=str(model), **budgets)
         self.data = DataArguments(
             template="qwen3_vl_nothink", dataset="clean", dataset_dir=str(folder), cutoff_len=10**6
         )
@@ -34,6 +40,11 @@ class Factory:
         encoder = SupervisedDatasetProcessor(self.template, data_args=self.data, **self.modules)
         encoded = encoder.preprocess_dataset({key: [value] for key, value in example.items()})
         return self.length_of_row({key: value[0] for key, value in encoded.items()})
+
+    def rows(self, stage="sft"):
+        training = Seq2SeqTrainingArguments(self.folder / "out", use_cpu=True, report_to="none")
+        loaded = get_dataset(self.template, self.model, self.data, training, stage, **self.modules)
+        return loaded["train_dataset"]
 
     def length_of_row(self, row):
         """Loads its media as the collator does. The model needs a pad token for each patch."""
@@ -88,12 +99,63 @@ def test_verdicts_and_lengths(factory, model, tmp_path):
 
 
 def test_the_repaired_copy_loads_whole(factory, model, tmp_path):
-    def record_for(kind, source):  # its Arrow table cannot mix files and lists of frames
-        return agreement.tagged(kind, "bt709.mp4" if isinstance(source, list) else source)
+    """Lists of frames are left out too, since its table cannot mix them with files."""
+    _, lengths = agreement.repaired_copy(agreement.tagged, tmp_path, "llamafactory", model)
+    assert [factory.length_of_row(row) for row in factory.rows()] == lengths
 
-    _, lengths = agreement.repaired_copy(record_for, tmp_path, "llamafactory", model)
-    training = Seq2SeqTrainingArguments(tmp_path / "out", use_cpu=True, report_to="none")
-    loaded = get_dataset(
-        factory.template, factory.model, factory.data, training, "sft", **factory.modules
+
+def test_columns(files, tmp_path, monkeypatch):
+    agreement.plant(files, tmp_path)
+    agreement.assert_agreement_on_columns(tmp_path, "llamafactory", monkeypatch)
+
+
+def test_budgets_of_the_yaml_in_check_and_preview(model, files, tmp_path, capsys):
+    budgets = {"image_max_pixels": 90_000, "video_max_pixels": 12_000}
+    budgets |= {"image_min_pixels": 40_000, "video_fps": 1.0, "video_maxlen": 5}
+    agreement.plant(files, tmp_path)
+    factory = Factory(model, tmp_path, **budgets)
+    (config := tmp_path / "train.yaml").write_text(yaml.safe_dump(budgets))
+    records = [agreement.tagged("image", name) for name in ("large.jpg", "turned.jpg")]
+    records += [agreement.tagged("video", name) for name in ("long.mp4", "rotated.mp4")]
+    write_records(
+        path := tmp_path / "clean.jsonl", [{"images": [], "videos": [], **r} for r in records]
     )
-    assert [factory.length_of_row(row) for row in loaded["train_dataset"]] == lengths
+    lengths = [factory.length_of_row(row) for row in factory.rows()]
+    assert agreement.checked(path, "llamafactory", model, config)[0] == lengths
+    for number, length in enumerate(lengths):
+        shown = agreement.previewed(capsys, path, number, "llamafactory", model, "--config", config)
+        assert f"{length:,} tokens in all" in shown
+
+
+def test_text_for_pretraining(factory, model, tmp_path):
+    write_records(path := tmp_path / "clean.jsonl", [{"text": "A <image> tag."}, {"text": "世界"}])
+    info = {"clean": {"file_name": path.name, "columns": {"prompt": "text"}}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    lengths = [len(row["input_ids"]) for row in factory.rows("pt")]
+    assert agreement.checked(path, "llamafactory", model) == (lengths, [])
+
+
+def test_csv(factory, model, tmp_path):
+    rows = ["instruction,output,images", "<image>Who?,Me.,photo.jpg", "Who?,You.,", "Who?,,"]
+    (path := tmp_path / "data.csv").write_text("\n".join(rows))
+    names = {"prompt": "instruction", "response": "output", "images": "images"}
+    info = {"clean": {"file_name": path.name, "columns": names}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    lengths = [factory.length_of_row(row) for row in factory.rows()]
+    assert agreement.checked(path, "llamafactory", model)[0] == [*lengths, None]
+
+
+@pytest.mark.parametrize(("text_only", "workers"), [(999, 1), (1000, 1), (1000, 2)])
+def test_media_that_comes_late(factory, tmp_path, text_only, workers):
+    records = [asking("Who?", images=[], videos=[])] * text_only
+    records += [asking("<image>", images=["photo.jpg"], videos=[])] * 2
+    write_records(path := tmp_path / "clean.jsonl", records)
+    (config := tmp_path / "train.yaml").write_text(f"preprocessing_num_workers: {workers}")
+    findings = list(safe.check_dataset([path, config], host="llamafactory", workers=1))
+    factory.data.preprocessing_num_workers = workers if workers > 1 else None
+    if (text_only, workers) == (1000, 1):
+        assert [(each.record, each.kind) for each in findings] == [(1000, "malformed_file")]
+        with pytest.raises(TypeError, match="to null"):
+            factory.rows()
+    else:
+        assert not findings and len(factory.rows()) == len(records)

@@ -1,15 +1,20 @@
+import numpy as np
 import pytest
 import swift
+from PIL import Image
 
+from tests.check.conftest import shared_worker  # noqa: F401
 from tests.frameworks.real import agreement
 from tests.frameworks.real.agreement import asking, turns
 from tests.frameworks.real.recipes import write_records
+
+pytestmark = pytest.mark.usefixtures("shared_worker")
 
 BUDGET = {"FPS_MAX_FRAMES": "22", "VIDEO_MAX_PIXELS": "140000", "IMAGE_MAX_TOKEN_NUM": "500"}
 
 
 @pytest.fixture
-def length(model, files, tmp_path, monkeypatch):
+def template(model, files, tmp_path, monkeypatch):
     agreement.plant(files, tmp_path)
     monkeypatch.chdir(tmp_path)
     for name, value in BUDGET.items():
@@ -21,6 +26,11 @@ def length(model, files, tmp_path, monkeypatch):
     template.image_token_id, template.video_token_id = processor.tokenizer.convert_tokens_to_ids(
         ["<|image_pad|>", "<|video_pad|>"]
     )
+    return template
+
+
+@pytest.fixture
+def length(template):
     return lambda row: len(template.encode(row)["input_ids"])
 
 
@@ -77,3 +87,47 @@ def test_verdicts_and_lengths(length, model, tmp_path):
 def test_the_repaired_copy_loads_whole(length, model, tmp_path):
     clean, lengths = agreement.repaired_copy(agreement.tagged, tmp_path, "swift", model)
     assert [length(row) for row in rows_of(clean)] == lengths
+
+
+def test_columns(length, tmp_path, monkeypatch):
+    agreement.assert_agreement_on_columns(tmp_path, "swift", monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "System,Query,Response,Images\nBe brief.,<image>Who?,Me.,photo.jpg\n"
+        ',"Two\nlines, no tag",,photo.jpg\n,No image.,Me.,\n,<image>,Me.,"[\'photo.jpg\']"\n',
+        "query,response,images\n<image>How many?,3,photo.jpg\n",
+        "messages,image\n\"[{'role': 'user', 'content': 'Who?'}]\",photo.jpg\n",
+    ],
+    ids=["flat", "numbers", "messages"],
+)
+def test_csv(length, model, tmp_path, text):
+    def length_or_none(row):
+        try:
+            return length(row)
+        except Exception:
+            return None
+
+    (path := tmp_path / "data.csv").write_text(text)
+    assert agreement.checked(path, "swift", model)[0] == list(map(length_or_none, rows_of(path)))
+
+
+def test_preview_shows_the_pixels_that_the_model_gets(template, model, tmp_path, capsys):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.open(tmp_path / "large.jpg").save(tmp_path / "phone.jpg", exif=exif)
+    write_records(path := tmp_path / "data.jsonl", [agreement.tagged("image", "phone.jpg")])
+    inputs = template.encode(rows_of(path)[0])
+    _, rows, columns = inputs["image_grid_thw"][0].tolist()
+    shown = agreement.previewed(capsys, path, 0, "swift", model)
+    assert f"image of {columns * 16}x{rows * 16}" in shown and columns > rows
+    assert f"{len(inputs['input_ids']):,} tokens in all" in shown
+    patches = inputs["pixel_values"].view(rows // 2, columns // 2, 2, 2, 3, 2, 16, 16)[..., 0, :, :]
+    scaled = patches.permute(0, 2, 5, 1, 3, 6, 4).reshape(rows * 16, columns * 16, 3).numpy()
+    part = template.processor.image_processor
+    theirs = ((scaled * part.image_std + part.image_mean) * 255).round()
+    ours = np.asarray(Image.open(tmp_path / "sheet.png"))[-30 - rows * 16 : -30, 8:][
+        :, : columns * 16
+    ]
+    assert np.array_equal(ours, theirs)

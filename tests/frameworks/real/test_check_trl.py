@@ -5,10 +5,16 @@ import datasets
 import pytest
 import transformers
 import trl
+from PIL import Image
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
+import qwen_vl_safe as safe
+from tests.check.conftest import shared_worker  # noqa: F401
 from tests.frameworks.real import agreement
 from tests.frameworks.real.agreement import asking, turns
+from tests.frameworks.real.recipes import write_records
+
+pytestmark = pytest.mark.usefixtures("shared_worker")
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +80,26 @@ def test_the_repaired_copy_loads_whole(length, with_real_template, tmp_path):
     clean, lengths = agreement.repaired_copy(in_parts, tmp_path, "transformers", with_real_template)
     rows = datasets.load_dataset("json", data_files=str(clean), split="train")
     assert [length(json.loads(json.dumps(row))) for row in rows] == lengths
+
+
+def test_columns(length, tmp_path, monkeypatch):
+    agreement.assert_agreement_on_columns(tmp_path, "transformers", monkeypatch)
+
+
+def test_formats_are_judged_without_a_processor_too(length, tmp_path):
+    def fails(record):
+        try:
+            length(record)
+        except Exception:
+            return True
+        return False
+
+    picture = Image.open(tmp_path / "photo.jpg")
+    for suffix in ("gif", "webp", "png"):
+        picture.save(tmp_path / f"still.{suffix}")
+        picture.save(tmp_path / f"two.{suffix}", save_all=True, append_images=[picture.rotate(9)])
+    names = [f"{name}.{suffix}" for name in ("still", "two") for suffix in ("gif", "webp", "png")]
+    records = [asking("What?", images=[name]) for name in (*names, "fax.tif", "misnamed.jpg")]
+    write_records(path := tmp_path / "data.jsonl", records)
+    refused = [each.record for each in safe.check_dataset(path, host="transformers", workers=1)]
+    assert refused == [n for n, record in enumerate(records) if fails(record)] == [3, 4, 6, 7]
