@@ -18,8 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from qwen_vl_safe._image.jpeg_damage import salvage as salvage
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg, matches_pillow
+from qwen_vl_safe._kernels.jpeg import BaselineJpeg
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._sources.blob import Blob
@@ -37,10 +36,10 @@ def decode_by_kernel(
 
     None if the kernel declines the file.
     """
-    from qwen_vl_safe._kernels.pillow_memory import shared_pixels
+    from qwen_vl_safe._kernels.pillow_memory import new_image, shared_pixels
 
     if size is not None and max(size) <= kernel.longest_side:
-        resized = Image.new("RGB", (size.width, size.height), None)
+        resized = new_image(size)
         if (shared := shared_pixels(resized)) is not None:
             down_first = kernel.down_first(baseline.size, size)
             return resized if baseline.resize_into(shared, down_first) else None
@@ -56,19 +55,6 @@ def decode_to_array(image: Image.Image, data: bytes) -> Pixels | None:
     if not (_is_pending_jpeg(image) and _decodes_in_place()):
         return None
     return _decoded(image.size, data, np.empty((image.height, image.width, 4), np.uint8))
-
-
-def preload(image: Image.Image, baseline: BaselineJpeg) -> bool:
-    """Load, by the kernel, an ``image`` that was just opened on that file. False if it is not."""
-    if not (type(image) is JpegImagePlugin.JpegImageFile and matches_pillow()):
-        return False
-    from qwen_vl_safe._kernels.pillow_memory import shared_pixels
-
-    decoded = Image.new("RGB", image.size, None)
-    if (pixels := shared_pixels(decoded)) is None or not baseline.decode_into(pixels):
-        return False
-    image.im, image.tile, image.readonly = decoded.im, [], 0  # as any format's plugin leaves them
-    return True
 
 
 def _is_pending_jpeg(image: Image.Image) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,6 @@ from qwen_vl_safe.errors import (
 )
 
 _TIFF = (b"II", b"MM")  # Pillow reads only the page that it shows
-# With the modules to which Pillow hands a file's numbers and text unchecked.
-_DECODERS = ("PIL", "pillow_heif", "fractions", "numbers", "encodings", "xml", "defusedxml")
 
 
 class DecodeError(errors.DecodeError, UnidentifiedImageError):
@@ -94,8 +93,18 @@ def translating() -> Iterator[None]:
 
 
 def is_pillows_verdict(error: Exception) -> bool:
-    """Whether it is about the file, and so neither a bug of ours nor a fault of the machine."""
-    return is_raised_by(error, _DECODERS) and not is_machine_fault(error)
+    """Whether it is about the file, and so neither a bug of ours nor a fault of the machine.
+
+    Pillow and its plugins raise most builtin types on bad data, and so do the libraries that they
+    call. They also call our own code, to read the file.
+    """
+    plugins = {opener.__module__.partition(".")[0] for opener, _ in Image.OPEN.values()}
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return (
+        any(module.partition(".")[0] in {"PIL", "pillow_heif", *plugins} for module in modules)
+        and not is_raised_by(error, ["qwen_vl_safe"])
+        and not is_machine_fault(error)
+    )
 
 
 def open_blob(blob: Blob, deadline: Deadline) -> Image.Image:

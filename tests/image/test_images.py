@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.bench import synthetic
@@ -212,6 +212,21 @@ def test_an_edit_that_turns_nothing_leaves_the_tag_in_force(caplog):
     assert "turned already" not in caplog.text
     assert image(from_a_phone(size_tags=()).copy())[0].size == (224, 112)
     assert "nothing shows whether it had been turned already" in caplog.text
+
+
+def test_the_error_of_another_packages_plugin_is_about_the_image(monkeypatch):
+    class Plugin(ImageFile.ImageFile):
+        def _open(self):
+            self._mode, self._size = "RGB", (56, 56)
+
+        def load(self):
+            raise RuntimeError("bad frame")
+
+    Image.init()
+    monkeypatch.setattr(Image, "ID", ["OTHER", *Image.ID])
+    monkeypatch.setitem(Image.OPEN, "OTHER", (Plugin, lambda head: head.startswith(b"OTHER")))
+    with pytest.raises(safe.DecodeError, match="bad frame"):
+        image(b"OTHER format")
 
 
 @pytest.mark.parametrize("bug", [TypeError, ValueError, OSError])

@@ -37,7 +37,12 @@ def test_what_has_only_one_page_to_show(caplog):
     chosen = Image.open(io.BytesIO(paged()))
     chosen.seek(2)
     assert image(chosen)[0].tobytes() == PAGES[2].tobytes()
-    for data in (paged(pages=PAGES[:1]), paged("GIF", PAGES[:1]), paged("MPO"), with_a_thumbnail()):
+    for data in (
+        paged(pages=PAGES[:1]),
+        paged("GIF", PAGES[:1]),
+        paged("MPO", PAGES[:2]),
+        with_a_thumbnail(),
+    ):
         image(data)
     assert not caplog.records
 

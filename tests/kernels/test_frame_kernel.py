@@ -99,7 +99,9 @@ def test_full_hd_upright_and_turned(size):
 @pytest.mark.skipif(not ON_X86_LINUX, reason="sets the x86 build's capability")
 def test_torch_without_vector_instructions():
     code = "from tests.kernels.test_frame_kernel import *\n"
-    code += "assert matching_kernel(FASTEST).unfused_block == 1\ntest_before_rounding(FASTEST)"
+    code += (
+        "assert matching_frame_kernel(FASTEST).unfused_block == 1\ntest_before_rounding(FASTEST)"
+    )
     done = python("-c", code, env=os.environ | {"ATEN_CPU_CAPABILITY": "default"})
     assert done.returncode == 0, done.stderr
 

@@ -1,8 +1,8 @@
 """The JPEG kernel gives Pillow's pixels, or declines."""
 
 import io
-import pickle
 import random
+import re
 
 import av
 import numpy as np
@@ -13,7 +13,6 @@ from PIL import Image
 
 from qwen_vl_safe import Options
 from qwen_vl_safe._formats.jpeg import END, header
-from qwen_vl_safe._image.jpeg import preload
 from qwen_vl_safe._image.resize import image_kernel
 from qwen_vl_safe._kernels.jpeg import baseline_jpeg, matches_pillow
 from tests.kernels.pictures import content, kernels, kinds, size_pairs, sizes
@@ -125,6 +124,16 @@ def test_adobes_marker_decides_the_colours():
     assert is_pillows(by_kernel(ycc), ycc)
 
 
+@pytest.mark.parametrize("interval", [0, 2])
+def test_bytes_left_over_are_declined_unless_they_are_few_or_padding(interval):
+    data = saved(content("noise", 20, 40), restart_marker_blocks=interval)
+    for marker in re.finditer(rb"\xff[\xd0-\xd7\xd9]", data):
+        before, after = data[: marker.start()], data[marker.start() :]
+        assert by_kernel(before + bytes(range(1, 12)) + after) is None
+        for harmless in (bytes(range(1, 9)), bytes(99), b"\xff" * 99):
+            assert is_pillows(by_kernel(before + harmless + after), data)
+
+
 def test_a_cut_anywhere_is_declined():
     data = saved(content("noise", 20, 30), restart_marker_blocks=1)
     for end in range(len(data) - 2):
@@ -181,19 +190,6 @@ def test_which_files_may_be_turned(byte_order, tag):
     exif.endian = byte_order
     data = saved(content("ramps", 20, 30), exif=exif)
     assert baseline_jpeg(data).may_be_turned() == (tag not in (None, 1))
-
-
-def test_a_preloaded_image_is_as_pillow_loads_it():
-    data = saved(content("noise", 20, 30), dpi=(72, 72))
-    ours, pillows = Image.open(io.BytesIO(data)), Image.open(io.BytesIO(data))
-    from qwen_vl_safe._kernels.pillow_memory import shared_pixels  # it needs the kernels
-
-    lends = shared_pixels(Image.new("RGB", (30, 20))) is not None
-    assert preload(ours, baseline_jpeg(data)) == lends == (not ours.tile)
-    for each in (ours, pillows):
-        each.putpixel((0, 0), (1, 2, 3))
-    assert ours == pillows == pickle.loads(pickle.dumps(ours))
-    assert ours.tobytes("raw", "RGBX") == pillows.tobytes("raw", "RGBX")
 
 
 @pytest.mark.parametrize(
