@@ -12,22 +12,25 @@ import re
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from qwen_vl_safe._formats import av1
 
 Span = tuple[int, int]
-# Gives where a packet's coded data lies, or None if the packet is malformed.
+# Gives where a packet's coded picture lies, or None if the packet is malformed.
 Framing = Callable[[bytes], list[Span] | None]
 
-_START_CODE = b"\0\0\1"
+START_CODE = b"\0\0\1"
 _STARTS_WITH_START_CODE = re.compile(rb"\0\0\0?\x01")
 # A start code after a run of zeros, where no header of a NAL unit follows.
 _FALSE_START_CODE = {
     "h264": re.compile(rb"\x01[^\x01\x05-\x0c\x21\x25-\x28\x41\x45-\x48\x61\x65-\x68]"),
     "hevc": re.compile(rb"\x01([\x52-\xff]|.[^\x01-\x07])", re.DOTALL),
 }
-_LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}  # in the avcC or hvcC record
 _PADDING_START = bytes(32)
+# Each is the sum of its bytes, which go on for as long as they are 255.
+_SEI_TYPE_AND_SIZE = re.compile(rb"\xff*[^\xff](\xff*[^\xff])")
+_STOP_BIT = b"\x80"
 
 _OBU_TYPES = frozenset((1, 2, 3, 4, 5, 6, 7, 8, 15))
 _OBU_FRAME_HEADER, _OBUS_WITH_TILES = 3, (4, 6)
@@ -36,13 +39,41 @@ _VP9_FRAME_MARKER, _VP9_SUPERFRAME_MARKER = 0b10, 0b110
 _VP9_SYNC_CODE = 0x498342
 
 
+class NalSyntax(NamedTuple):
+    """H.264 and HEVC both give a NAL unit's type in its first byte, but number them differently."""
+
+    type_shift: int
+    type_mask: int
+    header_bytes: int
+    slices: range  # these hold the picture
+    parameter_sets: range
+    messages: range  # SEI: time codes, captions, an encoder's notes and the like
+    private: range  # left to applications, such as Dolby Vision
+    length_width_at: int  # in the avcC or hvcC record
+
+    def type_of(self, first_byte: int) -> int:
+        return first_byte >> self.type_shift & self.type_mask
+
+
+NAL_SYNTAX = {
+    "h264": NalSyntax(0, 0x1F, 1, range(6), range(7, 9), range(6, 7), range(24, 32), 4),
+    "hevc": NalSyntax(1, 0x3F, 2, range(32), range(32, 35), range(39, 41), range(48, 64), 21),
+}
+
+
+def nal_length_width(codec: str, extradata: bytes) -> int | None:
+    """How many bytes give each NAL unit's length. None where there are no such lengths."""
+    if codec not in NAL_SYNTAX or extradata[:1] != b"\1":
+        return None
+    at = NAL_SYNTAX[codec].length_width_at
+    return (extradata[at] & 3) + 1 if at < len(extradata) else None
+
+
 def framing_of(codec: str, extradata: bytes) -> Framing | None:
-    if codec in _LENGTH_SIZE_AT:
-        annex_b = partial(_annex_b_units, codec=codec)
-        if extradata[:1] != b"\1" or len(extradata) <= _LENGTH_SIZE_AT[codec]:
-            return annex_b
-        width = (extradata[_LENGTH_SIZE_AT[codec]] & 3) + 1
-        return partial(_nal_units, width=width, annex_b=annex_b)
+    if codec in NAL_SYNTAX:
+        if (width := nal_length_width(codec, extradata)) is None:
+            return partial(_annex_b_units, codec=codec)
+        return partial(_nal_units, codec=codec, width=width)
     if codec == "vp9":
         return _VP9Frames()
     return {"av1": _tile_groups, "vp8": _whole}.get(codec)
@@ -52,18 +83,22 @@ def _whole(data: bytes) -> list[Span]:
     return [(0, len(data))]
 
 
-def _nal_units(data: bytes, width: int, annex_b: Framing) -> list[Span] | None:
+def _nal_units(data: bytes, codec: str, width: int) -> list[Span] | None:
+    """Messages and private units are left out: they may hold anything, and no pixel needs them."""
+    syntax = NAL_SYNTAX[codec]
     units: list[Span] = []
     end = 0
     while end + width < len(data):
         start = end + width
         end = start + int.from_bytes(data[end:start], "big")
         if end == start and not data[start:].strip(b"\0"):  # padding after the last unit
-            return units or None
+            return units if start > width else None
         if end > len(data) or (end == start and data.startswith(bytes(width), start)):
             # Some muxers copy packets in as they come, whatever their own header says.
-            return annex_b(data) if _STARTS_WITH_START_CODE.match(data) else None
-        units.append((start, end))
+            return _annex_b_units(data, codec) if _STARTS_WITH_START_CODE.match(data) else None
+        kind = syntax.type_of(data[start])
+        if kind not in syntax.messages and kind not in syntax.private:
+            units.append((start, end))
     return units
 
 
@@ -72,12 +107,34 @@ def _annex_b_units(data: bytes, codec: str) -> list[Span] | None:
     units: list[Span] = []
     end = 0
     while (start := data.find(_PADDING_START, end)) >= 0:
-        end = data.find(_START_CODE, start)
+        unit_start = data.rfind(START_CODE, 0, start) + len(START_CODE)
+        end = data.find(START_CODE, start)
         if end < 0:
-            return [*units, (start, len(data))]
-        units.append((start, end + 2 + bool(_FALSE_START_CODE[codec].match(data, end + 2))))
-        end += len(_START_CODE)
+            end = stop = len(data)
+        else:
+            stop = end + 2 + bool(_FALSE_START_CODE[codec].match(data, end + 2))
+        if not _is_whole_message(data[unit_start:end], NAL_SYNTAX[codec]):
+            units.append((start, stop))
+        end += len(START_CODE)
     return units
+
+
+def _is_whole_message(unit: bytes, syntax: NalSyntax) -> bool:
+    """Whether this is an SEI unit whose messages fill it, as the sizes that they state say.
+
+    Zeros that begin in one and wipe out the next start code make it longer than that.
+    """
+    if not unit or syntax.type_of(unit[0]) not in syntax.messages:
+        return False
+    body = unit[syntax.header_bytes :].rstrip(b"\0")
+    # An encoder that leaves some zeros unescaped may or may not escape the others.
+    for messages in (body, body.replace(b"\0\0\3", b"\0\0")):
+        at = 0
+        while at < len(messages) - 1 and (header := _SEI_TYPE_AND_SIZE.match(messages, at)):
+            at = header.end() + sum(header[1])
+        if messages[at:] == _STOP_BIT:
+            return True
+    return False
 
 
 def _tile_groups(data: bytes) -> list[Span] | None:

@@ -27,8 +27,9 @@ _OTHERS_IN_SEGMENT = (
     0x1043A770,
     0x1254C367,
 )
-# Timestamp, SilentTracks, Position, PrevSize, SimpleBlock, BlockGroup and EncryptedBlock.
-_IN_CLUSTER = frozenset((0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF, *_VOID_AND_CRC))
+_BLOCKS = (0xA3, 0xA0, 0xAF)  # SimpleBlock, BlockGroup and EncryptedBlock
+# Timestamp, SilentTracks, Position and PrevSize.
+_IN_CLUSTER = frozenset((0xE7, 0x5854, 0xA7, 0xAB, *_BLOCKS, *_VOID_AND_CRC))
 _OUTSIDE_CLUSTERS = frozenset(
     (_EBML_HEADER, _SEGMENT, _CLUSTER, *_OTHERS_IN_SEGMENT, *_VOID_AND_CRC)
 )
@@ -42,15 +43,20 @@ class _Element(NamedTuple):
     end: int | None  # None if the size is left open, as by a live recording
 
 
+class Structure(NamedTuple):
+    breaks: list[int]  # the positions at which no valid element starts, though one should
+    blocks: list[tuple[int, int]]  # where each element that holds a packet starts and ends
+
+
 def declared_bytes(blob: Readable) -> int:
     """The file's size, going by its first segment; 0 if it does not say."""
     segment = _element_at(blob, _element_at(blob, 0).end or 0)
     return (segment.end or 0) if segment.id == _SEGMENT else 0
 
 
-def find_breaks(blob: Readable, end_byte: int, declared: int, deadline: Deadline) -> list[int]:
-    """The positions at which no valid element starts, though one should."""
-    breaks = []
+def walk(blob: Readable, end_byte: int, declared: int, deadline: Deadline) -> Structure:
+    """``end_byte`` is about where the last packet ends, and ``declared`` is ``declared_bytes``."""
+    breaks, blocks = [], []
     position, cluster = 0, None
     while position + _LONGEST_HEADER <= blob.size:
         if position >= end_byte and position == declared:  # anything may follow the segment
@@ -62,6 +68,8 @@ def find_breaks(blob: Readable, end_byte: int, declared: int, deadline: Deadline
             deadline.check("reading the video")
             position, cluster = element.start, element if element.id == _CLUSTER else None
         elif element.end is not None and _fits(element, cluster):
+            if element.id in _BLOCKS:
+                blocks.append((position, element.end))
             position = element.end
         else:
             if (
@@ -73,7 +81,7 @@ def find_breaks(blob: Readable, end_byte: int, declared: int, deadline: Deadline
             breaks.append(position)
             found = occurrences(blob, _CLUSTER.to_bytes(4, "big"), position + 1, deadline)
             position, cluster = next(found, blob.size), None
-    return breaks
+    return Structure(breaks, blocks)
 
 
 def _follows_a_packet(position: int, end_byte: int) -> bool:

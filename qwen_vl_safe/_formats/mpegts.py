@@ -8,13 +8,23 @@ spread over many of them, and the last of those is padded:
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from qwen_vl_safe._formats import GAP_STEPS, Readable
 
-# Each variant's size, and where the sync byte lies in it.
-_TS_PACKETS = ((188, 0), (192, 4), (204, 0))
+
+class _Variant(NamedTuple):
+    size: int  # of a TS packet
+    sync_at: int  # where its sync byte lies, counted from the position that FFmpeg gives for it
+    from_sync: int  # how many of its bytes there are from the sync byte on
+
+
+# Blu-ray puts 4 bytes of time before each packet, and DVB puts 16 bytes of parity after it.
+# FFmpeg's positions count both as lying before.
+_VARIANTS = (_Variant(188, 0, 188), _Variant(192, 4, 188), _Variant(204, 16, 204))
 _SYNC, _HAS_ADAPTATION_FIELD, _HAS_PAYLOAD, _NULL_PID = 0x47, 0x20, 0x10, 0x1FFF
 _MOST_GAPS_EXAMINED = 16
 _MOST_BYTES_EXAMINED = 1 << 24
@@ -32,15 +42,11 @@ class TransportStream:
         keyframe: NDArray[np.bool_],
         flagged: NDArray[np.bool_],
     ) -> None:
-        self._blob, self._position, self._keyframe, self._flagged = (
-            blob,
-            position,
-            keyframe,
-            flagged,
-        )
+        self._blob, self._position = blob, position
+        self._keyframe, self._flagged = keyframe, flagged
         self._steps, self._lengths = np.diff(dts), np.diff(position)
-        self._size, self._sync_at = min(
-            _TS_PACKETS, key=lambda variant: np.count_nonzero(self._lengths % variant[0])
+        self._size, self._sync_at, _ = min(
+            _VARIANTS, key=lambda variant: np.count_nonzero(self._lengths % variant.size)
         )
         self._usual_step = np.median(self._steps)
 
@@ -103,14 +109,15 @@ class TransportStream:
         return rows.reshape(-1, self._size)[:, self._sync_at : self._sync_at + 4]
 
 
-def ends_aligned(blob: Readable, last_position: int) -> bool:
-    return any((blob.size - last_position) % size == 0 for size, _ in _TS_PACKETS)
+def last_header(blob: Readable, last_position: int) -> bytes | None:
+    """That of the file's last TS packet, given a position before it. None if that packet is cut."""
+    for size, sync_at, from_sync in _VARIANTS:
+        if (blob.size - from_sync - last_position - sync_at) % size == 0:
+            return blob.read(blob.size - from_sync, 4).ljust(4, b"\0")
+    return None
 
 
-def ends_unpadded(blob: Readable, stream_id: int) -> bool:
+def is_unpadded(header: bytes, stream_id: int) -> bool:
     """A frame's last TS packet is nearly always padded, and a cut frame's is not."""
-    header = blob.read(blob.size - _TS_PACKETS[0][0], 4).ljust(4, b"\0")
-    return (
-        int.from_bytes(header[1:3], "big") & 0x1FFF == stream_id
-        and not header[3] & _HAS_ADAPTATION_FIELD
-    )
+    is_ours = int.from_bytes(header[1:3], "big") & _NULL_PID == stream_id
+    return is_ours and not header[3] & _HAS_ADAPTATION_FIELD

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -30,6 +31,7 @@ CanvasMaker = Callable[[int, Size], Canvas]  # from the number of frames and the
 Chooser = Callable[[Timeline], Iterable[int]]
 
 _EMPTY = -1
+_logger = logging.getLogger("qwen_vl_safe")
 
 
 class Reading(NamedTuple):
@@ -187,6 +189,8 @@ class VideoFile:
             self.blob.check_unchanged()  # which would be the real cause
             raise
         self.blob.check_unchanged()
+        if selection.warning is not None:
+            _logger.warning("%s: %s", self.name, selection.warning)
         indices, seconds = selection.indices, list(map(timeline.seconds.item, selection.indices))
         if selection.labels is not None:
             indices, seconds = selection.labels, [i / timeline.fps for i in selection.labels]

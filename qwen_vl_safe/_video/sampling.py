@@ -30,17 +30,14 @@ from qwen_vl_safe._video.timeline import (
     replaced_slots,
     replacement_notes,
 )
-from qwen_vl_safe.errors import DecodeError, InvalidElementError
+from qwen_vl_safe.errors import DecodeError, EmptyVideoError, InvalidElementError
 from qwen_vl_safe.options import Options
 
 TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
 _SMALLEST_FRAME = Size(28, 28)
-
-
 _ROUNDING_S = 1e-9
-
-
-_TOLERATED_ERROR_S = 0.5
+_TOLERATED_ERROR_S = 0.5  # in a frame's time, before a warning is given
+_USUAL_DELAY_S = 0.1  # encoders start the sound of most files a little before the picture
 _logger = logging.getLogger("qwen_vl_safe")
 
 
@@ -54,11 +51,22 @@ class Selection:
     notes: tuple[Note, ...]
     replaced_slots: frozenset[int]
     labels: list[int] | None = None  # the indices to tell, if the video is seen at its mean rate
+    warning: str | None = None
 
 
 def sample_evenly(
     timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
 ) -> Selection:
+    warning = None
+    if _is_range_in_late_picture(timeline, request.sampling):
+        if options.sample_by == "time":
+            request = replace(request, sampling=_from_first_frame(request.sampling, timeline))
+        elif timeline.delay_s > _TOLERATED_ERROR_S:
+            warning = (
+                f"its picture starts {timeline.delay_s:.1f} s after its sound, and the time range "
+                'is counted from the first frame; sample_by="time" (QWEN_VL_SAFE_SAMPLE_BY=time) '
+                "counts it as a player does"
+            )
     sampling = request.sampling
     first, last, beyond_the_cut = _frame_range(timeline, request, rules)
     total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
@@ -74,9 +82,30 @@ def sample_evenly(
     used = nearest_trustworthy(timeline, wanted, first, last)
     replacements = replacement_notes(timeline, wanted, used, first, last)
     notes += replacements or loss_notes(timeline, first, last)
+    replaced = replaced_slots(wanted, used)
     return Selection(
-        used.tolist(), total, count / total * fps, tuple(notes), replaced_slots(wanted, used)
+        used.tolist(), total, count / total * fps, tuple(notes), replaced, warning=warning
     )
+
+
+def _is_range_in_late_picture(timeline: Timeline, sampling: Sampling) -> bool:
+    is_range = bool(sampling.video_start) or sampling.video_end is not None
+    return is_range and timeline.delay_s > _USUAL_DELAY_S
+
+
+def _from_first_frame(sampling: Sampling, timeline: Timeline) -> Sampling:
+    """The range, which is given on a player's clock, on one that starts with the picture."""
+    start, end, delay = sampling.video_start or 0.0, _end_of(sampling), timeline.delay_s
+    picture_end = delay + timeline.duration + timeline.missing_tail / timeline.fps
+    if end < max(start, delay - TIME_SLACK_S) or start >= picture_end:
+        raise EmptyVideoError(
+            f"the time range {start:g} to {end:g} s holds no frame; "
+            f"the picture lasts from {delay:.2f} to {picture_end:.2f} s"
+        )
+    # Float error in the subtraction must not move a frame out of the range.
+    start, end = start - delay - _ROUNDING_S, end - delay + _ROUNDING_S
+    video_end = None if sampling.video_end is None else max(0.0, end)
+    return replace(sampling, video_start=max(0.0, start), video_end=video_end)
 
 
 def _spread(

@@ -32,8 +32,6 @@ Seconds = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _VARIABLE_RATE_DRIFT_S = 0.1
-
-
 _LOST_WITH_A_CUT = 8  # B-frames, which are stored after the frame that they are shown before
 
 
@@ -49,6 +47,7 @@ class Timeline:
     truncated: bool = False
     numbering: int = 0  # changes when a backend finds that it had counted wrongly
     repeated_bytes: int = 0  # of the file, left out because it holds them twice
+    delay_s: float = 0.0  # for how long a player plays sound before it shows the first frame
     # Not a cached_property, whose one lock for all instances can be held across a fork.
     is_variable_rate: bool = field(init=False)
 

@@ -175,9 +175,6 @@ def display_properties(video: av.VideoStream) -> DisplayProperties:
     )
 
 
-Look, look_of = DisplayProperties, display_properties
-
-
 def _has_alpha(pixel_format: av.VideoFormat | None) -> bool:
     return pixel_format is not None and any(part.is_alpha for part in pixel_format.components)
 

@@ -11,7 +11,8 @@ import av
 import numpy as np
 
 from qwen_vl_safe._video.protocol import CannotReadError
-from qwen_vl_safe._video.pyav.decode import Inspector, OnFrame
+from qwen_vl_safe._video.pyav.decode import OnFrame
+from qwen_vl_safe._video.pyav.inspection import Inspector
 from qwen_vl_safe._video.pyav.layout import MAX_REORDER, MISSING, Layout
 from qwen_vl_safe._video.pyav.stream import OpenStream
 from qwen_vl_safe._video.timeline import Timeline
@@ -33,6 +34,8 @@ class FrameCounter:
 
     def decode(self, stream: OpenStream, up_to_frame: int | None = None) -> None:
         table = self._layout.table
+        if up_to_frame is None:
+            stream.blob.expect_full_read()
         stream.rewind()
         stream.decoder.open(strict=False)
         number, inspector = -1, Inspector(stream)

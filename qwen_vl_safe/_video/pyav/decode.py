@@ -1,4 +1,4 @@
-"""Decodes one run of packets, and reports whether it went exactly as the layout predicts.
+"""Seeks to a run of packets, decodes it, and reports whether it went as the layout predicts.
 
     stored   I0  P4  B2  b1  b3  P8  B6  b5  b7  P12 ...     b: no frame refers to it
     wanted                               x
@@ -10,36 +10,34 @@ frame that comes out says which packet it is from, whatever the file's timestamp
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import chain, groupby, islice
 from typing import Any
 
 import av
-import numpy as np
 
 from qwen_vl_safe._formats.av1 import Pruner
-from qwen_vl_safe._formats.framing import framing_of
+from qwen_vl_safe._video.pyav.inspection import Inspector
 from qwen_vl_safe._video.pyav.layout import MAX_REORDER, UNKNOWN, DecodeRun, Layout, PacketTable
 from qwen_vl_safe._video.pyav.stream import OpenStream
-from qwen_vl_safe._video.timeline import Mask
 
 OnFrame = Callable[[int, av.VideoFrame], None]  # given the frame's index
-
-
 Packets = Iterator["av.Packet[Any]"]
 
 _KEYFRAMES_BACK = (0, 1, 4)
 _SEEKS_BY_DTS = ("mpegts", "mpeg")
 
 
-_NOT_ZERO = re.compile(rb"[^\0]")
-_SHORTEST_RUN, _LONGEST_RUN = 32, 512
-_SUPERBLOCK_PIXELS = 64 * 64
-_EDGE = bytes(4)
-_FILL_BYTES = 8
+class Mode(Enum):
+    """How a run is decoded."""
+
+    QUICK = auto()  # leaves out what nothing needs, and gives up if frames come in the wrong order
+    CAREFUL = auto()  # decodes every packet, whatever happens
+    # The run must end before a keyframe. Its nth frame out is taken for its nth by timestamp.
+    IN_OUTPUT_ORDER = auto()
 
 
 @dataclass
@@ -51,10 +49,15 @@ class Outcome:
     frameless: set[int] = field(default_factory=set)  # should have given a frame, and did not
     bad_bytes: bool = False  # damage showed without decoding, so all of it can be found that way
     out_of_order: bool = False  # packets or frames did not come as the table has them
+    misdated: bool = False  # in particular, a frame came after one with a later timestamp
     interlaced: bool = False  # two packets may then make one frame
 
     def could_start_at(self, packet: int) -> bool:
         return packet == 0 or packet in self.true_keyframes
+
+    @property
+    def only_timestamps_are_wrong(self) -> bool:
+        return self.misdated and not (self.corrupt or self.bad_bytes)
 
     def is_clean(self, start: int) -> bool:
         surprised = self.corrupt or self.frameless or self.out_of_order
@@ -62,14 +65,10 @@ class Outcome:
 
 
 def decode_run(
-    stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, skip: bool
+    stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, mode: Mode
 ) -> Outcome:
-    """With ``skip``, frames that are neither wanted nor referred to are left out."""
     packets = packets_from(stream, layout, run.start)
-    order_is_known = layout.reorders or not layout.table.may_reorder
-    has_unwanted = run.stop - run.start + 1 > len({run.start, *run.wanted})
-    skip = skip and has_unwanted and order_is_known and stream.can_skip_frames()
-    decoder = _RunDecoder(stream, layout, run, on_frame, skip)
+    decoder = _RunDecoder(stream, layout, run, on_frame, mode)
     outcome, inspector = decoder.outcome, Inspector(stream)
     for number in range(run.start, run.stop + 1):
         packet = next(packets, None)
@@ -78,6 +77,9 @@ def decode_run(
             break
         decoder.blame_bytes(inspector.damaged(packet, number))
         decoder.send(packet, number)
+        if mode is Mode.QUICK and outcome.only_timestamps_are_wrong:
+            decoder.drain()
+            return outcome
     # Damage that begins in the last packet may show only in the next.
     after = run.stop + 1
     if (
@@ -94,23 +96,32 @@ def prune(pruner: Pruner, packet: av.Packet[Any], optional: bool) -> av.Packet[A
     """The AV1 packet or, if its own picture is optional, what later frames need of it."""
     if (data := pruner.pruned(memoryview(packet), optional)) is None:
         return packet
-    if not data:
-        return None
-    rest: av.Packet[Any] = av.Packet(len(data))  # so that FFmpeg adds the padding it needs
-    rest.update(data)
-    return rest
+    return _packet_of(data) if data else None
+
+
+def _packet_of(data: bytes) -> av.Packet[Any]:
+    packet: av.Packet[Any] = av.Packet(len(data))  # so that FFmpeg adds the padding it needs
+    packet.update(data)
+    return packet
 
 
 class _RunDecoder:
     """Feeds one run's packets to the decoder, and holds each frame against the layout."""
 
     def __init__(
-        self, stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, skip: bool
+        self, stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, mode: Mode
     ) -> None:
+        order_is_known = layout.reorders or not layout.table.may_reorder
+        has_unwanted = run.stop - run.start + 1 > len({run.start, *run.wanted})
+        skip = mode is Mode.QUICK and has_unwanted and order_is_known and stream.can_skip_frames()
         self._codec, self._layout, self._run = stream.decoder, layout, run
         self._on_frame, self._skip = on_frame, skip
         self._av1_pruner = Pruner() if skip and stream.codec == "av1" else None
         self._latest_pts = UNKNOWN
+        self._by_timestamp: Iterator[int] | None = None
+        if mode is Mode.IN_OUTPUT_ORDER:
+            shown = filter(self._should_show, range(run.start, run.stop + 1))
+            self._by_timestamp = iter(sorted(shown, key=layout.pts.item))
         self.outcome = Outcome(frameless=set(run.wanted))
         self._codec.open(strict=False)  # a failure here is the decoder's, not damage
 
@@ -123,6 +134,8 @@ class _RunDecoder:
             packet = pruned
         else:
             return
+        if number == self._run.start and (preamble := self._layout.table.preamble_of(number)):
+            packet = _packet_of(preamble + bytes(packet))
         if not skippable and self._should_show(number):
             self.outcome.frameless.add(number)  # until its frame comes out
         packet.pts = number
@@ -159,20 +172,30 @@ class _RunDecoder:
                 self._receive(frame, frame.pts)
 
     def _receive(self, frame: av.VideoFrame, number: int) -> None:
-        outcome, pts = self.outcome, int(self._layout.pts[number])
-        outcome.out_of_order |= pts <= self._latest_pts
-        self._latest_pts = pts
+        outcome = self.outcome
         outcome.frameless.discard(number)
         outcome.interlaced |= bool(frame.interlaced_frame)
         if frame.is_corrupt:
             outcome.corrupt.add(number)
         elif frame.key_frame:
             outcome.true_keyframes.add(number)
-        if number in self._run.wanted and (self._run.start == 0 or outcome.true_keyframes):
+        if self._by_timestamp is None:
+            pts = int(self._layout.pts[number])
+            if pts <= self._latest_pts:
+                outcome.out_of_order = outcome.misdated = True
+            self._latest_pts = pts
+            if self._run.start and not outcome.true_keyframes:
+                return
+        elif (in_this_place := next(self._by_timestamp, None)) is not None:
+            number = in_this_place
+        else:  # a packet gave two frames
+            outcome.out_of_order = True
+            return
+        if number in self._run.wanted:
             self._on_frame(self._run.wanted[number], frame)
 
 
-# Gets the demuxer to a given packet. Seeks often land late, so each is checked.
+# Seeking gets the demuxer to a given packet. Seeks often land late, so each is checked.
 #
 #     keyframes   K0 . . . K1 . . . K2 . . . K3 . . .      wanted: K2
 #     seek to K2                             ^ landed here, past it
@@ -237,78 +260,3 @@ def _until_error(packets: Packets) -> Packets:
         yield from packets
     except av.FFmpegError:
         return
-
-
-class Inspector:
-    """Sees the packets in order, since damage that shows in one often began in the one before.
-
-        |data 000000 data|data|        zeros inside coded data: the first is damaged
-        |data 00000000000|data|        padding
-        |data 00000000000|0000 data|   both are damaged
-        |data ...........|.........|   the second is malformed, so bytes were dropped or inserted
-                                       somewhere before it: both are damaged
-        |data            |00000000.|   the second is overwritten from its very start: only it is
-
-    So a packet is cleared only once the next has been seen.
-    """
-
-    def __init__(self, stream: OpenStream) -> None:
-        self._stream = stream
-        self._framing = framing_of(stream.codec, stream.decoder.extradata or b"")
-        self._run = bytes(_suspicious_zeros(stream))
-        # These two have so little framing that one packet of stray bytes in fifty passes.
-        self._reach = 2 if stream.codec in ("vp9", "av1") else 1
-        self._seen = 0
-        self._last_byte: int | None = None
-        self._zeros_ran_on = False
-
-    @property
-    def knows_codec(self) -> bool:
-        return self._framing is not None
-
-    def damaged(self, packet: av.Packet[Any], number: int) -> list[int]:
-        """The numbers of the packets that this one shows to be damaged."""
-        if self._framing is None:
-            return []
-        data = bytes(packet)
-        units = self._framing(data)
-        # An encoder that pads one packet pads the next too.
-        earlier = int(self._zeros_ran_on and not data.endswith(_EDGE))
-        if units is None:
-            is_fill = data.startswith(data[:1] * _FILL_BYTES)
-            earlier = int(self._last_byte == data[0]) if is_fill else min(self._reach, self._seen)
-        is_damaged = units is None or any(self._holds_zeros(data, *unit) for unit in units)
-        self._last_byte, self._seen = data[-1], self._seen + 1
-        self._zeros_ran_on = data.endswith(_EDGE) and self._is_followed_by_zeros(packet)
-        return list(range(number - earlier, number + is_damaged))
-
-    def _holds_zeros(self, data: bytes, start: int, end: int) -> bool:
-        """Zeros that reach the unit's end are padding."""
-        found = data.find(self._run, start, end)
-        return found >= 0 and _NOT_ZERO.search(data, found, end) is not None
-
-    def _is_followed_by_zeros(self, packet: av.Packet[Any]) -> bool:
-        """In an MP4, zeros can run on into sound, where no structure is there to break."""
-        if self._stream.format != "mov" or packet.pos is None:
-            return False
-        return self._stream.blob.read(packet.pos + packet.size, _FILL_BYTES) == bytes(_FILL_BYTES)
-
-
-def _suspicious_zeros(stream: OpenStream) -> int:
-    """H.264 and HEVC escape every third zero. In the others, a flat picture can code as zeros."""
-    if stream.codec in ("vp9", "av1"):
-        superblocks = stream.size.height * stream.size.width // _SUPERBLOCK_PIXELS
-        return min(max(superblocks, _SHORTEST_RUN), _LONGEST_RUN)
-    return _LONGEST_RUN if stream.codec == "vp8" else _SHORTEST_RUN
-
-
-def inspect_all(stream: OpenStream, count: int) -> Mask:
-    """Which of the first ``count`` packets are damaged. It reads them all, and decodes none."""
-    stream.rewind()
-    damaged, inspector, number = np.zeros(count, bool), Inspector(stream), -1
-    try:
-        for number, packet in enumerate(islice(stream.packets(), count)):
-            damaged[inspector.damaged(packet, number)] = True
-    except av.FFmpegError:
-        damaged[number + 1 :] = True
-    return damaged

@@ -11,16 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qwen_vl_safe._formats import GAP_STEPS, occurrences
-from qwen_vl_safe._formats.matroska import (
-    CUES_ID,
-    declared_bytes,
-    find_breaks,
-)
+from qwen_vl_safe._formats import GAP_STEPS, matroska, occurrences
 from qwen_vl_safe._formats.mp4 import Box, boxes_at, mp4_boxes, words
-from qwen_vl_safe._formats.mpegts import (
-    TransportStream,
-)
+from qwen_vl_safe._formats.mpegts import TransportStream
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.pyav.layout import UNKNOWN, PacketTable
 from qwen_vl_safe._video.pyav.stream import OpenStream
@@ -29,12 +22,16 @@ from qwen_vl_safe._video.timeline import Mask
 _FRAGMENT_HEADER = b"moof\0\0\0\x10mfhd"
 _BOX_SIZE_BYTES, _BOX_HEADER_BYTES = 4, 8
 _MFRO_BYTES = 16  # the box that ends a file, and gives the size of the mfra around it
+_FLV_AUDIO, _FLV_VIDEO, _FLV_SCRIPT = 8, 9, 18
+_FLV_TAG_HEADER_BYTES, _FLV_TAG_FOOTER_BYTES, _LARGEST_FLV_CODEC_HEADER = 11, 4, 128
 
 
-def with_matroska_damage(stream: OpenStream, table: PacketTable, end_byte: int) -> PacketTable:
-    """``end_byte`` is about where the last packet of any stream ends."""
-    blob, declared = stream.blob, declared_bytes(stream.blob)
-    ends_properly = blob.size - end_byte < 64 or CUES_ID in blob.read(end_byte, 64)
+def with_matroska_damage(
+    stream: OpenStream, table: PacketTable, positions: list[int], end_byte: int
+) -> PacketTable:
+    """``positions`` are those of every stream's packets, and the last ends near ``end_byte``."""
+    blob, declared = stream.blob, matroska.declared_bytes(stream.blob)
+    ends_properly = blob.size - end_byte < 64 or matroska.CUES_ID in blob.read(end_byte, 64)
     starts_properly = table.keyframe[0] and table.pts[0] <= table.duration[0]
     if (
         declared in (0, blob.size)
@@ -43,9 +40,37 @@ def with_matroska_damage(stream: OpenStream, table: PacketTable, end_byte: int) 
         and not table.after_hole.any()
     ):
         return table
-    # Valid files can look like that too, so the elements decide.
-    breaks = find_breaks(blob, end_byte, declared, stream.settings.deadline)
+    # Valid files can look like that too, so the elements decide. Bytes that the demuxer passed
+    # over are a hole only if they hold a block, and not if they are padding, tags or an index.
+    breaks, blocks = matroska.walk(blob, end_byte, declared, stream.settings.deadline)
+    starts, ends = np.array(blocks, np.int64).reshape(-1, 2).T
+    read = np.sort(positions)
+    unread = starts[read.searchsorted(starts) == read.searchsorted(ends)]
+    following = np.maximum.accumulate(table.position).searchsorted(unread)
+    lost_a_block = table.damaged | np.isin(np.arange(len(table)), following)
+    table = replace(table, after_hole=table.after_hole & lost_a_block)
     return table.with_breaks(np.array(breaks, np.int64))
+
+
+def with_flv_damage(blob: Blob, table: PacketTable) -> PacketTable:
+    """Bytes that the demuxer passed over are no hole if they are whole tags, such as cue points."""
+    after_hole = table.after_hole.copy()
+    for number in np.flatnonzero(after_hole & ~table.damaged).tolist():
+        after_hole[number] = not _are_whole_tags(blob, *table.position[number - 1 : number + 1])
+    return replace(table, after_hole=after_hole)
+
+
+def _are_whole_tags(blob: Blob, start: int, end: int) -> bool:
+    """Whether FLV tags lead from one video packet to the next, with no other frame among them."""
+    position = int(start)
+    while position < end:
+        header = blob.read(position, 4).ljust(4, b"\0")
+        kind, size = header[0], int.from_bytes(header[1:], "big")
+        is_lost_frame = kind == _FLV_VIDEO and position > start and size > _LARGEST_FLV_CODEC_HEADER
+        if is_lost_frame or kind not in (_FLV_AUDIO, _FLV_VIDEO, _FLV_SCRIPT):
+            return False
+        position += _FLV_TAG_HEADER_BYTES + size + _FLV_TAG_FOOTER_BYTES
+    return bool(position == end)
 
 
 def with_mpegts_damage(blob: Blob, table: PacketTable, flagged: Mask) -> PacketTable:

@@ -39,10 +39,6 @@ class Index:
     is_first_video_stream: bool
     stream_bytes: int  # about what an idle ``OpenStream`` of it holds
 
-    @property
-    def look(self) -> DisplayProperties:
-        return self.display
-
 
 _INDEXES: BoundedCache[Index] = BoundedCache(most_entries=256, most_bytes=96 << 20)
 # Most files are read once, so only the latest of those is left open.

@@ -6,6 +6,7 @@ Nothing here reads the file.
 from __future__ import annotations
 
 import operator
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -14,12 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qwen_vl_safe._formats import GAP_STEPS
+from qwen_vl_safe._formats.parameter_sets import Preamble
 from qwen_vl_safe._video.timeline import Indices, Mask, Timeline
 
 UNKNOWN = -(2**62)  # in place of a timestamp or position that the container lacks
 MAX_REORDER = 32  # no codec moves a frame further between decode order and display order
-
-
 MISSING = -1  # in place of the packet of a frame that the file has lost
 
 _MOST_LOST_PER_FRAME = 20  # a longer gap is a jump of the clock, not a hole
@@ -44,6 +44,8 @@ class PacketTable:
     may_reorder: bool = False  # the decoder holds frames back, as it must for B-frames
     one_frame_each: bool = True  # one packet is one frame, and pts gives their order
     parameters_change: bool = False  # the container brings new ones for the codec part-way
+    preambles: tuple[Preamble, ...] = ()  # if the packets themselves bring new ones
+    sound_start_s: float | None = None  # on the same clock as pts
     starts_in_hole: bool = False  # the first packets are lost, in a clock that starts at zero
     truncated: bool = False
     declared_frames: int = 0  # by the header of a truncated file
@@ -72,6 +74,11 @@ class PacketTable:
             starts_in_hole=bool(after_hole[0]),
         )
 
+    def preamble_of(self, keyframe: int) -> bytes:
+        """What a decoder must be told to start there, beyond what the file's header told it."""
+        after = bisect_right(self.preambles, keyframe, key=lambda each: each.first_packet)
+        return self.preambles[after - 1].data if after else b""
+
     def seconds(self, timestamp: float) -> float:
         return float(timestamp) * self.time_base[0] / self.time_base[1]
 
@@ -98,6 +105,12 @@ class Layout:
     keyframes: Indices  # the packets at which decoding may start
     seekable: bool  # timestamps can be trusted to say which packet is which frame
     reorders: bool  # display order differs from decode order
+
+    @property
+    def is_misdated(self) -> bool:
+        """Whether the timestamps show reordering that the decoder, by its header, never does."""
+        has_one_header = not (self.table.preambles or self.table.parameters_change)
+        return self.reorders and has_one_header and not self.table.may_reorder
 
     def start_of(self, packets: Indices) -> Indices:
         """The keyframe from which each packet decodes.
@@ -132,6 +145,9 @@ class Layout:
             else:
                 runs.append(DecodeRun(start, stop, {packet: frame}))
         return runs
+
+    def up_to_next_keyframe(self, run: DecodeRun) -> DecodeRun:
+        return run._replace(stop=self.next_keyframe(max(run.wanted)) - 1)
 
     def decodes_from(self, start: int, packet: int) -> bool:
         """False for the leading frames of the keyframe at ``start``, which lack references."""
@@ -216,6 +232,7 @@ def _timeline(table: PacketTable, pts: Indices, packet_of: Indices, usual_step: 
         depth=packet_of,
         missing_tail=_missing_tail(table, len(packet_of), duration_s, table.seconds(end)),
         truncated=table.truncated,
+        delay_s=0.0 if table.sound_start_s is None else table.seconds(start) - table.sound_start_s,
     )
 
 
@@ -236,11 +253,12 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
     if (shown_pts == UNKNOWN).any() or (len(shown_pts) > 1 and shown_pts.min() == shown_pts.max()):
         units_per_frame = 1_000_000
         time_base = (1000, round(table.nominal_fps * 1000 * units_per_frame))
-        even = replace(table, time_base=time_base, duration=np.zeros_like(table.duration))
+        no_duration = np.zeros_like(table.duration)
+        even = replace(table, time_base=time_base, duration=no_duration, sound_start_s=None)
         return even, np.arange(len(table)) * units_per_frame, False
     dated = np.flatnonzero((table.dts != UNKNOWN) & ~table.hidden)
     restarts = dated[1:][np.diff(table.dts[dated]) < 0].tolist()
-    if not restarts:
+    if not restarts or _are_only_misdated(table, restarts, shown_pts):
         return table, table.pts, True
     pts, end = table.pts.copy(), None
     for first, stop in pairwise([0, *restarts, len(table)]):
@@ -250,6 +268,14 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
         last = shown[pts[shown].argmax()]
         end = pts[last] + (table.duration[last] or round(_nominal_step(table)))
     return table, pts, False
+
+
+def _are_only_misdated(table: PacketTable, steps_back: list[int], shown_pts: Indices) -> bool:
+    """Where the container stores no dts, FFmpeg copies the pts, even one that is out of order."""
+    is_copied = (table.dts[steps_back] == table.pts[steps_back]).all()
+    is_distinct = len(np.unique(shown_pts)) == len(shown_pts)
+    is_near = np.diff(shown_pts).min(initial=0) >= -MAX_REORDER / 4 * _nominal_step(table)
+    return bool(is_copied and is_distinct and is_near and not table.keyframe[steps_back].any())
 
 
 def _missing_frames(

@@ -2,8 +2,11 @@
 
 1. Quick: seek, skip what nothing refers to, use threads. Any surprise voids the run. If the
    packets' own bytes show damage, all packets are inspected, and what they spoil is left out.
-2. Careful: that run again, whole and on one thread, to tell damage from a misleading container.
-3. Counting: from the first packet, if the container's timestamps turn out to prove nothing.
+2. In output order: if frames come in another order than their timestamps say, the runs that are
+   left are decoded whole, and the decoder's order counts.
+3. Careful: a run that is still in doubt is decoded again, whole and on one thread, to tell damage
+   from a misleading container.
+4. Counting: from the first packet, if the container's timestamps turn out to prove nothing.
 """
 
 from __future__ import annotations
@@ -24,17 +27,18 @@ from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.protocol import Deliver, ReadSettings, Survey
 from qwen_vl_safe._video.pyav.convert import Converter, DisplayedConverter
 from qwen_vl_safe._video.pyav.counting import FrameCounter
-from qwen_vl_safe._video.pyav.decode import OnFrame, Outcome, decode_run, inspect_all
+from qwen_vl_safe._video.pyav.decode import Mode, OnFrame, Outcome, decode_run
 from qwen_vl_safe._video.pyav.index import Streams
+from qwen_vl_safe._video.pyav.inspection import inspect_all
 from qwen_vl_safe._video.pyav.layout import DecodeRun, Layout
 from qwen_vl_safe._video.pyav.stream import translating
 from qwen_vl_safe._video.timeline import Timeline
 
 _LARGEST_HEADER_PACKET = 64
 _PACKETS_WORTH_THREADS, _PIXELS_WORTH_A_LISTED_PACKET = 8, 5000
-
-
 _ONLY_KEYFRAMES = ("mjpeg", "prores", "png")
+
+_Doubt = tuple[DecodeRun, Outcome]  # a run that did not go as predicted
 
 
 def open_reader(blob: Blob, settings: ReadSettings) -> PyAVReader:
@@ -52,13 +56,14 @@ class PyAVReader:
         self._streams = Streams(blob, settings)
         self.index = self._streams.index
         self.converter = (
-            DisplayedConverter(self.index.look, self._streams.chroma_location)
+            DisplayedConverter(self.index.display, self._streams.chroma_location)
             if settings.options.appearance == "displayed"
             else Converter(self._streams.chroma_location, settings.pyavs_own_colours)
         )
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
-        self._inspected = False
+        self._mode = Mode.IN_OUTPUT_ORDER if self.layout.is_misdated else Mode.QUICK
+        self._inspected = self._has_delivered = False
 
     @property
     def timeline(self) -> Timeline:
@@ -66,7 +71,10 @@ class PyAVReader:
 
     @property
     def size(self) -> Size:
-        orientation, size = self.converter.orientation, self.index.look.size(self.index.stored_size)
+        orientation, size = (
+            self.converter.orientation,
+            self.index.display.size(self.index.stored_size),
+        )
         return orientation.size(size) if orientation else size
 
     @property
@@ -82,6 +90,13 @@ class PyAVReader:
             self.decode(indices, lambda index, frame: deliver(index, self.converter.pixels(frame)))
 
     def decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
+        self._decode(indices, on_frame)
+        self._has_delivered |= bool(indices)
+
+    def close(self) -> None:
+        self._streams.close()
+
+    def _decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
         if not self.layout.seekable:
             self._count(indices, on_frame)
             return
@@ -93,20 +108,29 @@ class PyAVReader:
             doubts = self._read_quickly(self.layout.runs(spared), on_frame) if spared else []
         for run, _ in doubts:
             if not self._read_carefully(run, on_frame):
-                self.decode([i for i in indices if not self.timeline.lost[i]], on_frame)
+                self._decode([i for i in indices if not self.timeline.lost[i]], on_frame)
                 return
 
-    def close(self) -> None:
-        self._streams.close()
+    def _read_quickly(self, runs: list[DecodeRun], on_frame: OnFrame) -> list[_Doubt]:
+        doubts: list[_Doubt] = []
+        if self._mode is Mode.QUICK:
+            doubts, runs = self._share_out(runs, on_frame)
+        if runs:
+            self._mode = Mode.IN_OUTPUT_ORDER
+            doubts += self._share_out(list(map(self.layout.up_to_next_keyframe, runs)), on_frame)[0]
+        return sorted(doubts, key=lambda doubt: doubt[0].start)
 
-    def _read_quickly(
+    def _share_out(
         self, runs: list[DecodeRun], on_frame: OnFrame
-    ) -> list[tuple[DecodeRun, Outcome]]:
-        """Returns the runs that did not go as predicted."""
+    ) -> tuple[list[_Doubt], list[DecodeRun]]:
+        """Decodes on threads. Also returns the runs given up because the timestamps are wrong."""
+        self._streams.fetch_for(runs)
         threads = self._settings.threads
         decoders = min(threads, len(runs))
         frames = sum(len(run.wanted) for run in runs)
-        pool, waiting, doubtful = WorkSharingPool(max(1, min(threads, frames))), deque(runs), []
+        pool, waiting = WorkSharingPool(max(1, min(threads, frames))), deque(runs)
+        doubts: list[_Doubt] = []
+        given_up: list[DecodeRun] = []
 
         def offload(index: int, frame: av.VideoFrame) -> None:
             self.converter.observe(frame)
@@ -118,15 +142,20 @@ class PyAVReader:
                     stream.use_threads(threads // decoders)
                 try:
                     while (run := _take(waiting)) is not None:
-                        outcome = decode_run(stream, self.layout, run, offload, skip=True)
-                        if not outcome.is_clean(run.start):
-                            doubtful.append((run, outcome))
+                        if given_up:
+                            given_up.append(run)
+                            continue
+                        outcome = decode_run(stream, self.layout, run, offload, self._mode)
+                        if outcome.only_timestamps_are_wrong:
+                            given_up.append(run)
+                        elif not outcome.is_clean(run.start):
+                            doubts.append((run, outcome))
                             stream.is_reusable = False
                 finally:
                     waiting.clear()  # after an error, the other decoders stop too
 
         pool.run([decode] * decoders)
-        return sorted(doubtful, key=lambda doubt: doubt[0].start)
+        return doubts, given_up
 
     def _inspect(self) -> None:
         """Damage seldom comes alone, and its real share includes frames that were not asked for."""
@@ -160,7 +189,9 @@ class PyAVReader:
         )
         with self._streams.borrow() as stream:
             stream.is_reusable = False
-            outcome = decode_run(stream, layout, run._replace(start=lead_in), on_frame, skip=False)
+            outcome = decode_run(
+                stream, layout, run._replace(start=lead_in), on_frame, Mode.CAREFUL
+            )
         if outcome.could_start_at(run.start):
             outcome.corrupt = {n for n in outcome.corrupt if layout.decodes_from(run.start, n)}
             outcome.frameless = {n for n in outcome.frameless if layout.decodes_from(run.start, n)}
@@ -170,7 +201,9 @@ class PyAVReader:
         if outcome.corrupt or self._dropped_frames(outcome):
             self._mark_lost(run, outcome)
         elif outcome.frameless or outcome.out_of_order:
-            timeline = replace(layout.timeline, numbering=layout.timeline.numbering + 1)
+            # Counting delivers this call's frames again, so only earlier calls' need voiding.
+            numbering = layout.timeline.numbering + self._has_delivered
+            timeline = replace(layout.timeline, numbering=numbering)
             self.layout = replace(layout, timeline=timeline, seekable=False)
             return False
         return True
@@ -238,8 +271,9 @@ def survey(blob: Blob, settings: ReadSettings) -> Survey:
             ordered_by_timestamps=layout.seekable,
             seeks_reliably=index.format in ("mov", "matroska")
             and layout.seekable
+            and not layout.is_misdated
             and closed_gops
             and true_keyframes
-            and not (table.hidden.any() or table.parameters_change),
-            looks_different=bool(index.look.differences()),
+            and not (table.hidden.any() or table.parameters_change or table.preambles),
+            looks_different=bool(index.display.differences()),
         )

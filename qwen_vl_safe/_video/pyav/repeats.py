@@ -6,7 +6,8 @@ A download that is resumed from too early, or restarted and appended to its own 
     read as       A B       C D E F G              A B C D E F G
 
 Nothing is lost, and only a comparison of the bytes decides. Two recordings that were joined
-differ in theirs, even where their timestamps repeat.
+differ in theirs, even where their timestamps repeat. A whole recording that is joined to itself is
+meant to play again. It is told apart by how it goes on: the second copy ends where the first did.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import numpy as np
 
 from qwen_vl_safe._formats import occurrences, sniffing
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._video.pyav.layout import UNKNOWN, PacketTable
+from qwen_vl_safe._video.pyav.layout import MAX_REORDER, UNKNOWN, PacketTable
 from qwen_vl_safe._video.pyav.stream import OpenStream
 
 # A transport stream starts with tables that recur all through it, so more of it is compared.
@@ -60,7 +61,7 @@ def find_repeat(stream: OpenStream, table: PacketTable) -> Repeat | None:
     if not (twins or table.shows_damage):
         return None
     candidates = chain(twins, _returns_of_the_head(stream))
-    return next((each for each in candidates if _is_repeated(stream, each)), None)
+    return next((each for each in candidates if _is_repeated(stream, table, each)), None)
 
 
 def _packets_with_one_pts(table: PacketTable) -> list[Repeat]:
@@ -88,7 +89,7 @@ def _returns_of_the_head(stream: OpenStream) -> Iterator[Repeat]:
         yield Repeat(start, again)
 
 
-def _is_repeated(stream: OpenStream, candidate: Repeat) -> bool:
+def _is_repeated(stream: OpenStream, table: PacketTable, candidate: Repeat) -> bool:
     """Whether the bytes agree at that distance, for a stretch as long as the distance.
 
     A candidate may start anywhere in the first copy, so they are compared both ways from there.
@@ -96,9 +97,33 @@ def _is_repeated(stream: OpenStream, candidate: Repeat) -> bool:
     size, distance = stream.blob.size, candidate.again - candidate.start
     ahead = _agreeing_bytes(stream, candidate, size - candidate.again, backwards=False)
     behind = _agreeing_bytes(stream, candidate, candidate.start, backwards=True)
-    # One whole recording, joined to itself, is meant to play again.
-    is_loop = ahead + behind + distance == size and size % distance == 0
-    return ahead + behind >= distance and not is_loop
+    if ahead + behind < distance:
+        return False
+    copies = range(candidate.start - behind, candidate.again + ahead)
+    fill_the_file = len(copies) == size and size % distance == 0
+    return not (fill_the_file or _are_whole_recordings(table, copies, distance, size))
+
+
+def _are_whole_recordings(table: PacketTable, copies: range, distance: int, size: int) -> bool:
+    """Whether the copies in these bytes each start and end as a recording does.
+
+    pts  0 1 2 3 | 0 1 2 3 | 0 1 2      joined: the clock starts anew after the second copy too
+    pts  0 1 2 3 | 0 1 2 3 4 5 6        restarted: the second copy goes on where the first broke off
+    """
+    dated = (table.position >= 0) & (table.pts != UNKNOWN)
+    position, steps = np.maximum.accumulate(table.position[dated]), np.diff(table.pts[dated])
+    inside = np.flatnonzero((position >= copies.start) & (position < copies.stop))
+    if len(inside) < 2:
+        return False
+    jumps = np.abs(steps) > MAX_REORDER * np.median(np.abs(steps))
+    restarts = jumps | (table.keyframe[dated][1:] & (steps <= 0))
+    is_start = np.concatenate([[True], restarts, [copies.stop == size]])  # the file's end is last
+    last_packets = inside[:-1][is_start[inside[1:]]]
+    in_next_copy = position[last_packets] + distance
+    twins = position.searchsorted(in_next_copy[in_next_copy < copies.stop])
+    if not len(twins) or twins.max() == len(position):
+        return False
+    return bool(is_start[inside[0]] and is_start[twins + 1].all())
 
 
 def _agreeing_bytes(stream: OpenStream, places: Repeat, most: int, backwards: bool) -> int:

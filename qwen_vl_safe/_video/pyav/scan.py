@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 import av
 import numpy as np
 
-from qwen_vl_safe._formats import mp4
+from qwen_vl_safe._formats import GAP_STEPS, mp4
+from qwen_vl_safe._formats.parameter_sets import ParameterHistory, Preamble
 from qwen_vl_safe._video.protocol import CannotReadError
-from qwen_vl_safe._video.pyav import truncation
-from qwen_vl_safe._video.pyav.holes import (
-    with_fragment_damage,
-    with_matroska_damage,
-    with_mpegts_damage,
-)
+from qwen_vl_safe._video.pyav import holes, truncation
 from qwen_vl_safe._video.pyav.layout import MAX_REORDER, UNKNOWN, PacketTable
+from qwen_vl_safe._video.pyav.mp4_index import from_mp4_index
 from qwen_vl_safe._video.pyav.stream import OpenStream
 from qwen_vl_safe._video.pyav.truncation import avi_timestamps, lists_packets
 from qwen_vl_safe._video.pyav.versions import HAS_PACKET_SIDE_DATA
@@ -34,14 +31,13 @@ _FALLBACK_FPS = 25.0
 _SHORTEST_GIF_DELAY, _DEFAULT_GIF_DELAY = 2, 10  # in hundredths of a second, its time base
 
 
-_ONE_FRAME_A_SAMPLE = ("h264", "hevc", "av1", "vp9")
-
-
 @dataclass
 class _Listing:
     """What one pass of the demuxer gives. A row is a video packet, in ``_row``'s order."""
 
     rows: list[tuple[int, ...]] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)  # of every stream, if tightly packed
+    preambles: tuple[Preamble, ...] = ()
     end_byte: int = 0  # of the last packet of any stream
     end_s: float = 0.0
     ended_badly: bool = False
@@ -51,13 +47,40 @@ class _Listing:
 def list_packets(stream: OpenStream) -> PacketTable:
     rate = stream.video.guessed_rate or stream.video.average_rate
     nominal_fps = float(rate) if rate and 0 < float(rate) < 1000 else _FALLBACK_FPS
-    table = _from_mp4_index(stream, nominal_fps) if stream.format == "mov" else None
+    table = from_mp4_index(stream, nominal_fps) if stream.format == "mov" else None
     table = _with_decodable_start(stream, table or _scan(stream, nominal_fps))
-    if stream.format == "mov" and mp4.sample_entries(stream.blob, stream.video.index) > 1:
-        table = replace(table, parameters_change=True)
     if table.hidden.all():
         raise CannotReadError("no frame of its video stream can be shown")
-    return table
+    if stream.format == "mov":
+        table = _ending_with_the_track(stream, table)
+        if mp4.sample_entries(stream.blob, stream.video.index) > 1:
+            # The demuxer then hands the parameters over, and a preamble would override them.
+            table = replace(table, parameters_change=True, preambles=())
+    return replace(table, sound_start_s=_sound_start_s(stream, table))
+
+
+def _ending_with_the_track(stream: OpenStream, table: PacketTable) -> PacketTable:
+    """A phone may give the last frame a long duration, and cut it short with an edit list."""
+    last = int(np.where(table.hidden, UNKNOWN, table.pts).argmax())
+    left = (stream.video.start_time or 0) + (stream.video.duration or 0) - int(table.pts[last])
+    is_long = table.seconds(table.duration[last]) > GAP_STEPS / table.nominal_fps
+    if not (is_long and 0 < left < table.duration[last]):
+        return table
+    duration = table.duration.copy()
+    duration[last] = left
+    return replace(table, duration=duration)
+
+
+def _sound_start_s(stream: OpenStream, table: PacketTable) -> float | None:
+    """In a broadcast, sound that ends before the picture starts belongs to another programme."""
+    starts = []
+    for sound in stream.container.streams.audio:
+        if sound.start_time is not None and sound.time_base:
+            unit_s = sound.time_base.numerator / sound.time_base.denominator
+            end_s = (sound.start_time + (sound.duration or math.inf)) * unit_s
+            if stream.format != "mpegts" or end_s > table.seconds(table.pts[0]):
+                starts.append(sound.start_time * unit_s)
+    return min(starts, default=None)
 
 
 def _demux(stream: OpenStream) -> _Listing:
@@ -65,6 +88,9 @@ def _demux(stream: OpenStream) -> _Listing:
     # Matroska keeps alpha beside each packet, and not every PyAV can tell how many bytes that is.
     has_alpha = "alpha_mode" in map(str.lower, stream.video.metadata)
     packed = stream.format in _TIGHTLY_PACKED and (HAS_PACKET_SIDE_DATA or not has_alpha)
+    history = ParameterHistory(stream.codec, stream.decoder.extradata or b"")
+    units_s: dict[int, float] = {}  # each stream's time base, which is slow to ask a packet for
+    stream.blob.expect_full_read()
     stream.rewind()
     try:
         for packet in stream.packets(every_stream=stream.format != "mov"):
@@ -76,19 +102,24 @@ def _demux(stream: OpenStream) -> _Listing:
                     if stream.format == "matroska" and HAS_PACKET_SIDE_DATA
                     else 0
                 )
+                listing.positions.append(position)
                 # Laced audio packets share one position.
                 listing.end_byte = max(position, listing.end_byte) + packet.size + extra
-            if packet.pts is not None and packet.time_base:
-                end = (packet.pts + (packet.duration or 0)) * float(packet.time_base)
+            if packet.stream_index not in units_s:
+                units_s[packet.stream_index] = float(packet.time_base or 0)
+            if packet.pts is not None:
+                end = (packet.pts + (packet.duration or 0)) * units_s[packet.stream_index]
                 listing.end_s = max(listing.end_s, end)
             listing.ended_badly = packet.is_corrupt
             if packet.stream_index == stream.video.index:
                 if stream.format == "flv" and HAS_PACKET_SIDE_DATA and listing.rows:
                     listing.new_parameters |= packet.has_sidedata(_NEW_EXTRADATA)
+                history.see(len(listing.rows), memoryview(packet), packet.is_keyframe)
                 listing.rows.append(_row(packet, position, skipped, stream.codec))
                 skipped = False
     except av.FFmpegError:  # what was listed so far can still be used
         listing.ended_badly = True
+    listing.preambles = history.preambles()
     return listing
 
 
@@ -136,6 +167,7 @@ def _scan(stream: OpenStream, nominal_fps: float) -> PacketTable:
         one_frame_each=not (
             (decode_order_only and may_reorder) or has_empty or listing.new_parameters
         ),
+        preambles=listing.preambles,
     )
     if stream.format == "avi":
         table = _timed_by_avi_index(stream, table)
@@ -144,15 +176,17 @@ def _scan(stream: OpenStream, nominal_fps: float) -> PacketTable:
     whole = truncation.whole_packets(stream, table, bool(flagged[-1]))
     damaged = flagged & (np.arange(len(table)) < whole)
     if stream.format == "mpegts":
-        table = with_mpegts_damage(stream.blob, table, damaged)
+        table = holes.with_mpegts_damage(stream.blob, table, damaged)
     else:
         table = replace(table, damaged=damaged, after_hole=table.after_hole | damaged)
     if stream.format == "matroska":
-        table = with_matroska_damage(stream, table, listing.end_byte)
+        table = holes.with_matroska_damage(stream, table, listing.positions, listing.end_byte)
+    elif stream.format == "flv":
+        table = holes.with_flv_damage(stream.blob, table)
     table = truncation.cut_to(
         stream, table, whole, listing.end_byte, listing.end_s, listing.ended_badly
     )
-    return with_fragment_damage(stream, table) if stream.format == "mov" else table
+    return holes.with_fragment_damage(stream, table) if stream.format == "mov" else table
 
 
 def _timed_as_in_browsers(table: PacketTable) -> PacketTable:
@@ -215,86 +249,3 @@ def _with_decodable_start(stream: OpenStream, table: PacketTable) -> PacketTable
     ):
         return replace(table, damaged=table.damaged | unusable)
     return replace(table, hidden=table.hidden | unusable)
-
-
-# A plain MP4's packet table, straight from its sample tables.
-#
-# Listing packets through the demuxer reads the whole file, so a short range of a long video would
-# cost as much as the video is long. FFmpeg's own index lacks the pts, hence this reader. Its result
-# is checked against the demuxer at both ends, and anything unusual is left to the scan.
-
-
-def _from_mp4_index(stream: OpenStream, nominal_fps: float) -> PacketTable | None:
-    table = _from_boxes(stream, nominal_fps) if stream.codec in _ONE_FRAME_A_SAMPLE else None
-    try:
-        return None if table is None else _confirmed(stream, table)
-    except av.FFmpegError:  # the scan meets the same error, and keeps what comes before it
-        return None
-
-
-def _from_boxes(stream: OpenStream, nominal_fps: float) -> PacketTable | None:
-    """Timestamps count from the first packet. The demuxer knows where an edit list puts that."""
-    blob, count, track = (
-        stream.blob,
-        stream.video.frames,
-        mp4.track_at(stream.blob, stream.video.index),
-    )
-    if track is None or count <= 0 or mp4.boxes_at(blob, None, b"moov", b"mvex"):
-        return None
-    edit_lists = mp4.boxes_at(blob, track, b"edts", b"elst")
-    if any(mp4.words(blob, each)[0] > 1 for each in edit_lists):
-        return None
-    tables = mp4.sample_tables(blob, track)
-    if b"stts" not in tables or len(tables.get(b"stsz", ())) != count + 2:
-        return None
-    size, duration = tables[b"stsz"][2:], mp4.per_sample(tables[b"stts"], count)
-    pts_offset = mp4.per_sample(tables.get(b"ctts", np.array([1, count, 0])), count)
-    keyframes = tables[b"stss"][1:] - 1 if b"stss" in tables else np.arange(count)
-    if duration is None or pts_offset is None or duration.min() < 0 or size.min() <= 0:
-        return None
-    if not (len(keyframes) and keyframes[0] == keyframes.min() == 0 and keyframes.max() < count):
-        return None
-    dts, nowhere = np.cumsum(duration) - duration, np.zeros(count, bool)
-    keyframe = nowhere.copy()
-    keyframe[keyframes] = True
-    return PacketTable(
-        stream.time_base,
-        pts=dts + pts_offset - pts_offset[0],
-        dts=dts,
-        duration=duration,
-        size=size,
-        position=np.full(count, UNKNOWN),
-        keyframe=keyframe,
-        hidden=nowhere,
-        damaged=nowhere,
-        after_hole=nowhere,
-        nominal_fps=nominal_fps,
-        may_reorder=bool(stream.decoder.has_b_frames),
-    )
-
-
-def _confirmed(stream: OpenStream, table: PacketTable) -> PacketTable | None:
-    """The demuxer has the last word on when the last frame ends, and on what an edit hides."""
-    checked = min(len(table), MAX_REORDER)
-    head = list(islice(stream.packets(), checked))
-    if not head or head[0].pts is None or head[0].dts is None:
-        return None
-    table = replace(table, pts=table.pts + head[0].pts, dts=table.dts + head[0].dts)
-    tail_start = len(table) - checked
-    stream.seek(int(table.dts[tail_start]), any_frame=True)
-    tail = list(stream.packets())[-checked:]
-    for start, packets in ((0, head), (tail_start, tail)):
-        if len(packets) < checked:
-            return None
-        for number, packet in enumerate(packets, start):
-            if not _matches(packet, table, number):
-                return None
-            table.duration[number] = max(packet.duration or 0, 0)
-    is_all_there = (tail[-1].pos or 0) + tail[-1].size <= truncation.written_bytes(stream)
-    return table if is_all_there else None
-
-
-def _matches(packet: av.Packet[Any], table: PacketTable, number: int) -> bool:
-    listed = (table.pts[number], table.dts[number], table.size[number])
-    flagged = packet.is_discard or packet.is_corrupt
-    return (packet.pts, packet.dts, packet.size) == listed and not flagged

@@ -16,12 +16,10 @@ from qwen_vl_safe._video.pyav.stream import OpenStream
 from qwen_vl_safe._video.pyav.versions import HAS_INDEX_ENTRIES
 from qwen_vl_safe.errors import DecodeError
 
-_ZERO_TAIL_BYTES = 512
+_ZERO_TAIL_BYTES, _FEW_ZEROS = 512, 8
 _BACKWARD_STEP_BYTES = 1 << 20
 _UNCOMPRESSED = ("rawvideo", "v210", "v410", "r210", "wrapped_avframe")  # black may be all zeros
 _INDEX_BYTES, _INDEX_BYTES_PER_KEYFRAME = 1024, 48
-
-
 _AVI_CHUNK_HEADER_BYTES = 8
 _AVI_INDEX_ENTRY = np.dtype([("id", "S4"), ("flags", "<u4"), ("offset", "<u4"), ("size", "<u4")])
 
@@ -44,17 +42,36 @@ def whole_packets(stream: OpenStream, table: PacketTable, last_is_short: bool) -
     """How many of the packets, counted from the first, are all there."""
     blob, written = stream.blob, written_bytes(stream)
     if stream.format == "mpegts":  # its packets have no length, so a short one looks whole
-        unpadded = mpegts.ends_unpadded(blob, stream.video.id) and _ends_in_gap(table)
+        header = mpegts.last_header(blob, int(table.position.max()))
         last_is_short |= (
             written < blob.size
-            or unpadded
-            or not mpegts.ends_aligned(blob, int(table.position.max()))
+            or header is None
+            or (mpegts.is_unpadded(header, stream.video.id) and _ends_in_gap(table))
         )
     elif stream.format == "gif":
         last_is_short |= blob.read(written - 1, 1) != b";"
     elif written < blob.size and (unwritten := table.position + table.size > written).any():
-        return int(unwritten.argmax())
+        first = int(unwritten.argmax())
+        if first < len(table) - 1 or not _is_last_packet_padded(stream, table, written):
+            return first
     return len(table) - last_is_short
+
+
+def _is_last_packet_padded(stream: OpenStream, table: PacketTable, written: int) -> bool:
+    """Whether the zeros that it ends with are its encoder's own.
+
+    A few may end any packet, and run on into silent sound. More are padding if other packets have
+    them too. MPEG-1 and MPEG-2 may pad any packet, but their decoder reports an unfinished picture.
+    """
+    ends = table.position + table.size
+    if table.position[-1] >= written:
+        return False
+    if ends[-1] - written <= _FEW_ZEROS or stream.codec in ("mpeg1video", "mpeg2video"):
+        return True
+    tails = (
+        stream.blob.read(end - _FEW_ZEROS, _FEW_ZEROS) for end in ends[-MAX_REORDER:-1].tolist()
+    )
+    return bytes(_FEW_ZEROS) in tails
 
 
 def cut_to(
