@@ -41,6 +41,7 @@ def install(requirement, site, environment=None):
     python(*pip, "--target", site, requirement, env=environment, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not HAS_COMPILER, reason="no C compiler")
 @pytest.mark.parametrize(
     ("origin", "environment", "path"),
@@ -68,6 +69,7 @@ def test_the_same_bits_with_a_compiler_and_without(
     assert path in done.stdout
 
 
+@pytest.mark.slow
 def test_installed_commands(origins, tmp_path, videos):
     install(origins["wheel"], site := tmp_path / "site")
     assert (site / "qwen_vl_safe/py.typed").exists() and not list(site.rglob("*.c"))

@@ -13,6 +13,7 @@ from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
+from torch.nn import Linear
 from transformers import BatchFeature
 from typing_extensions import assert_type
 
@@ -55,6 +56,8 @@ inputs = s.prepare_inputs(object(), chat)
 assert_type(inputs, BatchFeature)
 reveal_type(inputs)
 assert_type(s.Collator(object())([inputs]), BatchFeature)
+assert_type(s.ChatDataset("a.jsonl", object()).lengths, list[int])
+assert_type(s.accept_compact(Linear(1, 1), object()), Linear)
 
 # Strict mode objects to an ignore that is not needed, so each of these must be an error.
 from qwen_vl_safe import fetch_vidoe  # type: ignore[attr-defined]
@@ -68,6 +71,7 @@ def test_the_script_uses_every_public_function():
     assert functions <= set(re.findall(r"\bs\.(\w+)\(", CALLER))
 
 
+@pytest.mark.slow
 def test_a_callers_script_under_mypy_strict(tmp_path):
     pytest.importorskip("mypy")
     pytest.importorskip("transformers")
