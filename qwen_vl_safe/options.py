@@ -97,13 +97,14 @@ class Options:
         threads: How many to use. None picks a number that suits the process.
         timeout_s: Seconds for one item, its download included.
         resize: "fast" trades upstream's exact bits for speed.
-        kernels: False leaves their work to Pillow, FFmpeg and torch. The bits are the same.
+        kernels: False leaves their work to Pillow and torch. The bits are the same.
         dtype: Of a video's tensor. The values are the same.
         frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
         exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.
         frame_list_sizes: Whose sizes a frame list gets: upstream's on PyPI, or on GitHub.
         appearance: "displayed" gives colours and shape as a player or browser shows them.
-        sample_by: "time" samples a variable-rate video evenly in time, with true timestamps.
+        sample_by: "time" samples a variable-rate video evenly in time, with true timestamps. It
+            also counts a time range from the start of the sound, if the picture starts later.
         cache_dir: A folder in which loaded videos and frame lists are kept. None keeps nothing.
         cache_max_bytes: The most that the cache may take.
         max_download_bytes: Limit on a download, or on what is read from a file object.
