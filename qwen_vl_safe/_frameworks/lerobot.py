@@ -13,6 +13,8 @@ from qwen_vl_safe.options import Options
 
 if TYPE_CHECKING:
     from qwen_vl_safe._loader.open_video import Frames
+    from qwen_vl_safe._request.job import Job
+    from qwen_vl_safe.repairs import Repair
 
 _MODULE = "lerobot.datasets.video_utils"
 _NEEDED = ("video_path", "timestamps", "tolerance_s", "backend")
@@ -26,23 +28,28 @@ def _decode_video_frames(call: Call) -> Any:
         return call()
     if not call.sets_only(*_NEEDED, "return_uint8", "is_depth"):
         return call()
-    frames = _frames_at(path, call["timestamps"], call["tolerance_s"], call["backend"]).data
-    return frames if call["return_uint8"] else frames.float().div_(255)
+    import numpy as np
+    import torch
+
+    times = [float(time) for time in call["timestamps"]]
+    if not times:
+        return call()
+    # LeRobot stores times as float32, and 0.4 compares them so. From 1,024 s on, the step between
+    # two such numbers is more than its default tolerance.
+    tolerance_s = call["tolerance_s"] + float(np.spacing(np.float32(max(0.0, *times))))
+    frames = _frames_at(path, times, tolerance_s, call["backend"]).data
+    if call["return_uint8"]:
+        return frames
+    return torch.from_numpy(np.divide(frames.numpy(), 255, dtype=np.float32))  # in one pass
 
 
 def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str | None) -> Frames:
-    import numpy as np
-
     from qwen_vl_safe._frameworks.media import GreyVideo, load_item, release_of, rendering_of
-    from qwen_vl_safe._loader.open_video import fetch_frames, open_video
+    from qwen_vl_safe._loader.open_video import open_video, read_at_times
 
-    # LeRobot stores times as float32, and 0.4 compares them so. From 1,024 s on, the step between
-    # two such numbers is more than its default tolerance.
-    tolerance_s += float(np.spacing(np.float32(max([0.0, *times]))))
-
-    def load(*_: object) -> Frames:
+    def load(job: Job, repairs: list[Repair]) -> Frames:
         try:
-            return fetch_frames(path, times, tolerance_s)
+            return read_at_times(path, times, tolerance_s, job, repairs)
         except InvalidElementError as error:
             raise _timestamp_error()(str(error)) from None
 

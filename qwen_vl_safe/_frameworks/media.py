@@ -14,14 +14,15 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
 import av
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from qwen_vl_safe._formats.jpeg import SIGNATURE
+from qwen_vl_safe._formats.sniffing import is_plain_mp4
 from qwen_vl_safe._image import png
 from qwen_vl_safe._image.decode import decode_image, find_damage, image_header_size
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY
@@ -34,6 +35,7 @@ from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._runtime.threads import thread_budget
 from qwen_vl_safe._sources.names import describe, is_inline, is_remote
 from qwen_vl_safe._sources.resolve import open_source
@@ -48,6 +50,7 @@ _Value = TypeVar("_Value")
 
 BARE_PYAV = Rendering(upright=False, pyavs_own_colours=True)
 _TORCHCODEC_TURNS_FROM = (0, 11)
+_HEAD_BYTES = 4096
 
 
 def load_item(
@@ -84,7 +87,7 @@ class WholeImage:
     baseline: BaselineJpeg | None = None  # set if the kernel may decode it
     kernel_decoded: bool | None = None  # False if it declined, which may mean a damaged scan
 
-    def header(self) -> Image.Image:
+    def header(self) -> ImageFile.ImageFile:
         """As Pillow opens it. Nothing is decoded yet."""
         return Image.open(io.BytesIO(self.data))
 
@@ -288,7 +291,7 @@ def header_of(video: AnyVideo, path: str) -> Header:
 
 def _claimed_header(path: str) -> Header | None:
     try:
-        with open(path, "rb") as file, open_container(file) as container:
+        with open(path, "rb") as file, keeping_interrupts(), _open_for_header(file) as container:
             rated = [stream for stream in container.streams.video if stream.average_rate]
             if rated:  # cover art has no rate
                 first = rated[0]
@@ -298,3 +301,13 @@ def _claimed_header(path: str) -> Header | None:
         if is_machine_fault(error):
             raise
     return None
+
+
+def _open_for_header(file: BinaryIO) -> av.container.InputContainer:
+    """FFmpeg decodes a frame on opening, unless no decoder is allowed.
+
+    Only an MP4's header reads the same without that: a Matroska stream would gain a duration.
+    """
+    is_mp4 = is_plain_mp4(file.read(_HEAD_BYTES))
+    file.seek(0)
+    return open_container(file, options={"codec_whitelist": "none"} if is_mp4 else {})

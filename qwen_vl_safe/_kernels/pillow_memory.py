@@ -17,6 +17,7 @@ from qwen_vl_safe._kernels import _native
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 
+_CORE = Image.core  # type: ignore[attr-defined]
 _FIRST_LENDER = (11, 3)  # 11.2 has the interface, and leaks memory through it
 _LARGEST_BLOCK_BYTES = 1 << 31
 _BAND_PIXELS = 1 << 19  # where a copy cannot be avoided, this much at a time stays in the cache
@@ -41,7 +42,7 @@ def filled_image(size: Size, fill: Callable[[Pixels], bool]) -> Image.Image | No
 
 
 def _in_one_block(size: Size) -> Image.Image:
-    return Image.Image()._new(Image.core.new_block("RGB", (size.width, size.height)))
+    return Image.Image()._new(_CORE.new_block("RGB", (size.width, size.height)))
 
 
 def pixels_of(image: Image.Image) -> Pixels:
@@ -101,7 +102,7 @@ def _lends_correctly() -> bool:
     """Whether the loan is the image itself, with no gaps between rows (see PILLOW_ALIGNMENT)."""
     if tuple(map(int, PIL.__version__.split(".")[:2])) < _FIRST_LENDER:
         return False
-    if not hasattr(Image.core, "new_block"):  # it is not a public function
+    if not hasattr(_CORE, "new_block"):  # it is not a public function
         return False
     return all(map(_lends_itself, (Image.new("RGB", (7, 5)), _in_one_block(Size(5, 7)))))
 

@@ -219,13 +219,20 @@ def fetch_frames(
         raise RequestError(f"tolerance_s must be None or a number, 0 or more, not {tolerance_s!r}")
     times = _seconds(timestamps)
     loader = make_loader(options=options, on_repair=on_repair)
-    plan = partial(by_time, times=times, tolerance_s=tolerance_s, options=loader.options)
     with loader.single(Item("video", {"video": video})) as (job, repairs):
-        if not all(map(math.isfinite, times)):
-            raise InvalidElementError("a timestamp is not a finite number")
-        with VideoFile(video, job) as file:
-            clip, made = file.load(plan)
-        repairs += made
+        return read_at_times(video, times, tolerance_s, job, repairs)
+
+
+def read_at_times(
+    source: object, times: list[float], tolerance_s: float | None, job: Job, repairs: list[Repair]
+) -> Frames:
+    """``fetch_frames`` inside an item that is already loading. It adds to the item's repairs."""
+    if not all(map(math.isfinite, times)):
+        raise InvalidElementError("a timestamp is not a finite number")
+    plan = partial(by_time, times=times, tolerance_s=tolerance_s, options=job.options)
+    with VideoFile(source, job) as file:
+        clip, made = file.load(plan)
+    repairs += made
     return _frames_of(clip)
 
 

@@ -120,5 +120,5 @@ def image_grids(plugin: Any, images: Sequence[object], processor: Any) -> torch.
     )
     if not is_known or None in budgets.values():
         return None
-    sizes = [regularizer.final_size(image) for image in images]
-    return tensors.image_grids(part, sizes) if None not in sizes else None
+    sizes = [size for size in map(regularizer.final_size, images) if size is not None]
+    return tensors.image_grids(part, sizes) if len(sizes) == len(images) else None

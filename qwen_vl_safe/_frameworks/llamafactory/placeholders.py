@@ -36,7 +36,7 @@ def fit_to_tokens(
     grids, merge = inputs[grid_key].tolist(), processor.image_processor.merge_size
     if len(counts) != len(grids):  # as when a prompt was truncated, which is no fault of a file
         return
-    patches = list(torch.as_tensor(inputs[pixels_key]).split(list(map(math.prod, grids))))
+    patches = list(torch.split(torch.as_tensor(inputs[pixels_key]), list(map(math.prod, grids))))
     misfits = [n for n, steps in enumerate(counts) if sum(steps) * merge**2 != len(patches[n])]
     for number in misfits:
         patch = patches[number][:1]

@@ -249,7 +249,7 @@ HOOKS = (
     Hook(
         "transformers.video_processing_utils",
         "BaseVideoProcessor._decode_and_sample_videos",
-        (),
+        ("videos", "video_metadata", "do_sample_frames"),
         _decode_and_sample_videos,
         uses=("make_batched_metadata",),
     ),

@@ -171,7 +171,7 @@ def _resized_for(
 
 
 def _resized(item: torch.Tensor, size: Size) -> torch.Tensor:
-    if item.shape[-2:] == size:
+    if Size(*item.shape[-2:]) == size:
         return item
     if item.ndim == 4:
         return interpolate(item, size)
