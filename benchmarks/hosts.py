@@ -1,191 +1,191 @@
-"""Each adapter's CPU time on good files, beside its host's own loader.
+"""How much sooner each trainer's data path ends under `run`, in CPU time.
 
-    python -m benchmarks.hosts [HOST...]
+    python -m benchmarks.hosts [HOST...] [--rounds N] [--only KIND]
 
-It uses the environments that `make hosts` leaves in $HOST_ENVS, and the package installed there.
-Each side is a fork of one process that has imported the host, and the two take turns on each load.
+It uses the environments that `make hosts` leaves in $HOST_ENVS, with this checkout's package, and
+the folder of qwen-vl-finetune that $QWEN_VL_FINETUNE names. Each side is a fork of one process that
+has imported the host. The two take turns on one core, after an epoch in which their batches must
+prove equal.
 """
 
 import argparse
+import hashlib
+import importlib
 import multiprocessing
 import os
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-IMAGES = {"0.3 MP JPEG": "small.jpg", "2 MP JPEG": "photo.jpg", "0.9 MP PNG": "picture.png"}
-CLIP = "720p H.264, 6 s"
-ROBOT_FOLDER, ROBOT_FRAMES, ROBOT_FPS = Path("build/bench-media/repeated"), 60_000, 30
-ROUNDS, LEAST_CPU_S = 15, 0.1
+from benchmarks import host_jobs, host_media
+from benchmarks.repeated_media import made
 
-
-def make_media(folder):
-    from benchmarks.repeated_media import robot_video
-    from qwen_vl_safe._cli.bench import synthetic
-    from qwen_vl_safe._request.geometry import Size
-
-    synthetic.texture(Size(480, 640)).save(folder / "small.jpg", quality=90)
-    synthetic.texture(Size(1200, 1600)).save(folder / "photo.jpg", quality=90)
-    synthetic.texture(Size(720, 1280)).save(folder / "picture.png")
-    frames = synthetic.footage(Size(720, 1280), 150)
-    synthetic.encode(folder / "clip.mp4", frames, settings={"preset": "veryfast"})
-    ROBOT_FOLDER.mkdir(parents=True, exist_ok=True)
-    (folder / "robot.mp4").symlink_to(robot_video(ROBOT_FOLDER, ROBOT_FRAMES).absolute())
+ROOT = Path(__file__).resolve().parents[1]
+MEDIA = ROOT / "build" / "bench-media" / "hosts"
+IMAGES = ("web", "photos", "screenshots")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
-def each_image(load):
-    return {title: partial(load, name) for title, name in IMAGES.items()}
+class Row(NamedTuple):
+    title: str
+    job: Callable
+    kinds: tuple[str, ...] = tuple(host_media.MIX)
+    is_cached: bool = False
 
 
-def transformers_loads():
-    import datasets
-    import transformers
-
-    images = transformers.Qwen2VLImageProcessor(patch_size=16)
-    videos = transformers.Qwen3VLVideoProcessor()
-    return {
-        **each_image(images.fetch_images),
-        "0.3 MP JPEG in a datasets column": partial(
-            datasets.Image().decode_example, {"path": "small.jpg", "bytes": None}
-        ),
-        "2 MP JPEG to pixel_values": lambda: images("photo.jpg", return_tensors="pt"),
-        CLIP: lambda: videos.fetch_videos("clip.mp4", videos.sample_frames),
-        f"{CLIP} to pixel_values": lambda: videos("clip.mp4", return_tensors="pt"),
-    }
+class Host(NamedTuple):
+    environment: str
+    module: str  # the slow import, which the two sides share
+    rows: list[Row]
 
 
-def llamafactory_loads():
-    from llamafactory.data.mm_plugin import get_mm_plugin
-
-    plugin = get_mm_plugin("qwen3_vl", image_token="<|image_pad|>", video_token="<|video_pad|>")
-    rate = {"video_fps": 2.0, "video_maxlen": 128}
-
-    def image(name):
-        sizes = {"image_max_pixels": 768 * 768, "image_min_pixels": 32 * 32}
-        plugin._regularize_images([name], **sizes)["images"][0].load()
-
-    def video():
-        plugin._get_qwen_video_stream_metadata("clip.mp4", **rate)
-        plugin._regularize_videos(
-            ["clip.mp4"], image_max_pixels=256**2, image_min_pixels=256, **rate
-        )
-
-    return {**each_image(image), CLIP: video}
-
-
-def swift_loads():
-    from swift.model.models.qwen import patch_qwen_vl_utils
-    from swift.template import vision_utils
-
-    def fetch(kind, source):
-        from qwen_vl_utils import vision_process
-
-        patch_qwen_vl_utils(vision_process)
-        getattr(vision_process, f"fetch_{kind}")({kind: source}, image_patch_size=16)
-
-    return {
-        **each_image(lambda name: fetch("image", vision_utils.load_image(name))),
-        CLIP: partial(fetch, "video", "clip.mp4"),
-    }
-
-
-def unsloth_loads():
-    from unsloth_zoo import vision_utils
-
-    return {
-        **each_image(lambda name: vision_utils.fetch_image({"image": name})),
-        CLIP: lambda: vision_utils.fetch_video({"video": "clip.mp4"}),
-    }
-
-
-def lerobot_loads():
-    from lerobot.datasets import video_utils
-
-    chance = random.Random(0)
-
-    def frame(backend):
-        time_s = chance.randrange(ROBOT_FRAMES) / ROBOT_FPS
-        video_utils.decode_video_frames("robot.mp4", [time_s], 1e-4, backend)
-
-    title = f"1 of {ROBOT_FRAMES:,} frames of 480p AV1"
-    return {f"{title}, {name}": partial(frame, name) for name in ("torchcodec", "pyav")}
-
-
-# The environment, and what to measure there.
 HOSTS = {
-    "transformers": ("trl", transformers_loads),
-    "llamafactory": ("llamafactory", llamafactory_loads),
-    "swift": ("swift", swift_loads),
-    "unsloth": ("swift", unsloth_loads),
-    "lerobot": ("lerobot", lerobot_loads),
+    "swift": Host("swift", "swift.template", [Row("ms-swift", host_jobs.swift)]),
+    "llamafactory": Host(
+        "llamafactory",
+        "llamafactory.data",
+        [
+            Row("LLaMA-Factory", host_jobs.llamafactory),
+            Row("LLaMA-Factory, clips from the cache", host_jobs.llamafactory, ("clips",), True),
+        ],
+    ),
+    "trl": Host(
+        "trl",
+        "trl.trainer.sft_trainer",
+        [
+            Row("TRL, image paths", host_jobs.trl, IMAGES),
+            Row("TRL, an `Image` column", partial(host_jobs.trl, as_column=True), IMAGES),
+        ],
+    ),
+    "qwen-vl-finetune": Host(
+        "trl", "qwenvl.train.argument", [Row("qwen-vl-finetune", host_jobs.qwen_vl_finetune)]
+    ),
+    "lerobot": Host(
+        "lerobot", "lerobot.datasets.lerobot_dataset", [Row("LeRobot", host_jobs.lerobot, ())]
+    ),
 }
 
 
-def time_loads(loads, adapted, parent):
+def digest(value):
+    if isinstance(value, Mapping):
+        return {key: digest(value[key]) for key in value}
+    if hasattr(value, "numpy"):
+        return value.dtype, value.shape, hashlib.sha256(value.numpy().tobytes()).hexdigest()
+    return repr(value)
+
+
+def run_side(row, inputs, adapted, parent):
     if adapted:
         import qwen_vl_safe
 
         os.environ["QWEN_VL_SAFE_LEDGER"] = "ledger"
+        if row.is_cached:
+            os.environ["QWEN_VL_SAFE_CACHE_DIR"] = "cache"
         qwen_vl_safe.install(hosts="all")
-    for title in iter(parent.recv, None):  # until the parent ends
-        calls, start = 0, time.process_time()
-        while (spent := time.process_time() - start) < LEAST_CPU_S:
-            loads[title]()
-            calls += 1
-        parent.send(spent / calls * 1000)
+    epoch = row.job(inputs)
+    parent.send([digest(batch) for batch in epoch()])
+    while parent.recv():
+        start = time.process_time()
+        for _ in epoch():
+            pass
+        parent.send(time.process_time() - start)
 
 
-def measure(host):
-    loads, forking, sides = HOSTS[host][1](), multiprocessing.get_context("fork"), {}
+def measure(row, inputs, rounds):
+    forking, sides = multiprocessing.get_context("fork"), []
     for adapted in (False, True):
-        sides[adapted], theirs = forking.Pipe()
-        forking.Process(target=time_loads, args=(loads, adapted, theirs), daemon=True).start()
+        ours, theirs = forking.Pipe()
+        forking.Process(target=run_side, args=(row, inputs, adapted, theirs)).start()
         theirs.close()
+        sides.append(ours)
 
-    def time_once(title, adapted):
-        sides[adapted].send(title)
-        return sides[adapted].recv()
+    def time_once(side):
+        side.send(True)
+        return side.recv()
 
-    for title in loads:
-        rounds = [[time_once(title, adapted) for adapted in sides] for _ in range(1 + ROUNDS)][1:]
-        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-        ratios = [adapted / own for own, adapted in rounds]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(f"| {host} | {title} | {theirs:.1f} | {ours:.1f} | {ratio} |")
+    try:
+        if sides[0].recv() != sides[1].recv():
+            sys.exit(f"{row.title}: the batches differ under `run`")
+        times = [[time_once(side) for side in sides] for _ in range(rounds)]
+    finally:
+        for process in multiprocessing.active_children():
+            process.terminate()
+            process.join()
+    samples = len(inputs) if row.kinds else host_jobs.ROBOT_SAMPLES
+    own, adapted = (1000 * statistics.median(each) / samples for each in zip(*times, strict=True))
+    gains = [own / adapted for own, adapted in times]
+    gain = f"{statistics.median(gains):.2f} ({min(gains):.2f}-{max(gains):.2f})"
+    stored = sum(file.stat().st_size for file in Path("cache").rglob("*") if file.is_file())
+    note = f", {stored / len(set(inputs)) / 1e6:.1f} MB a clip" if row.is_cached else ""
+    return f"| {row.title}{note} | {own:.1f} | {adapted:.1f} | {gain} |"
+
+
+def measure_here(host, arguments):
+    """In the host's environment, and in an empty folder."""
+    if hasattr(os, "sched_setaffinity"):  # as in a DataLoader worker, no library gets a second core
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    importlib.import_module(host.module)
+    if any(row.kinds for row in host.rows):
+        host_media.write_model(host_jobs.MODEL)
+    for row in host.rows:
+        kinds = [kind for kind in row.kinds if arguments.only in (None, kind)]
+        if not row.kinds:
+            inputs = made(MEDIA / "robot", host_media.write_robot_dataset)
+        elif not (inputs := host_media.records(MEDIA, kinds)):
+            continue
+        with arguments.table.open("a") as table:
+            print(measure(row, inputs, arguments.rounds), file=table)
+
+
+def measure_in_environment(name):
+    environments = Path(os.environ.get("HOST_ENVS", ".venv-hosts")).absolute()
+    paths = [ROOT]
+    if name == "qwen-vl-finetune":
+        if "QWEN_VL_FINETUNE" not in os.environ:
+            return "| qwen-vl-finetune | | | $QWEN_VL_FINETUNE is not set |\n"
+        paths += [environments / name, Path(os.environ["QWEN_VL_FINETUNE"]).absolute()]
+    python = environments / HOSTS[name].environment / "bin" / "python"
+    with tempfile.TemporaryDirectory() as folder:
+        (table := Path(folder, "table.md")).touch()
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
+        variables |= {"HF_HOME": folder, "MODELSCOPE_CACHE": folder, "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            [python, "-m", __spec__.name, *sys.argv[1:], "--here", name, "--table", table],
+            cwd=folder,
+            env={**os.environ, **OFFLINE, **variables},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            sys.exit(done.stderr)
+        return table.read_text()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("hosts", nargs="*", metavar="HOST", help=f"of {', '.join(HOSTS)}")
+    parser.add_argument("--rounds", type=int, default=3, help="the epochs timed on each side")
+    parser.add_argument("--only", choices=host_media.MIX, help="one kind of media")
     parser.add_argument("--here", choices=HOSTS, help=argparse.SUPPRESS)
+    parser.add_argument("--table", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.here:
-        return measure(arguments.here)
-    environments = Path(os.environ.get("HOST_ENVS", ".venv-hosts")).absolute()
-    os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_ZOO_DISABLE_GPU_INIT="1", SVT_LOG="1")
-    print("| Host | Load | Its own, ms | Adapted, ms | Ratio (range) |\n|---|---|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        make_media(Path(folder))
-        for host in arguments.hosts or HOSTS:
-            python = environments / HOSTS[host][0] / "bin" / "python"
-            overlay = {"PYTHONPATH": str(environments / host)} if host == "unsloth" else {}
-            done = subprocess.run(
-                [python, Path(__file__).resolve(), "--here", host],
-                cwd=folder,
-                env={**os.environ, **overlay},
-                capture_output=True,
-                text=True,
-            )
-            if done.returncode:
-                sys.exit(done.stderr)
-            rows = [line for line in done.stdout.splitlines() if line.startswith(f"| {host} |")]
-            print(*rows, sep="\n", flush=True)
-    return None
+        measure_here(HOSTS[arguments.here], arguments)
+        return
+    if unknown := set(arguments.hosts) - set(HOSTS):
+        parser.error(f"no such host: {', '.join(sorted(unknown))}")
+    MEDIA.mkdir(parents=True, exist_ok=True)
+    host_media.records(MEDIA, host_media.MIX)
+    print("| Trainer | Its own, ms a record | Under `run`, ms | Times as fast (range) |")
+    print("|---|--:|--:|--:|")
+    for name in arguments.hosts or HOSTS:
+        print(measure_in_environment(name), end="", flush=True)
 
 
 if __name__ == "__main__":
