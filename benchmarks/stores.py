@@ -1,7 +1,7 @@
 """Remote reads and large archives: python -m benchmarks.stores [--only GROUPS]
 
 The server is on loopback. It waits 50 ms before each answer, and all its connections share
-100 MB/s. Time spent fetching is a remote load's wall time, less that of the same load from a file.
+100 MB/s. Time spent fetching is the wall time that a load spends opening the URL and getting ranges.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ import qwen_vl_safe as safe
 from benchmarks import repeated_media
 from benchmarks.repeated_work import ONE_THREAD, Row, cpu_seconds, print_rows
 from qwen_vl_safe._runtime import process_cache
-from qwen_vl_safe._sources import archives
+from qwen_vl_safe._sources import archives, http
+from qwen_vl_safe._sources.ranged import RangedBlob
 from tests.support import stores
 from tests.support.server import Server, reply, stored
 
@@ -84,6 +85,25 @@ def wall_seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def fetching_seconds(url: str, sample: dict) -> float:
+    spent = []
+
+    def timed(function: Callable) -> Callable:
+        def call(*arguments):
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(http, "open_http", timed(http.open_http))
+        patch.setattr(RangedBlob, "_fill", timed(RangedBlob._fill))
+        load(url, sample)
+    return sum(spent)
+
+
 def range_rows(folder: Path, rounds: int) -> Iterator[Row]:
     for length, sample, one_by_one_s in SAMPLES:
         path, link = repeated_media.web_video(folder, length), Link()
@@ -92,8 +112,7 @@ def range_rows(folder: Path, rounds: int) -> Iterator[Row]:
             assert torch.equal(load(url, sample), load(path, sample))
             cost = f"{len(server.requests['/a.mp4'])} requests"
             cost += f", {link.bytes_sent / path.stat().st_size:.0%} of the bytes"
-            remote, local = (partial(load, source, sample) for source in (url, path))
-            fetching = [wall_seconds(remote) - wall_seconds(local) for _ in range(rounds)]
+            fetching = [fetching_seconds(url, sample) for _ in range(rounds)]
             whole = statistics.median(wall_seconds(partial(download, url)) for _ in range(3))
         ours = statistics.median(fetching)
         name = f"{length} s, {path.stat().st_size / 1e6:.0f} MB, {sample or 'the default sample'}"

@@ -55,6 +55,14 @@ class Address(NamedTuple):
     headers: Mapping[str, str] = MappingProxyType({})
 
 
+class _Target(NamedTuple):
+    """Where a URL led. Preparing a request anew would take as long as sending it."""
+
+    request: requests.PreparedRequest  # with only the credentials that are meant for its host
+    settings: Mapping[str, Any]  # the proxies and certificates that the environment names
+    is_redirected: bool
+
+
 class _Watchdog:
     """Shuts down, at the deadline, the connection that the thread inside it is using.
 
@@ -152,7 +160,7 @@ class Client(requests.Session):
         if "Authorization" in self.headers:
             self.auth = lambda request: request  # or else an entry in .netrc would replace it
         self.hooks["response"].append(_skip_body_of_redirect)
-        self._target: requests.PreparedRequest | None = None
+        self._target: _Target | None = None
         self._has_ranges, self._crashes = False, 0
 
     def get_adapter(self, url: str) -> requests.adapters.BaseAdapter:
@@ -182,19 +190,18 @@ class Client(requests.Session):
             return self.get(self.url, stream=True, timeout=timeout)
         headers = {"Range": f"bytes={span[0]}-{span[1] - 1}", "Accept-Encoding": "identity"}
         if (target := self._target) is not None:
-            (request := target.copy()).headers.update(headers)
-            settings = self.merge_environment_settings(request.url, {}, True, None, None)
-            response = self.send(request, timeout=timeout, **settings)
-            if response.ok or is_passing_status(response.status_code):
+            (request := target.request.copy()).headers.update(headers)
+            response = self.send(request, timeout=timeout, **target.settings)
+            if response.ok or is_passing_status(response.status_code) or not target.is_redirected:
                 return response
             response.close()
             self._target = None
         response = self.get(self.url, headers=headers, stream=True, timeout=timeout)
-        if response.history and response.ok:
-            # This request has only the credentials that are meant for the target's host.
-            (target := response.request.copy()).headers.pop("Cookie", None)
-            target.prepare_cookies(self.cookies.copy())
-            self._target = target
+        if response.ok:
+            (request := response.request.copy()).headers.pop("Cookie", None)
+            request.prepare_cookies(self.cookies.copy())
+            settings = self.merge_environment_settings(request.url, {}, True, None, None)
+            self._target = _Target(request, settings, bool(response.history))
         return response
 
     def _check_range_status(self, response: requests.Response) -> None:

@@ -93,12 +93,8 @@ class RangedBlob(Blob):
         self._read_ahead_stop, self._read_ahead_blocks = 0, 0
         self._fetching, self._using_file = threading.RLock(), threading.Lock()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._head_bytes = 0
+        self._head_bytes, self.is_complete = 0, False
         self.extend_head([head])
-
-    @property
-    def is_complete(self) -> bool:
-        return self._plain_copy is not None or bool(self._present.all())
 
     def extend_head(self, chunks: Iterable[bytes]) -> None:
         """Takes more of the answer that brought the head."""
@@ -108,6 +104,7 @@ class RangedBlob(Blob):
         finally:
             self._head_bytes = end = transfer.position
             self._present[: None if end == self.size else end // _BLOCK_BYTES] = True
+            self.is_complete = end == self.size
 
     def prefetch(self, starts: ArrayLike, stops: ArrayLike) -> None:
         """Fetches these ranges now. They may overlap, or lie outside the object."""
@@ -151,15 +148,16 @@ class RangedBlob(Blob):
                 stack.callback(self._plain_copy.close)
 
     def read_some(self, offset: int, count: int) -> bytes:
-        first = offset // _BLOCK_BYTES
-        present = self._present[first : -(-(offset + count) // _BLOCK_BYTES)]
-        if self._plain_copy is None and len(present) and present[0] and not present.all():
-            count = (first + int(present.argmin())) * _BLOCK_BYTES - offset
+        if not self.is_complete:
+            first = offset // _BLOCK_BYTES
+            present = self._present[first : -(-(offset + count) // _BLOCK_BYTES)].tolist()
+            if False in present and present[0]:
+                count = (first + present.index(False)) * _BLOCK_BYTES - offset
         return self.read(offset, count)
 
     def _read(self, offset: int, count: int) -> bytes:
         first, stop = offset // _BLOCK_BYTES, -(-(offset + count) // _BLOCK_BYTES)
-        if self._plain_copy is None and not self._present[first:stop].all():
+        if not self.is_complete and False in self._present[first:stop].tolist():
             self._fetch_unannounced(first, stop)
         if self._plain_copy is not None:
             return self._plain_copy.read(offset, count)
@@ -184,7 +182,7 @@ class RangedBlob(Blob):
 
     def _fill(self, wanted: _Blocks) -> None:
         with self._fetching:
-            if self._plain_copy is not None or not (missing := wanted & ~self._present).any():
+            if self.is_complete or not (missing := wanted & ~self._present).any():
                 return
             check_download(self._bytes_with(missing), self._options)
             worth_blocks = _BYTES_WORTH_A_REQUEST // self._remote.connections // _BLOCK_BYTES
@@ -197,6 +195,7 @@ class RangedBlob(Blob):
                 self._plain_copy = self._download_same_bytes()
             else:
                 self._present |= missing
+            self.is_complete = self._plain_copy is not None or bool(self._present.all())
 
     def _bytes_with(self, blocks: _Blocks) -> int:
         return min(int((self._present | blocks).sum()) * _BLOCK_BYTES, self.size)

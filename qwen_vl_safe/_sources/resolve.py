@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,7 +19,10 @@ from qwen_vl_safe._sources.prefetch import Wanted
 from qwen_vl_safe.errors import InvalidElementError, MediaError
 from qwen_vl_safe.options import Options
 
-_WHOLE_FOR_A_RATE_BYTES, _WHOLE_FOR_A_COUNT_BYTES = 64 << 20, 16 << 20
+# What reading by ranges costs, in the bytes that a download would move in the same time: three more
+# round trips, and for each frame a request and the packets back to its keyframe.
+_RANGES_COST_BYTES, _RANGES_COST_BYTES_A_FRAME = 16 << 20, 1 << 20
+_MOST_WHOLE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,10 @@ def whole_up_to(part: object) -> int:
         part.get(key) is not None for key in ("video_start", "video_end")
     ):
         return 0
-    is_counted = any(part.get(key) is not None for key in ("nframes", "max_frames"))
-    return _WHOLE_FOR_A_COUNT_BYTES if is_counted else _WHOLE_FOR_A_RATE_BYTES
+    count = part.get("nframes") or part.get("max_frames")
+    if not isinstance(count, (int, float)) or not 0 < count < math.inf:
+        return _MOST_WHOLE_BYTES
+    return min(_RANGES_COST_BYTES + int(count) * _RANGES_COST_BYTES_A_FRAME, _MOST_WHOLE_BYTES)
 
 
 def open_source(

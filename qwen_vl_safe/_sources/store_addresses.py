@@ -8,6 +8,7 @@ the credentials.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from qwen_vl_safe._sources.http_client import Address
@@ -31,7 +32,7 @@ def _on_the_hub(filesystem: Any, path: str) -> Address | None:
 
     if constants.HF_HUB_OFFLINE:  # the driver refuses, and says why
         return None
-    file = filesystem.resolve_path(path)  # one call for each repository, which the driver keeps
+    file = _hub_driver(filesystem.endpoint, filesystem.token).resolve_path(path)
     if not getattr(file, "path_in_repo", None):  # such as a file in a bucket
         return None
     url = hf_hub_url(
@@ -42,6 +43,14 @@ def _on_the_hub(filesystem: Any, path: str) -> Address | None:
         endpoint=filesystem.endpoint,
     )
     return Address(url, build_hf_headers(token=filesystem.token))
+
+
+@functools.lru_cache(maxsize=8)
+def _hub_driver(endpoint: str, token: str | bool | None) -> Any:
+    """A driver asks once whether a repository exists, but fsspec makes a driver for each thread."""
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem(endpoint=endpoint, token=token)
 
 
 def _in_oss(filesystem: Any, path: str) -> Address | None:

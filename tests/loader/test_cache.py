@@ -21,6 +21,7 @@ from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._loader.cache import entry
 from qwen_vl_safe._loader.cache.folder import Folder
+from qwen_vl_safe._loader.patched import PassThroughReader
 from qwen_vl_safe._video import files
 from tests.support.barcode import codes_of
 from tests.support.calls import forbid, video
@@ -71,7 +72,9 @@ def test_a_hit_decodes_nothing_on_any_way_in(cache, videos, monkeypatch):
     def load_all():
         with safe.open_video(videos("plain.mkv")) as opened, monkeypatch.context() as patch:
             patch.setattr(
-                vp, "VIDEO_READER_BACKENDS", dict.fromkeys(vp.VIDEO_READER_BACKENDS, swap_source)
+                vp,
+                "VIDEO_READER_BACKENDS",
+                dict.fromkeys(vp.VIDEO_READER_BACKENDS, PassThroughReader(swap_source)),
             )
             return codes_of(opened.read([9, 2]).data), codes_of(video(videos("plain.mp4")).frames)
 
