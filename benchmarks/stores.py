@@ -1,7 +1,7 @@
 """Remote reads and large archives: python -m benchmarks.stores [--only GROUPS]
 
 The server is on loopback. It waits 50 ms before each answer, and all its connections share
-100 MB/s. Time spent fetching is the wall time that a load spends opening the URL and getting ranges.
+100 MB/s. Time spent fetching is the wall time of a load's opening of the URL and of its ranges.
 """
 
 from __future__ import annotations

@@ -24,6 +24,9 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = tuple(map(int, signal.valid_signals()))
+# The public functions try to make an enum of each handler, which for all the signals takes as long
+# as a tenth of a small frame's read.
+_PLAIN_SIGNAL = getattr(signal, "_signal", signal)
 _SIGACTION = ctypes.CDLL(None).sigaction if os.name == "posix" else None
 _SIGACTION_BYTES = 256  # more than the struct takes on any system
 _UNINTERRUPTED: set[CodeType] = set()
@@ -72,8 +75,10 @@ class InterruptGuard:
             return
         self._wrappers = {}
         try:
-            for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
+            for number, handler in zip(
+                _SIGNALS, map(_PLAIN_SIGNAL.getsignal, _SIGNALS), strict=True
+            ):
+                if callable(handler):
                     if not isinstance(handler, _WrappedHandler):
                         handler = _WrappedHandler(handler)
                     self._wrappers[number] = handler
@@ -96,7 +101,7 @@ class InterruptGuard:
     def _unwrap(self) -> None:
         for number, wrapper in (self._wrappers or {}).items():
             original = wrapper.handler
-            if signal.getsignal(number) is wrapper:  # a handler may have put another in its place
+            if _PLAIN_SIGNAL.getsignal(number) is wrapper:  # a handler may have set another
                 _replace_handler(number, original)
 
 
@@ -119,7 +124,7 @@ def _replace_handler(number: int, handler: _Handler) -> None:
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     is_saved = _SIGACTION is not None and _SIGACTION(number, None, action) == 0
     try:
-        signal.signal(number, handler)
+        _PLAIN_SIGNAL.signal(number, handler)
     finally:
         if _SIGACTION is not None and is_saved:
             _SIGACTION(number, action, None)

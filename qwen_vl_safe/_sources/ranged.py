@@ -106,13 +106,13 @@ class RangedBlob(Blob):
             self._present[: None if end == self.size else end // _BLOCK_BYTES] = True
             self.is_complete = end == self.size
 
-    def prefetch(self, starts: ArrayLike, stops: ArrayLike) -> None:
+    def prefetch(self, starts: ArrayLike, stops: ArrayLike, closing_gaps: bool = True) -> None:
         """Fetches these ranges now. They may overlap, or lie outside the object."""
         count = len(self._present)
         firsts = np.clip(np.asarray(starts, np.int64) // _BLOCK_BYTES, 0, count)
         ends = np.clip(-(-np.asarray(stops, np.int64) // _BLOCK_BYTES), firsts, count)
         steps = np.bincount(firsts, minlength=count + 1) - np.bincount(ends, minlength=count + 1)
-        self._fill(np.cumsum(steps)[:count] > 0)
+        self._fill(np.cumsum(steps)[:count] > 0, closing_gaps)
 
     def identity(self) -> str | None:
         """A plain copy may be of a later version than the one that was opened."""
@@ -180,14 +180,14 @@ class RangedBlob(Blob):
             wanted[first : self._read_ahead_stop] = True
             self._fill(wanted)
 
-    def _fill(self, wanted: _Blocks) -> None:
+    def _fill(self, wanted: _Blocks, closing_gaps: bool = True) -> None:
         with self._fetching:
             if self.is_complete or not (missing := wanted & ~self._present).any():
                 return
             check_download(self._bytes_with(missing), self._options)
             worth_blocks = _BYTES_WORTH_A_REQUEST // self._remote.connections // _BLOCK_BYTES
             merged = _with_gaps_closed(missing, worth_blocks) & ~self._present
-            if self._bytes_with(merged) <= self._options.max_download_bytes:
+            if closing_gaps and self._bytes_with(merged) <= self._options.max_download_bytes:
                 missing = merged
             try:
                 self._fetch([_Transfer(start, stop) for start, stop in self._byte_ranges(missing)])
