@@ -110,6 +110,6 @@ def front_to_back(source):
     """Every frame as TCHW, from a decoder that is given every packet."""
     converter = Converter()
     with av.open(io.BytesIO(source) if isinstance(source, bytes) else str(source)) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         frames = [converter.pixels(frame) for frame in container.decode(video=0)]
     return np.stack(frames).transpose(0, 3, 1, 2)
