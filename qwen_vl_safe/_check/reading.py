@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from qwen_vl_safe._datasets.boxes import boxes_in_objects, boxes_in_text, is_well_formed
+from qwen_vl_safe._datasets.boxes import (
+    boxes_in_objects,
+    boxes_in_text,
+    is_well_formed,
+    may_hold_boxes,
+)
 from qwen_vl_safe._datasets.layouts import Layout, Reading
 from qwen_vl_safe._datasets.records import Box, Chat, MediaTask, is_pack
 from qwen_vl_safe._frameworks.rules import DOCUMENT, Trainer
 
 # In preference data and in prompts for reinforcement learning, no answer follows the question.
 _KEYS_OF_UNANSWERED = ("chosen", "prompt", "problem", "solution")
-_MALFORMED_BOX = "records with a box that is not 2 or 4 numbers"
+_ANSWERING_ROLES = ("assistant", "function_call", "tool_call", DOCUMENT)
+
+
+class TurnText(NamedTuple):
+    role: str
+    text: str  # with a tag for each part
+    images: int  # how many the conversation has had by its end
 
 
 def reader_for(trainer: Trainer, path: Path, root: Path | None) -> Layout:
@@ -22,8 +33,7 @@ def reader_for(trainer: Trainer, path: Path, root: Path | None) -> Layout:
     return partial(_unpacked, read) if trainer.reads_packs else read
 
 
-def turn_texts(chat: Chat) -> Iterator[tuple[str, str, int]]:
-    """Each turn's role, its text with a tag for each part, and the images up to its end."""
+def turn_texts(chat: Chat) -> Iterator[TurnText]:
     images = 0
     for message in chat.messages:
         text = message.get("content")
@@ -31,7 +41,7 @@ def turn_texts(chat: Chat) -> Iterator[tuple[str, str, int]]:
             text = "".join(map(_text_or_tag, text))
         text = text if isinstance(text, str) else ""
         images += text.count("<image>")
-        yield str(message.get("role")), text, images
+        yield TurnText(str(message.get("role")), text, images)
 
 
 def _text_or_tag(part: Any) -> str:
@@ -45,28 +55,24 @@ def _with_remarks(layout: Layout, record: Any) -> Reading:
     if reading.chat is not None:
         chat, columns = reading.chat(), record if isinstance(record, Mapping) else {}
         reading.chat = lambda: chat
-        reading.remarks += _remarks_on_answers(chat, columns)
-        _attach_boxes(reading, chat, columns.get("objects"))
+        turns = list(turn_texts(chat))
+        reading.remarks += _remarks_on_answers(chat, turns, columns)
+        if columns.get("objects") or any(may_hold_boxes(turn.text) for turn in turns):
+            _attach_boxes(reading, turns, columns.get("objects"))
     return reading
 
 
-def _remarks_on_answers(chat: Chat, columns: Mapping[str, Any]) -> list[str]:
-    turns = [(role, text) for role, text, _ in turn_texts(chat)]
-    for (role, text), message in zip(turns, chat.messages, strict=True):
-        if role == "assistant" and not text.strip() and not message.get("tool_calls"):
+def _remarks_on_answers(chat: Chat, turns: list[TurnText], columns: Mapping[str, Any]) -> list[str]:
+    for turn, message in zip(turns, chat.messages, strict=True):
+        if turn.role == "assistant" and not turn.text.strip() and not message.get("tool_calls"):
             return ["records with an empty answer"]
-    is_answered = bool(turns) and turns[-1][0] in (
-        "assistant",
-        "function_call",
-        "tool_call",
-        DOCUMENT,
-    )
+    is_answered = bool(turns) and turns[-1].role in _ANSWERING_ROLES
     if is_answered or any(columns.get(key) is not None for key in _KEYS_OF_UNANSWERED):
         return []
     return ["records that do not end with an answer"]
 
 
-def _attach_boxes(reading: Reading, chat: Chat, objects: Any) -> None:
+def _attach_boxes(reading: Reading, turns: list[TurnText], objects: Any) -> None:
     """Gives each image's task its boxes, so that they are judged once its size is known."""
     images = {
         position: task
@@ -78,7 +84,7 @@ def _attach_boxes(reading: Reading, chat: Chat, objects: Any) -> None:
     # Text does not say which image a box is on, so it goes on the last one before the turn's end.
     found: list[tuple[int, Box]] = [
         (min(max(seen, 1), len(images)) - 1, box)
-        for _, text, seen in turn_texts(chat)
+        for _, text, seen in turns
         for box in boxes_in_text(text)
     ]
     try:
@@ -86,7 +92,7 @@ def _attach_boxes(reading: Reading, chat: Chat, objects: Any) -> None:
     except ValueError:
         reading.remarks.append("records whose objects are not in ms-swift's form")
     if not all(is_well_formed(box) for _, box in found):
-        reading.remarks.append(_MALFORMED_BOX)
+        reading.remarks.append("records with a box that is not 2 or 4 numbers")
     for number, (position, task) in enumerate(images.items()):
         own = (number, number - len(images))  # ms-swift takes negative numbers too
         if boxes := [box for image, box in found if image in own and is_well_formed(box)]:

@@ -20,6 +20,11 @@ _THOUSANDTHS = Size(1000, 1000)
 _QWEN_3_FACTOR = 32
 
 
+def may_hold_boxes(text: str) -> bool:
+    """A quick look, which spares most records the search."""
+    return '_2d"' in text or "<|box_start|>" in text
+
+
 def boxes_in_text(text: str) -> Iterator[Box]:
     found: list[tuple[str, str, Literal["thousandths", "model"]]] = [
         (each[2], each[1] or "", "thousandths") for each in _IN_TOKENS.finditer(text)

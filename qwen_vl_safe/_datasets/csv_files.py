@@ -86,6 +86,8 @@ class CsvFile(TextFile):
         if len(cells) > len(names):
             detail = f"{len(cells)} cells under a header of {len(names)}, {names!r:.200}"
             return row._replace(value=None, error=f"not valid CSV: {detail}")
+        if not any(cells):  # as spreadsheets leave below the data
+            return row._replace(value=None, error="an empty row")
         record = dict.fromkeys(names) | {n: c for n, c in zip(names, cells, strict=False) if c}
         return row._replace(value=record)
 

@@ -152,6 +152,11 @@ def test_csv_that_cannot_be_read_says_why(folder):
     (path := folder / "data.csv").write_text("query;images\n<image>;media/good.jpg\n")
     with pytest.raises(safe.RequestError, match="separated by semicolons"):
         check(path)
+    path.write_text("My export,\nquery,images\n<image>,media/good.jpg\n")
+    with pytest.raises(safe.RequestError, match="found the keys .'My export'"):
+        check(path)
+    path.write_text("query,images\n<image>,media/good.jpg\n,\n")
+    assert [(each.line, each.detail) for each in check(path)] == [(3, "an empty row")]
     path.write_text('images,response\nmedia/good.jpg,A\nmedia/good.jpg,"B\nmedia/good.jpg,C\n')
     (flaw,) = check(path, write_clean=folder / "clean.csv")
     assert (flaw.kind, flaw.line) == ("unread_rest", 3) and not (folder / "clean.csv").exists()

@@ -16,6 +16,7 @@ from qwen_vl_safe._check import report
 from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._datasets.lengths_file import read_lengths
 from tests.support.calls import ROOT, chat
+from tests.support.server import reply
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
 
@@ -69,6 +70,30 @@ def test_lengths_are_those_of_prepare_inputs(folder, monkeypatch):
     shutil.rmtree(folder / "media")
     list(safe.check_dataset(path, workers=1, max_tokens=1500, **files, **budget))
     assert read(folder / "lengths.jsonl") == lengths
+
+
+@pytest.mark.slow
+def test_lengths_stay_in_order_and_fit_the_repaired_copy(folder, server, jpeg):
+    from tests.inputs.real_templates import make_processor
+
+    make_processor("3").save_pretrained(folder / "processor")
+    limited = reply(429, Retry_After="3600")
+    recovers, busy = server.url("/a", limited, reply(body=jpeg())), server.url("/b", limited)
+    sources = [recovers, busy, "media/absent.jpg", "media/cut.jpg"]
+    path = write(folder / "data.jsonl", [{"messages": chat({"image": each})} for each in sources])
+    names = ("processor", "lengths", "write_clean", "write_repaired")
+    list(safe.check_dataset(path, workers=1, **{name: folder / name for name in names}))
+    lines = read(folder / "lengths")
+    assert [(line["record"], bool(line["tokens"]), line["usable"]) for line in lines] == [
+        (0, True, True), (1, False, True), (2, False, False), (3, True, True),
+    ]  # fmt: skip
+    lengths = read_lengths(folder / "lengths", read(folder / "write_clean"))
+    assert list(lengths) == [lines[0]["tokens"], -1, lines[3]["tokens"]]
+
+
+def test_stored_digests_still_match_their_records():
+    records = [{"image": "世界.jpg", "fps": 2.0}, {"images": [{"bytes": b"\xff", "path": None}]}]
+    assert list(read_lengths(ROOT / "tests/stored/lengths-v1-digests.jsonl", records)) == [12, 34]
 
 
 def test_lengths_of_the_release_are_held_to_their_number():
