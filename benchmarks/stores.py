@@ -40,7 +40,7 @@ SAMPLES = [
     (600, {"nframes": 32}, 3.6),
     (600, {"nframes": 8}, 1.1),
 ]
-SHARDS, SHARD_MEMBERS, IMAGES = 200, 10_000, 100
+SHARDS, SHARD_MEMBERS, IMAGES = 200, 5000, 100
 
 
 class Link:

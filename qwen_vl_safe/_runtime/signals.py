@@ -24,8 +24,8 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = tuple(map(int, signal.valid_signals()))
-# The public functions try to make an enum of each handler, which for all the signals takes as long
-# as a tenth of a small frame's read.
+# The public functions try to make an enum of each handler, which takes 0.14 ms for all the signals:
+# a twentieth of a small frame's read.
 _PLAIN_SIGNAL = getattr(signal, "_signal", signal)
 _SIGACTION = ctypes.CDLL(None).sigaction if os.name == "posix" else None
 _SIGACTION_BYTES = 256  # more than the struct takes on any system
