@@ -34,6 +34,7 @@ lint: .venv/.test
 bench: .venv/.test
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 	$(WARM_MEMORY) $(BIN)/python -m benchmarks.repeated_work $(ARGS)
+	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.dataset_check
 
 fuzz: .venv/.test
@@ -44,6 +45,7 @@ fuzz: .venv/.test
 soak: .venv/.test
 	$(BIN)/python -m tests.support.soak 5000
 	$(BIN)/python -m tests.support.races 2000
+	$(BIN)/python -m tests.support.passing_faults 10000
 
 matrix:
 	.ci/matrix oldest newest bare
