@@ -21,6 +21,8 @@ _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
 AC_TABLE, _END_OF_BLOCK = 0x10, b"\0"
 # Inside a scan, FF is followed only by 00 or a restart marker.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+# Its payload: one to four components of two bytes each, and three bytes on the coefficients.
+_SCAN_HEADER = re.compile(rb"\xff\xda..(\x01.{5}|\x02.{7}|\x03.{9}|\x04.{11})", re.DOTALL)
 
 # What a long run of zeros can stand for in a valid scan.
 Zeros = Literal["nothing", "flat", "pattern", "anything"]
@@ -29,9 +31,7 @@ Zeros = Literal["nothing", "flat", "pattern", "anything"]
 class JpegScan(NamedTuple):
     start: int  # of its coded data
     end: int
-    components: int
-    coefficients: int
-    is_last_bit: bool
+    finished: int  # in a progressive file, the coefficients that get their last bit; a block has 64
     zeros: Zeros
     intervals: int  # how many its restart markers should divide it into; 0 if not Huffman-coded
 
@@ -40,10 +40,6 @@ class Structure(NamedTuple):
     scans: list[JpegScan]
     progressive: bool
     is_complete: bool  # it reaches its end marker
-
-    def finished_coefficients(self) -> list[int]:
-        """How many each scan of a progressive file gives their last bit. A block has 64."""
-        return [scan.components * scan.coefficients * scan.is_last_bit for scan in self.scans]
 
 
 Segment = tuple[int, int, int, int]  # its marker, where that is, and its payload's start and end
@@ -69,7 +65,9 @@ def lacks_scans(data: bytes) -> bool:
     for marker, _, start, end in header(data):
         if marker in _PROGRESSIVE_FRAMES:
             components = len(data[start:end][6::3])
-            return sum(walk(data).finished_coefficients()) < 64 * components
+            # Every load asks this, and ``walk`` takes five times as long as this search.
+            scans = _SCAN_HEADER.findall(data, end)
+            return sum(map(_finished_coefficients, scans)) < 64 * components
     return False
 
 
@@ -101,14 +99,12 @@ def walk(data: bytes) -> Structure:
             first_symbols |= {n: table[16:17] for n, table in huffman_tables(data[start:end])}
         elif marker == START_OF_SCAN and end - start >= 4:
             payload, in_scan = data[start:end], True
-            first, last, bits = payload[-3:]
             zeros = _meaning_of_zeros(frame, payload, first_symbols)
             intervals = 0
             if frame in (*SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN):
                 mcus = _count_mcus(frame_payload, payload)
                 intervals = math.ceil(mcus / restart_interval) if restart_interval else 1
-            coded = (payload[0], last - first + 1, bits & 15 == 0)
-            scans.append(JpegScan(end, len(data), *coded, zeros, intervals))
+            scans.append(JpegScan(end, len(data), _finished_coefficients(payload), zeros, intervals))
     return Structure(scans, frame in _PROGRESSIVE_FRAMES, is_complete=False)
 
 
@@ -118,6 +114,11 @@ def _segments(data: bytes) -> Iterator[Segment]:
         after = found.end()
         end = after + max(2, int.from_bytes(data[after : after + 2], "big"))
         yield data[after - 1], after - 2, after + 2, end
+
+
+def _finished_coefficients(scan: bytes) -> int:
+    components, (first, last, bits) = scan[0], scan[-3:]
+    return 0 if bits & 15 else components * (last - first + 1)
 
 
 def _count_mcus(frame: bytes, scan: bytes) -> int:

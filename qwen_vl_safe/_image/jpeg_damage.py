@@ -104,7 +104,7 @@ def _salvage(data: bytes) -> Salvage | None:
     if not structure.progressive:
         return Salvage(usable + END, unfinished, unfinished)
     lost_rows = unfinished if len(structure.scans) == 1 else 0.0
-    refined = structure.finished_coefficients()
+    refined = [scan.finished for scan in structure.scans]
     detail = 1 - (sum(refined) - refined[-1] * unfinished) / (64 * len(image.getbands()))
     lost = lost_rows + (1 - lost_rows) * DETAIL_WEIGHT * min(max(detail, 0.0), 1.0)
     return Salvage(usable + END, lost_rows, lost)

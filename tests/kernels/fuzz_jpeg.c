@@ -57,8 +57,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     /* Whether a file is damaged must not depend on the size that is asked for. */
     Status whole = decode(&scan, scan.height, scan.width, 3, false);
-    Status resized = decode(&scan, sizes.resized_height + 1, sizes.resized_width + 1, 4,
-                            sizes.down_first & 1);
+    Status resized =
+        decode(&scan, sizes.resized_height + 1, sizes.resized_width + 1, 4, sizes.down_first & 1);
     if (whole != resized) abort();
 
     for (int i = 0; i < TABLES; i++) free((void *)tables[i].data);
