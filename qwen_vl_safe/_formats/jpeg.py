@@ -104,7 +104,9 @@ def walk(data: bytes) -> Structure:
             if frame in (*SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN):
                 mcus = _count_mcus(frame_payload, payload)
                 intervals = math.ceil(mcus / restart_interval) if restart_interval else 1
-            scans.append(JpegScan(end, len(data), _finished_coefficients(payload), zeros, intervals))
+            scans.append(
+                JpegScan(end, len(data), _finished_coefficients(payload), zeros, intervals)
+            )
     return Structure(scans, frame in _PROGRESSIVE_FRAMES, is_complete=False)
 
 
