@@ -129,8 +129,8 @@ def _preambles(stream: OpenStream, table: PacketTable, position: Indices) -> tup
             )
         return has_sets, history.preambles()
 
-    costs_requests = isinstance(blob, RangedBlob) and not blob.is_complete
-    is_cheap = not costs_requests and len(keyframes) <= _MOST_KEYFRAMES_PEEKED_AT
+    remote = blob if isinstance(blob, RangedBlob) and not blob.is_complete else None
+    is_cheap = remote is None and len(keyframes) <= _MOST_KEYFRAMES_PEEKED_AT
     has_sets, preambles = peek_at(keyframes if is_cheap else keyframes[:1])
     if not (any(has_sets) or stream.decoder.codec_tag == "avc3"):
         return preambles
@@ -138,4 +138,7 @@ def _preambles(stream: OpenStream, table: PacketTable, position: Indices) -> tup
         has_sets, preambles = peek_at(keyframes[[0, -1]])
     if all(has_sets):
         return preambles
-    return peek_at(keyframes if costs_requests else np.arange(len(table)))[1]
+    if remote is None:
+        return peek_at(np.arange(len(table)))[1]
+    remote.prefetch(position[keyframes], position[keyframes] + _PEEKED_BYTES, closing_gaps=False)
+    return peek_at(keyframes)[1]
