@@ -23,14 +23,15 @@ PACK_TOKENS = 256
 def train(output):
     arguments = TrainingArguments(
         output_dir=str(output),
-        num_train_epochs=1,
+        max_steps=90,
         per_device_train_batch_size=1,  # one pack
         learning_rate=1e-2,
+        lr_scheduler_type="constant",
         dataloader_num_workers=2,
         use_cpu=True,
         ddp_backend="gloo",
         logging_steps=10,
-        save_steps=20,
+        save_steps=40,
         report_to=[],
     )
     with arguments.main_process_first():

@@ -1,6 +1,7 @@
 """Every Python example in the README and docs runs, unless its first line says what it needs."""
 
 import json
+import os
 import re
 import shutil
 
@@ -43,11 +44,16 @@ def test_examples(page, tmp_path, videos, images):
     if "processor" in program:
         pytest.importorskip("transformers")
         program = WITH_PROCESSOR + program
+    if "Trainer(" in program:
+        pytest.importorskip("accelerate")
+        pytest.importorskip("datasets")
     shutil.copy(videos("plain.mp4"), tmp_path / "clip.mp4")
     shutil.copy(images("baseline.jpg"), tmp_path / "photo.jpg")
     (tmp_path / "train.jsonl").write_text('{"image": "photo.jpg"}\n{"image": "absent.jpg"}\n')
     (tmp_path / "chats.jsonl").write_text(f"{json.dumps(CHAT)}\n" * 4)
-    done = python("-c", PRELUDE.format(root=str(ROOT)) + program, cwd=tmp_path)
+    hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hub")}
+    offline = os.environ | hub
+    done = python("-c", PRELUDE.format(root=str(ROOT)) + program, cwd=tmp_path, env=offline)
     assert done.returncode == 0, done.stderr[-3000:]
 
 

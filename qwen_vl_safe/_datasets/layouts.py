@@ -72,7 +72,7 @@ class Reading:
     tasks: list[MediaTask | AudioTask] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    chat: Callable[[], Chat] | None = None  # built only if tokens are counted
+    chat: Callable[[], Chat] | None = None  # built on demand, with empty slots for the media
     conversation: Callable[[], Chat] | None = None  # the same, with the media in its parts
 
     def count(self, kind: Kind) -> int:
@@ -211,6 +211,8 @@ def _turns(record: Mapping[str, Any], is_bare: bool) -> list[tuple[Address, Any]
     if key is None:
         return None
     turns = record[key]
+    if key == "query" and isinstance(turns, str):
+        turns = _missing_tags(record, turns) + turns
     if isinstance(turns, str):
         turns = _stored_as_json(turns) or [{"role": "user", "content": turns}]
     found = entries(turns, () if is_bare else (key,))
@@ -223,6 +225,12 @@ def _turns(record: Mapping[str, Any], is_bare: bool) -> list[tuple[Address, Any]
     if isinstance(system := record.get("system"), str) and system and not has_system:
         found.insert(0, (("system",), {"role": "system", "content": system}))
     return found
+
+
+def _missing_tags(record: Mapping[str, Any], query: str) -> str:
+    """ms-swift, whose layout this is, puts them in front."""
+    kinds = [task.kind for task in _column_media(record, Roots("."))]
+    return "".join(f"<{kind}>" * (kinds.count(kind) - query.count(f"<{kind}>")) for kind in KINDS)
 
 
 def _stored_as_json(text: str) -> list[Any] | None:

@@ -269,11 +269,16 @@ def _joined_pixels(tensors: list[torch.Tensor]) -> torch.Tensor:
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
     """In a worker, straight into the shared memory to which a batch would otherwise be copied."""
     first = tensors[0]
-    if len(tensors) == 1:
-        return first
-    if get_worker_info() is None or any(t.dtype != first.dtype or not t.is_cpu for t in tensors):
-        return torch.cat(tensors)
+    are_alike = len({(each.dtype, each.shape[1:], each.device) for each in tensors}) == 1
+    if get_worker_info() is None or not (are_alike and first.is_cpu and first.numel()):
+        return first if len(tensors) == 1 else torch.cat(tensors)
     size = sum(each.nbytes for each in tensors)
     storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
     out = first.new_empty(0).set_(storage).view(-1, *first.shape[1:])
-    return torch.cat(tensors, out=out)
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":  # type: ignore[no-untyped-call]
+        return torch.cat(tensors, out=out)
+    # Through its mapping, each page would cost a fault and be cleared before it is written.
+    with open(storage._get_shared_fd(), "wb", closefd=False) as file:
+        file.seek(0)
+        file.writelines(each.contiguous().view(torch.uint8).numpy().data for each in tensors)
+    return out

@@ -1,11 +1,13 @@
-"""Pixels that travel as 8-bit patches, and become the processor's floats on the model's device.
+"""Pixels that travel as bytes, and become the processor's floats on the model's device.
 
-    pixel_values          patches x side x side x 3            an image, once
-    pixel_values_videos   patches x 3 x frames x side x side   the frames of one step in time
+    pixel_values          each image once, as height x width x 3
+    pixel_values_videos   each video as frames x 3 x height x width
 
-Both keep their usual key and one row for each patch, so all that only moves, splits or repeats the
-rows goes on working. A hook on the model's patch embedding looks each value up in the processor's
-own table of 3 x 256 floats. It tells the two layouts apart by their number of dimensions.
+The items lie end to end, just as they were loaded, so a worker reorders nothing. Both tensors keep
+their usual key and are folded into as many rows as there are patches. So all that moves, splits or
+repeats whole items goes on working, though a row is no patch yet. A hook on the vision tower knows
+them by the shape of a row. It cuts the patches by the grids, and looks each value up in the
+processor's own table of 3 x 256 floats.
 """
 
 from __future__ import annotations
@@ -19,7 +21,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from qwen_vl_safe._inputs.pixel_values import Form, Usage, common_form, flattened, usage_of
 from qwen_vl_safe._inputs.sizing import patch_geometry
@@ -31,7 +32,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 _Bytes = NDArray[np.uint8]
 
 PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
-_IMAGE_DIMENSIONS, _VIDEO_DIMENSIONS = 4, 5
+_PATCH_SETTINGS = ("patch_size", "temporal_patch_size")
 _LAYERS = ("conv3d", "convolution", "linear", "matmul", "__matmul__", "mm", "addmm", "einsum")
 
 
@@ -52,7 +53,7 @@ class CompactPixels(torch.Tensor):
 
 def is_compact(values: torch.Tensor) -> bool:
     """Also true of pixels that were stored as plain numbers, such as in a table."""
-    return values.ndim in (_IMAGE_DIMENSIONS, _VIDEO_DIMENSIONS) and not values.is_floating_point()
+    return values.ndim > 2 and not values.is_floating_point()
 
 
 @public
@@ -73,47 +74,79 @@ def accept_compact(model: _Model, processor: Any) -> _Model:
         RequestError: The model is not one for this processor, or the processor does more to pixels
             than normalise them.
     """
-    side, _ = patch_geometry(processor)
-    named = model.named_modules() if isinstance(model, torch.nn.Module) else ()
-    layers = [layer for name, layer in named if name.rpartition(".")[2] == "patch_embed"]
-    if not layers:
+    patch_geometry(processor)  # refuses what is no processor
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    towers: list[Any] = [each for each in modules if "patch_embed" in dict(each.named_children())]
+    if not towers:
         raise RequestError(f"{type(model).__name__} has no vision tower like Qwen-VL's")
     images = _usual_usage(processor.image_processor, is_video=False)
     videos = _usual_usage(processor.video_processor, is_video=True)
-    for layer in layers:
-        if (layer.patch_size, layer.temporal_patch_size) != (side, images.depth):
+    hook = _Hook(tuple(_Expansion.of(usage, _table(usage)) for usage in (images, videos)))
+    for tower in towers:
+        side, depth = (getattr(tower.patch_embed, name, None) for name in _PATCH_SETTINGS)
+        if (side, depth) != (images.side, images.depth):
             raise RequestError(
-                f"the model's patches are {layer.temporal_patch_size} frames of {layer.patch_size} "
-                f"pixels, and the processor's are {images.depth} of {side}"
+                f"the model's patches are {depth} frames of {side} pixels, "
+                f"and the processor's are {images.depth} of {images.side}"
             )
         # In front, so that the latest call decides: an earlier one's hook then sees floats.
-        hook = _Expansion(_table(images), _table(videos), images.depth)
-        layer.register_forward_pre_hook(hook, prepend=True)
+        tower.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
     return model
 
 
 @dataclass(frozen=True, eq=False)
 class _Expansion:
-    image_table: torch.Tensor
-    video_table: torch.Tensor
+    """From the compact pixels of one kind to the processor's floats."""
+
+    table: torch.Tensor
+    is_video: bool
+    side: int
+    merge: int
     depth: int
+    row_shape: tuple[int, ...]
 
-    def __call__(self, _: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not inputs or inputs[0].ndim not in (_IMAGE_DIMENSIONS, _VIDEO_DIMENSIONS):
-            return inputs
-        table = self.image_table if inputs[0].ndim == _IMAGE_DIMENSIONS else self.video_table
-        return _expanded(inputs[0].as_subclass(torch.Tensor), table, self.depth), *inputs[1:]
+    @classmethod
+    def of(cls, usage: Usage, table: torch.Tensor) -> _Expansion:
+        return cls(table, usage.is_video, usage.side, usage.merge, usage.depth, _row_shape(usage))
+
+    def __call__(self, pixels: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
+        """The model has cast the bytes to its own type. Even bfloat16 holds 0 to 255 exactly."""
+        pixels, sizes = pixels.as_subclass(torch.Tensor), grids.tolist()
+        dtype = pixels.dtype if pixels.is_floating_point() else self.table.dtype
+        table, counts = self.table.to(pixels.device, dtype), [math.prod(each) for each in sizes]
+        floats = table.new_empty(len(pixels), 3, self.depth, self.side, self.side)
+        for item, out, grid in zip(pixels.split(counts), floats.split(counts), sizes, strict=True):
+            patches = self._patches(item, *grid)
+            for channel in range(3):
+                values = table[channel][patches.select(-4, channel).int()]
+                out[:, channel] = values.flatten(0, 4)  # an image is repeated in time
+        return floats.flatten(1)
+
+    def _patches(self, item: torch.Tensor, steps: int, rows: int, columns: int) -> torch.Tensor:
+        """Step, block row, block column, patch row, patch column; then channel, frame, y and x."""
+        merge, side = self.merge, self.side
+        plane = (rows // merge, merge, side, columns // merge, merge, side)
+        if self.is_video:
+            frames = item.reshape(steps, self.depth, 3, *plane)
+        else:
+            frames = item.reshape(1, 1, *plane, 3).movedim(-1, 2)
+        return frames.permute(0, 3, 6, 4, 7, 2, 1, 5, 8)
 
 
-def _expanded(pixels: torch.Tensor, table: torch.Tensor, depth: int) -> torch.Tensor:
-    """The model has cast the bytes to its own type by now. Even bfloat16 holds 0 to 255 exactly."""
-    table = table.to(pixels.device, pixels.dtype if pixels.is_floating_point() else table.dtype)
-    if pixels.ndim == _IMAGE_DIMENSIONS:
-        pixels = pixels.permute(0, 3, 1, 2).unsqueeze(2)
-    floats = table.new_empty(len(pixels), 3, depth, *pixels.shape[3:])
-    for channel in range(3):
-        floats[:, channel] = table[channel][pixels[:, channel].int()]
-    return floats.flatten(1)
+@dataclass(frozen=True, eq=False)
+class _Hook:
+    """An object and no closure, so that a model that has it can still be pickled."""
+
+    expansions: tuple[_Expansion, ...]
+
+    def __call__(
+        self, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        for expansion in self.expansions:
+            if args and args[0].shape[1:] == expansion.row_shape:
+                grids = args[1] if len(args) > 1 else kwargs["grid_thw"]
+                return (expansion(args[0], grids), *args[1:]), kwargs
+        return args, kwargs
 
 
 def preprocess(part: Any, media: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -122,14 +155,13 @@ def preprocess(part: Any, media: Any, kwargs: Mapping[str, Any]) -> Any:
 
     items = flattened(media)
     usage = _required(usage_of(part, part, common_form(items), kwargs), part)
-    is_video = usage.form == "video tensor"
-    if not torch.equal(_table(usage), _table(_usual_usage(part, is_video))):
+    if not torch.equal(_table(usage), _table(_usual_usage(part, usage.is_video))):
         raise RequestError(
             "compact pixels are normalised as the processor itself is set to, so a call cannot "
             "change that; set it on the processor"
         )
-    result = usage.run_on_corners(items, kwargs) if is_video else BatchFeature({})
-    result.update(zip(usage.names, _cut(items, usage), strict=True))
+    result = usage.run_on_corners(items, kwargs) if usage.is_video else BatchFeature({})
+    result.update(zip(usage.names, _compacted(items, usage), strict=True))
     return result
 
 
@@ -154,45 +186,32 @@ def _required(usage: Usage | None, part: Any) -> Usage:
 def _table(usage: Usage) -> torch.Tensor:
     """The float for each channel and value, once the processor is shown to do no more."""
     table, noise = torch.from_numpy(usage.learn()[0]), usage.noise()
-    right, (pixels, grids) = usage.run(noise), _cut(noise, usage)
+    right, (pixels, grids) = usage.run(noise), _compacted(noise, usage)
     with serial_torch():
-        ours = _expanded(pixels.as_subclass(torch.Tensor), table, usage.depth), grids
+        ours = _Expansion.of(usage, table)(pixels, grids), grids
         matches = all(map(np.array_equal, (right[name] for name in usage.names), ours))
     _required(usage if matches else None, usage.part)
     return table
 
 
-def _cut(items: Sequence[Any], usage: Usage) -> tuple[CompactPixels, torch.Tensor]:
-    """The patches of all the items, and the grid of each."""
-    side, depth, is_video = usage.side, usage.depth, usage.form == "video tensor"
-    extents = [(len(i), *i.shape[2:]) if is_video else (1, i.height, i.width) for i in items]
-    grids = [(math.ceil(t / depth), height // side, width // side) for t, height, width in extents]
-    counts = [math.prod(grid) for grid in grids]
-    out = np.empty((sum(counts), *((3, depth, side, side) if is_video else (side, side, 3))), "u1")
-    for item, rows in zip(items, np.split(out, np.cumsum(counts)[:-1]), strict=True):
-        (_cut_video if is_video else _cut_image)(item, rows, usage)
-    return torch.from_numpy(out).as_subclass(CompactPixels), torch.from_numpy(np.array(grids, "i8"))
+def _row_shape(usage: Usage) -> tuple[int, ...]:
+    return (usage.depth, 3, usage.side**2) if usage.is_video else (usage.side**2, 3)
 
 
-def _cut_image(image: Image.Image, out: _Bytes, usage: Usage) -> None:
-    """One row of blocks at a time, which stays in the processor's cache."""
-    side, merge, block = usage.side, usage.merge, usage.block
-    bands = _as_runs(out, 3 * side).reshape(image.height // block, -1, merge, merge, side)
-    for top, band in zip(range(0, image.height, block), bands, strict=True):
-        pixels = np.frombuffer(image.crop((0, top, image.width, top + block)).tobytes(), np.uint8)
-        band[...] = _as_runs(pixels, 3 * side).reshape(merge, side, -1, merge).transpose(2, 0, 3, 1)
+def _compacted(items: Sequence[Any], usage: Usage) -> tuple[CompactPixels, torch.Tensor]:
+    """The bytes of all the items, and the grid of each."""
+    side, depth = usage.side, usage.depth
+    if usage.is_video:
+        grids = [(math.ceil(len(v) / depth), v.shape[2] // side, v.shape[3] // side) for v in items]
+        values = _frames_end_to_end([video.numpy() for video in items], depth)
+    else:
+        grids = [(1, image.height // side, image.width // side) for image in items]
+        values = np.concatenate([np.asarray(image).ravel() for image in items])
+    pixels = torch.from_numpy(values.reshape(-1, *_row_shape(usage)))
+    return pixels.as_subclass(CompactPixels), torch.from_numpy(np.array(grids, np.int64))
 
 
-def _cut_video(video: torch.Tensor, out: _Bytes, usage: Usage) -> None:
-    side, merge, depth = usage.side, usage.merge, usage.depth
-    frames, (rows, columns) = video.numpy(), (size // usage.block for size in video.shape[2:])
-    steps = _as_runs(out, side).reshape(-1, rows, columns, merge, merge, 3, depth, side)
-    for slot in range(len(steps) * depth):
-        frame = frames[min(slot, len(frames) - 1)]  # the last frame fills an incomplete step
-        runs = _as_runs(frame, side).reshape(3, rows, merge, side, columns, merge)
-        steps[slot // depth, ..., slot % depth, :] = runs.transpose(1, 4, 2, 5, 0, 3)
-
-
-def _as_runs(values: _Bytes, length: int) -> NDArray[np.void]:
-    """With one element for each row of a patch, NumPy copies it whole and not byte by byte."""
-    return values.reshape(-1).view(f"V{length}")
+def _frames_end_to_end(videos: Sequence[_Bytes], depth: int) -> _Bytes:
+    """The last frame fills an incomplete step in time. A lone video is not copied."""
+    pieces = [piece for v in videos for piece in (v, *[v[-1]] * (-len(v) % depth))]
+    return pieces[0] if len(pieces) == 1 else np.concatenate([each.ravel() for each in pieces])

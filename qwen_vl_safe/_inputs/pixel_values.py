@@ -46,8 +46,7 @@ def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[
     visuals = [_as_visual(item) for item in items]
     if not all(map(stand_in.shape.fits, visuals)):
         return call(media, **kwargs)
-    is_video = usage.form == "video tensor"
-    result = usage.run_on_corners(items, kwargs) if is_video else stand_in.result_type({})
+    result = usage.run_on_corners(items, kwargs) if usage.is_video else stand_in.result_type({})
     result.update(stand_in.outputs(visuals))
     return result
 
@@ -139,13 +138,17 @@ class Usage:
     settings: dict[str, Any] = field(compare=False)
 
     @property
+    def is_video(self) -> bool:
+        return self.form == "video tensor"
+
+    @property
     def block(self) -> int:
         return self.side * self.merge
 
     @property
     def names(self) -> tuple[str, str]:
         """Of the values and of the grids."""
-        if self.form == "video tensor":
+        if self.is_video:
             return "pixel_values_videos", "video_grid_thw"
         return "pixel_values", "image_grid_thw"
 
@@ -179,7 +182,7 @@ class Usage:
         if self.form == "PIL image":
             return Image.fromarray(frames[0])
         video = torch.from_numpy(frames.transpose(0, 3, 1, 2).copy())
-        return video if self.form == "video tensor" else video[0]
+        return video if self.is_video else video[0]
 
 
 @lru_cache(maxsize=32)

@@ -152,7 +152,7 @@ class DecodedVideoHandler:
 
 def downloading_frames(request: FrameListRequest, job: Job) -> AbstractContextManager[None]:
     check_list_length(len(request.frames), job.options)
-    sources = ((frame, False) for frame in request.frames)
+    sources = ((frame, False, 0) for frame in request.frames)
     return downloading_ahead(sources, job.options, job.rules.max_num_workers_fetch_video)
 
 

@@ -39,7 +39,7 @@ from qwen_vl_safe._request.requests import (
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
-from qwen_vl_safe._sources.resolve import downloading_ahead
+from qwen_vl_safe._sources.resolve import downloading_ahead, whole_up_to
 from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -156,7 +156,7 @@ class Loader:
         if len(items) < 2 or not self.replaced.allow_threads:
             return nullcontext()  # a replacement fetches its sources in its own way
         sources = [
-            (source_in(item.part, kind), facts.is_seekable)
+            (source_in(item.part, kind), facts.is_seekable, whole_up_to(item.part))
             for kind, facts in KINDS.items()
             for item in items
             if item.kind == kind

@@ -23,7 +23,7 @@ whole, resumed = Path(sys.argv[2], "whole"), Path(sys.argv[2], "resumed")
 train(whole)
 if torch.__version__ >= "2.6":  # below it, transformers refuses to load an optimizer's state
     if torch.distributed.get_rank() == 0:
-        shutil.copytree(whole / "checkpoint-40", resumed / "checkpoint-40")
+        shutil.copytree(whole / "checkpoint-80", resumed / "checkpoint-80")
     torch.distributed.barrier()
     train(resumed)
 torch.distributed.destroy_process_group()
@@ -42,12 +42,11 @@ def test_it_learns_past_bad_records_and_resumes_to_the_same_weights(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     done = python(*launch.split(), script, ROOT / "examples", tmp_path, env=os.environ | loopback)
     assert done.returncode == 0, done.stderr[-5000:]
-    packs, full = re.search(r"(\d+) packs, ([\d.]+)% full", done.stdout).groups()
-    assert 95 <= float(full) <= 100
+    assert 95 <= float(re.search(r"([\d.]+)% full", done.stdout)[1]) <= 100
 
     whole = tmp_path / "whole"
     outcomes = [json.loads((whole / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    assert [outcome["global_step"] for outcome in outcomes] == [math.ceil(int(packs) / 2)] * 2
+    assert [outcome["global_step"] for outcome in outcomes] == [90, 90]
     losses = [entry["loss"] for entry in outcomes[0]["log_history"] if "loss" in entry]
     # Blind, a model must guess one of four answers, each of five tokens.
     assert losses[-1] < math.log(4) / 5 / 2 < losses[0]
@@ -68,4 +67,4 @@ def test_it_learns_past_bad_records_and_resumes_to_the_same_weights(tmp_path):
             (tmp_path / run / "model.safetensors").read_bytes() for run in ("whole", "resumed")
         ]
         assert weights[0] == weights[1]
-        assert not (tmp_path / "resumed" / "checkpoint-20").exists()  # it did not start anew
+        assert not (tmp_path / "resumed" / "checkpoint-40").exists()  # it did not start anew

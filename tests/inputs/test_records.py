@@ -78,6 +78,11 @@ def test_every_layout_gives_what_its_parts_give(root, caplog):
     assert "shown once" not in caplog.text
 
 
+def test_a_query_without_its_tag_gets_it_in_front(root):
+    tagged, bare = ({"query": text, "image": "a.jpg"} for text in ("<image>What?", "What?"))
+    assert_same(prepare(bare, root=root), prepare(tagged, root=root))
+
+
 def test_each_record_of_a_batch_has_its_own_tools_and_keys(root):
     tool = {"type": "function", "function": {"name": "zoom"}}
     plain = {"messages": [turn("user", {"type": "video", "nframes": 2}), ANSWER], "video": "c.mp4"}
