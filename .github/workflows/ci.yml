@@ -39,6 +39,7 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-latest, command: .ci/kernels sanitizers }
+          - { os: ubuntu-latest, command: .ci/kernels fuzz }
           - { os: ubuntu-24.04-arm, command: .venv/bin/python -m pytest tests/kernels }
           - { os: macos-latest, command: .venv/bin/python -m pytest tests/kernels }
     steps:

@@ -77,6 +77,7 @@ class _Problem(NamedTuple):
     heading: str
     identity: str  # the same for every line about one record, whichever epoch or rank wrote it
     within: str = ""  # what ``record`` counts in, if that is not the one dataset
+    may_be_good: bool = False  # a server or a mount was at fault
 
 
 @dataclass
@@ -139,10 +140,9 @@ def _report_lines(tally: _Tally, everything: bool) -> Iterator[str]:
     for problem in {(p.heading, p.identity, p.kind): p for p in problems}.values():
         causes.add(problem.heading, problem.kind, problem.cause, "")
     yield from causes.lines(with_examples=False, most=None if everything else _MOST_CAUSES)
-    unchecked = [problem for problem in problems if problem.heading == "Unchecked"]
-    faulty = [problem for problem in problems if problem.heading != "Unchecked"]
-    yield from _problem_lines("Records to mend", faulty, everything)
-    yield from _problem_lines("Records to check again", unchecked, everything)
+    for title, may_be_good in (("Records to mend", False), ("Records to check again", True)):
+        listed = [problem for problem in problems if problem.may_be_good == may_be_good]
+        yield from _problem_lines(title, listed, everything)
     if events["start"]:
         yield from totals_lines(tally.checked)
     if events["start"] > events["end"]:
@@ -184,7 +184,16 @@ def _finding_problem(entry: dict[str, Any]) -> _Problem:
     texts = (place_of(finding), finding.source or "", finding.detail, finding.kind)
     place, source, cause, kind = map(str, texts)
     heading = _HEADINGS[finding.severity]
-    return _Problem(int(finding.record), place, source, cause, kind, heading, place)
+    return _Problem(
+        int(finding.record),
+        place,
+        source,
+        cause,
+        kind,
+        heading,
+        place,
+        may_be_good=heading == "Unchecked",
+    )
 
 
 def _ledger_problem(entry: dict[str, Any]) -> _Problem:
@@ -205,4 +214,6 @@ def _ledger_problem(entry: dict[str, Any]) -> _Problem:
         # A record is skipped for one file. Another file means another dataset with this ledger.
         identity = place + within + (source if heading == "Skips" else "")
     place += f" (id {record_id})" if record_id else ""
-    return _Problem(record, place, source, cause, kind, heading, identity, within)
+    return _Problem(
+        record, place, source, cause, kind, heading, identity, within, bool(entry.get("passing"))
+    )

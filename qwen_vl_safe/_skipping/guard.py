@@ -28,6 +28,7 @@ from qwen_vl_safe.errors import (
     cause_of,
     earlier_error,
     is_machine_fault,
+    is_passing,
     safe_line,
     source_of,
     summary_of,
@@ -55,6 +56,7 @@ class _Failure(NamedTuple):
     kind: str
     source: str | None
     cause: str
+    passing: bool = False  # a busy server or a failed read, so the record may well be good
 
 
 class _Canary(NamedTuple):
@@ -225,12 +227,13 @@ class Guard:
     ) -> None:
         if (ledger := self._tally.ledger) is not None:
             identity = {"record": position, "record_id": _id_without_secrets(record_id)}
-            if self._dataset is not None:
-                identity["dataset"] = self._dataset
-            ledger.write(event=event, **identity, **what._asdict(), lost=lost)
+            fault = {"kind": what.kind, "source": what.source, "cause": what.cause, "lost": lost}
+            optional = {"dataset": self._dataset, "passing": what.passing}
+            given = {name: value for name, value in optional.items() if value}
+            ledger.write(event=event, **identity, **fault, **given)
 
     def _reason_to_stop(self, failure: _Failure, position: int, dataset_size: int) -> str | None:
-        tally, (kind, source, cause) = self._tally, failure
+        tally, (kind, source, cause, _) = self._tally, failure
         with tally.lock:
             group = cause_group(kind, cause) if len(tally.causes) < _MOST_CAUSES_KEPT else kind
             tally.causes[group] += 1
@@ -287,11 +290,12 @@ def _failure_of(error: Exception) -> _Failure:
             if str(earlier) != str(error):
                 cause = f"{cause} (after {summary_of(earlier)})"
         source = None if source is None else describe(source)
-    return _Failure(type(error).__name__, source, " ".join(cause.split())[:_LONGEST_CAUSE])
+    cause = " ".join(cause.split())[:_LONGEST_CAUSE]
+    return _Failure(type(error).__name__, source, cause, is_passing(error))
 
 
 def _in_words(failure: _Failure) -> str:
-    return ": ".join(safe_line(words) for words in failure if words)
+    return ": ".join(safe_line(words) for words in failure[:3] if words)
 
 
 def _id_without_secrets(record_id: object) -> str | None:

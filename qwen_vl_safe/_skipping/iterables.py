@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from PIL import Image
@@ -48,7 +49,7 @@ class GuardedStream:
     def __init__(self, reading: Reading, guard: Guard) -> None:
         self._reading, self._guard, self._batches = reading, guard, BatchGuard(guard)
         self._position = 0
-        self._reads_ahead = False
+        self._has_loaded = self._reads_ahead = False
         self._waiting: deque[Entry[Any]] = deque()  # read early, in search of a stand-in
         self._spares: RecentSamples[Entry[Any]] = RecentSamples()
 
@@ -73,7 +74,7 @@ class GuardedStream:
         return batch
 
     def _read(self) -> Entry[Any]:
-        sample, opened = self._first_sample() if self._position == 0 else self._next_sample()
+        sample, opened = self._next_sample() if self._has_loaded else self._early_sample()
         record_id = sample.get("id") if isinstance(sample, Mapping) else None
         entry = Entry(sample, self._position, record_id)
         self._position += 1
@@ -86,16 +87,17 @@ class GuardedStream:
             entry.is_bad = True
         return entry
 
-    def _first_sample(self) -> tuple[Any, OpenRecord]:
-        """It is not yet known whether the dataset reads ahead, and it may handle its own errors.
-        So it first runs as it is, and starts again with placeholders only if that fails.
+    def _early_sample(self) -> tuple[Any, OpenRecord]:
+        """Until a dataset has loaded something, it may be one that reads ahead and handles its own
+        errors. So it runs as it is, and starts again with placeholders only if that fails.
         """
         try:
             return self._sample(spares_a_generator=False)
         except MediaError as error:
-            self._reading.dataset_iter = iter(self._reading.dataset)
+            self._reading.dataset_iter = again = iter(self._reading.dataset)
+            deque(islice(again, self._position), maxlen=0)  # the samples that it has given
             try:
-                return self._sample(spares_a_generator=True)
+                return self._next_sample()
             except StopIteration:  # it can be read only once
                 raise _with_advice(error) from None
 
@@ -109,6 +111,7 @@ class GuardedStream:
     def _sample(self, spares_a_generator: bool) -> tuple[Any, OpenRecord]:
         with nesting.loading_record(spares_a_generator) as opened:
             sample = next(self._reading.dataset_iter)
+        self._has_loaded |= opened.calls > 0
         self._reads_ahead |= opened.calls > 1 and opened.calls > _count_media(sample)
         return sample, opened
 

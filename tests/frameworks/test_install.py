@@ -36,9 +36,7 @@ def test_the_program_and_its_spawned_worker_get_this_package(tmp_path, way):
     done = (
         command("run", "--", sys.executable, script) if way == "run" else python(script, "install")
     )
-    assert (done.returncode, done.stdout) == (7, "qwen_vl_safe.vision_process 0.0.14\n" * 2), (
-        done.stderr
-    )
+    assert (done.returncode, done.stdout) == (7, "qwen_vl_safe 0.0.14\n" * 2), done.stderr
 
 
 @pytest.mark.parametrize(("version", "warnings"), [("0.0.8", 1), ("0.0.14", 0)])

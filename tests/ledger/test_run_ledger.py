@@ -16,6 +16,7 @@ from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._ledger.ledger import Ledger, LoadCount
 from tests.frameworks import media
 from tests.support.calls import command
+from tests.support.server import reply
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -98,6 +99,13 @@ def test_a_skip_helper_on_the_same_folder_doubles_nothing(ledger, paths, on_a_th
     assert out.count("cut.jpg") == out.count("absent.jpg") == 1
     assert f"record 2: {paths['absent']}" in out
     assert (f"record 1: {paths['cut']}" in out) != on_a_thread
+
+
+def test_a_busy_server_is_not_blamed_on_its_record(tmp_path, paths, server, report):
+    dataset = Images([server.url("/busy.jpg", reply(503)), paths["absent"], paths["good"]])
+    list(safe.SafeDataset(dataset, ledger=tmp_path / "ledger"))
+    to_mend, _, to_check = report(tmp_path / "ledger").partition("Records to check again")
+    assert "absent.jpg" in to_mend and "busy.jpg" in to_check and "busy.jpg" not in to_mend
 
 
 def test_records_are_counted_and_placed(tmp_path, report):

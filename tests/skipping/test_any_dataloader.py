@@ -1,5 +1,6 @@
 """`run --skip`: DataLoaders that someone else made, over datasets that someone else wrote."""
 
+import contextlib
 import importlib
 import itertools
 import os
@@ -14,6 +15,7 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._frameworks.install import SKIPPING_HOOKS
 from qwen_vl_safe._frameworks.skipping import purpose
+from qwen_vl_safe._frameworks.skipping.llamafactory import _Table
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
 from tests.frameworks import media
 from tests.support.calls import chat, command, python
@@ -196,6 +198,24 @@ def test_a_stream_that_loads_ahead_never_yields_a_placeholder(ledger, records, f
     assert set(seen) <= set(GOOD)
 
 
+def test_a_stream_that_starts_with_text(ledger, records):
+    dataset = Stream(lambda: itertools.chain([-1, -2], map(load, records)))
+    seen = list(DataLoader(dataset, None))
+    assert seen[:2] == [-1, -2] and len(seen) == COUNT + 2 and set(seen) == {-1, -2, *GOOD}
+
+
+def test_a_stream_that_loads_ahead_and_drops_its_own_bad_records(ledger, records):
+    def forgiving():
+        yield -1
+        loaded = []
+        for record in records:
+            with contextlib.suppress(OSError):
+                loaded.append(load(record))
+        yield from loaded
+
+    assert list(DataLoader(Stream(forgiving), None)) == [-1, *GOOD]
+
+
 def test_a_stream_with_several_images_in_a_record(ledger, records):
     def pairs():
         for record in records:
@@ -218,12 +238,34 @@ def test_helpers_inside_still_do_the_skipping(ledger, records):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_an_image_column(ledger, records, apply, streaming):
     datasets = pytest.importorskip("datasets")
-    apply(HOOKS, "datasets")
+    apply([hook for hook in HOOKS if hook.function == "Image.decode_example"], "datasets")
     table = datasets.Dataset.from_list(records).cast_column("image", datasets.Image())
     rows = table.to_iterable_dataset().shuffle(seed=0, buffer_size=4) if streaming else table
     seen = [row["n"] for row in flat(DataLoader(rows, 3, collate_fn=list))]
     assert len(seen) == COUNT and set(seen) == set(GOOD)
     assert media.files_named(ledger, "skip") == {f"{number}.jpg" for number in DEAD}
+
+
+def tokenise(columns):
+    pairs = zip(columns["image"], columns["n"], strict=True)
+    return {"n": [load({"image": image, "n": number}) for image, number in pairs]}
+
+
+def test_a_cached_table_keeps_no_stand_in_for_a_mended_record(ledger, records, tmp_path, jpeg):
+    datasets = pytest.importorskip("datasets")
+    columns = {key: [record[key] for record in records] for key in ("image", "n")}
+    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "table")
+
+    def tokenised(is_first_process=True):
+        table = _Table(datasets.load_from_disk(tmp_path / "table"), None, is_first_process)
+        return table.map(tokenise, batched=True, batch_size=5, remove_columns=[*columns]).to_dict()
+
+    first = tokenised()
+    assert first == {"n": list(safe.SafeDataset(Loading(records)))}
+    for number in DEAD:
+        (tmp_path / f"{number}.jpg").write_bytes(jpeg())
+    assert tokenised(is_first_process=False) == first
+    assert tokenised() == {"n": list(range(COUNT))}
 
 
 def test_inference_and_harnesses_get_no_stand_in(ledger, records, monkeypatch, caplog):
@@ -234,7 +276,7 @@ def test_inference_and_harnesses_get_no_stand_in(ledger, records, monkeypatch, c
     with pytest.raises(safe.MediaNotFoundError):
         flat(loader)
     assert not numbered(ledger, "skip") and "gives no stand-ins" in caplog.text
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # a trainer may import a harness
+    purpose._made.add("optimizer")  # a trainer may import a harness
     assert len(flat(loader)) == COUNT
 
 

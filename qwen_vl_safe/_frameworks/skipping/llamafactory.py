@@ -6,6 +6,7 @@ A bad row is replaced, not dropped, so the table keeps its length and its other 
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ Row, Columns = dict[str, Any], dict[str, list[Any]]
 # Columns of ours, which are gone before the trainer sees the table.
 _ORIGIN = "qwen_vl_safe_origin"  # a row's file and place, since rows are then merged and shuffled
 _REPLACED_AT = "qwen_vl_safe_replaced_at"  # when its batch was given a stand-in, or 0
+_RECENT_ROWS = 64
 
 
 def _load_single_dataset(call: Call) -> Any:
@@ -72,6 +74,7 @@ class _Tokeniser:
     ) -> None:
         self._tokenise, self._table, self._name = tokenise, table, name
         self._batches: BatchGuard | None = None
+        self._recent: deque[Entry[Row]] = deque(maxlen=_RECENT_ROWS)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_batches": None}
@@ -84,10 +87,12 @@ class _Tokeniser:
             self._batches = BatchGuard(make_guard(self._name), 0 if is_stream else len(self._table))
         rows = [{key: values[n] for key, values in columns.items()} for n in range(len(indices))]
         entries = list(map(_entry, rows, indices))
-        if is_stream:  # only this batch's rows are at hand
-            at_hand = dict(zip(indices, entries, strict=True))
-            stand_ins = partial(stand_ins_among, indices, at_hand.__getitem__)
-            return self._batches.load(self._tokenise_rows, entries, stand_ins)
+        if is_stream:  # only this batch's rows and a few earlier ones are at hand
+            at_hand = {entry.position: entry for entry in (*self._recent, *entries)}
+            stand_ins = partial(stand_ins_among, list(at_hand), at_hand.__getitem__)
+            result = self._batches.load(self._tokenise_rows, entries, stand_ins)
+            self._recent.extend(entry for entry in entries if not entry.is_bad)
+            return result
         stand_ins = partial(stand_ins_among, range(len(self._table)), self._entry_at)
         result = self._batches.load(self._tokenise_rows, entries, stand_ins)
         if not result:

@@ -9,20 +9,23 @@ _seen = []  # by the vision tower, which generate() runs ahead of the model
 
 def _save(module, args, kwargs, output):
     name = type(module).__name__
-    if name == "Qwen3VLVisionModel":
+    if name in ("Qwen3VLVisionModel", "Qwen2VisionTransformerPretrainedModel"):
         _seen.append((args[0], kwargs["grid_thw"]))
-    elif name == "Qwen3VLForConditionalGeneration" and _seen:
+    elif name.endswith("VLForConditionalGeneration") and _seen:
         import torch
 
         pixels, grids = map(torch.cat, zip(*_seen, strict=True))
-        inputs = {"input_ids": kwargs["input_ids"], "pixel_values": pixels, "grid_thw": grids}
+        tokens = kwargs.get("input_ids")  # ms-swift 3 passes only their embeddings
+        inputs = {"input_ids": tokens, "pixel_values": pixels, "grid_thw": grids}
         torch.save(inputs, f"{os.environ['MODEL_INPUTS']}/{uuid.uuid4()}.pt")
         _seen.clear()
 
 
 class _WhenTheModelIsImported:
     def find_spec(self, name, path, target=None):
-        if name.endswith(".modeling_qwen3_vl") and not hasattr(self, "hook"):
+        if name.endswith((".modeling_qwen3_vl", ".modeling_qwen2_vl")) and not hasattr(
+            self, "hook"
+        ):
             from torch.nn.modules.module import register_module_forward_hook
 
             self.hook = register_module_forward_hook(_save, with_kwargs=True)

@@ -1,0 +1,40 @@
+import json
+import math
+
+from tests.frameworks.real import jobs
+from tests.frameworks.real.recipes import recipe, without_us, write_records
+from tests.frameworks.real.test_llamafactory import DATASET_INFO, SETTINGS
+
+BATCH = 2
+
+
+def train(folder, records, model, command=None, **settings):
+    folder.mkdir(exist_ok=True)
+    write_records(folder / "train.jsonl", map(jobs.tagged, records))
+    (folder / "dataset_info.json").write_text(json.dumps({"train": DATASET_INFO}))
+    settings |= {"model_name_or_path": str(model), "per_device_train_batch_size": BATCH}
+    (folder / "sft.yaml").write_text(json.dumps({**SETTINGS, **settings}))
+    return jobs.train(command or recipe("LLaMA-Factory"), folder, model)
+
+
+def assert_a_job_finishes(tmp_path, records, model, **settings):
+    ours = train(tmp_path / "ours", records, model, **settings)
+    assert len(ours) == math.ceil(len(records) / BATCH)
+    report = jobs.assert_ledger_names(tmp_path / "ours", records)
+    assert "record 1 (id train.jsonl, row 1)" in report
+    command = without_us(recipe("LLaMA-Factory"))
+    bare = train(tmp_path / "bare", jobs.good(records), model, command, **settings)
+    jobs.assert_same_bits(ours, bare, records)
+
+
+def test_dead_images_bad_frames_and_an_empty_list(tmp_path, model):
+    records = jobs.plant(tmp_path / "media", "image", "frames")
+    assert_a_job_finishes(tmp_path, records, model, preprocessing_num_workers=2)
+
+
+def test_streaming(tmp_path, model):
+    records = jobs.plant(tmp_path / "media", "image", "video")
+    steps = len(records) // BATCH
+    calls = train(tmp_path / "ours", records, model, streaming=True, max_steps=steps)
+    assert len(calls) == steps
+    jobs.assert_ledger_names(tmp_path / "ours", records, by_number=False)
