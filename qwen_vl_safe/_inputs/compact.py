@@ -115,7 +115,8 @@ class _Expansion:
         dtype = pixels.dtype if pixels.is_floating_point() else self.table.dtype
         table, counts = self.table.to(pixels.device, dtype), [math.prod(each) for each in sizes]
         floats = table.new_empty(len(pixels), 3, self.depth, self.side, self.side)
-        for item, out, grid in zip(pixels.split(counts), floats.split(counts), sizes, strict=True):
+        items, outs = torch.split(pixels, counts), torch.split(floats, counts)
+        for item, out, grid in zip(items, outs, sizes, strict=True):
             patches = self._patches(item, *grid)
             for channel in range(3):
                 values = table[channel][patches.select(-4, channel).int()]

@@ -70,8 +70,8 @@ class BatchGuard:
             loaded = self._attempt(one, entries[0]) or self._stand_in(one, entries[0], stand_ins)[1]
             return loaded.sample
         alone = partial(self._probe, together)
-        if (loaded := self._try_together(together, entries, alone)) is not None:
-            return loaded.sample
+        if (at_once := self._try_together(together, entries, alone)) is not None:
+            return at_once.sample
         for round_number in range(_ROUNDS):
             for entry in entries:
                 self._attempt(alone, entry)
@@ -79,8 +79,9 @@ class BatchGuard:
             outcome, _ = self.guard.try_unreported(together, [entry.record for entry in entries])
             if isinstance(outcome, Success):
                 return outcome.sample
-            _logger.debug("round %d of a batch failed: %s", round_number, summary_of(outcome))
-        raise outcome
+            failure = outcome
+            _logger.debug("round %d of a batch failed: %s", round_number, summary_of(failure))
+        raise failure
 
     def _try_together(
         self,

@@ -18,7 +18,8 @@ from qwen_vl_safe._ledger.ledger import STREAM
 if TYPE_CHECKING:
     from qwen_vl_safe._skipping.batches import BatchGuard, Entry
 
-Row, Columns = dict[str, Any], dict[str, list[Any]]
+Row = dict[str, Any]
+Columns = dict[str, list[Any]]
 
 # Columns of ours, which are gone before the trainer sees the table.
 _ORIGIN = "qwen_vl_safe_origin"  # a row's file and place, since rows are then merged and shuffled

@@ -50,7 +50,8 @@ def fetch_for_opening(blob: Blob) -> None:
         count = len(tracks.samples[main].size)
         ends = [(0, _PACKETS_AT_EACH_END), (count - _PACKETS_AT_EACH_END, count)]
         ranges += _ranges_read(tracks, main, ends)
-    blob.prefetch(*zip(*ranges, strict=True))
+    starts, stops = zip(*ranges, strict=True)
+    blob.prefetch(starts, stops)
 
 
 def fetch_for_runs(blob: Blob, track: int, table: PacketTable, runs: Sequence[DecodeRun]) -> None:
@@ -65,7 +66,8 @@ def fetch_for_runs(blob: Blob, track: int, table: PacketTable, runs: Sequence[De
         if table.position[first] != UNKNOWN:  # an edit list may leave samples out
             first = int(tracks.samples[track].position.searchsorted(table.position[first]))
         stretches.append((first, first + run.stop - run.start + 1 + _PACKETS_AFTER_A_RUN))
-    blob.prefetch(*zip(*_ranges_read(tracks, track, stretches), strict=True))
+    starts, stops = zip(*_ranges_read(tracks, track, stretches), strict=True)
+    blob.prefetch(starts, stops)
 
 
 def _needs_a_plan(blob: Blob) -> TypeGuard[RangedBlob]:
