@@ -23,6 +23,7 @@ jobs:
           - { python: "3.11", hosts: trl }
           - { python: "3.12", hosts: lerobot lerobot-train lerobot-0.4 }
           - { python: "3.11", hosts: lmms-eval }
+          - { python: "3.11", hosts: vllm }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
