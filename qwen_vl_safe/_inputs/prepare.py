@@ -180,12 +180,7 @@ def _run_on_media_alone(processor: Any, keywords: dict[str, Any], loaded: list[M
 
 
 def _metadata(clip: Clip) -> dict[str, Any]:
-    """The processor's time is index / fps, so a fractional index can carry a real time."""
-    fps = clip.metadata["fps"]
-    indices = (
-        clip.metadata["frames_indices"] if clip.evenly_timed else [t * fps for t in clip.seconds]
-    )
-    return {**clip.metadata, "frames_indices": list(indices)}
+    return {**clip.metadata, "frames_indices": clip.timed_indices}
 
 
 def _set_grid_seconds(inputs: BatchFeature, clips: list[Clip], processor: Any) -> None:

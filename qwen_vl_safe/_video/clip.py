@@ -28,6 +28,13 @@ class Clip:
     def size(self) -> Size:
         return Size(*self.frames.shape[2:])
 
+    @property
+    def timed_indices(self) -> list[float]:
+        """A processor's time is index / fps, so a fractional index can carry a real time."""
+        if self.evenly_timed:
+            return list(self.metadata["frames_indices"])
+        return [time * self.metadata["fps"] for time in self.seconds]
+
 
 class Canvas:
     """The output, as frames x 3 x height x width. A slot is a frame's place in it."""
