@@ -51,7 +51,7 @@ class _Table:
         self._table, self._name, self._is_first_process = table, name, is_first_process
 
     def __iter__(self) -> Iterator[Row]:
-        return iter(self._table)
+        yield from self._table
 
     def map(self, function: Callable[[Columns], Columns], **keywords: Any) -> Any:
         tokenise = _Tokeniser(function, self._table, self._name)
