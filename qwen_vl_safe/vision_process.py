@@ -34,6 +34,7 @@ from qwen_vl_safe._request.geometry import round_by_factor as round_by_factor
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.parts import kind_of, vision_parts
 from qwen_vl_safe._request.requests import VideoFileRequest, parse, parse_count, parse_time_range
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._video.backends import is_installed
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.metadata import VideoKwargs
@@ -264,7 +265,7 @@ def process_vision_info(
 
 def _read_video(ele: Mapping[str, Any]) -> Any:
     """The sampled frames at source size, their metadata and their rate, by the usual chain."""
-    with make_loader().single(Item("video", ele)) as (job, repairs):
+    with keeping_interrupts(), make_loader().single(Item("video", ele)) as (job, repairs):
         request = parse(ele, "video")
         if not isinstance(request, VideoFileRequest):
             raise InvalidElementError("a video reader takes a file, not a list of frames")

@@ -68,7 +68,7 @@ def load_item(
     loader = replace(make_loader(can_drop=False), rendering=rendering)
     item, takes_placeholder = Item(kind, {kind: source}), loader.goes_on_without_it()
     continued = None if counted else loader.job(thread_budget(loader.options.threads))
-    with loader.single(item, continued) as (job, repairs):
+    with keeping_interrupts(), loader.single(item, continued) as (job, repairs):
         try:
             return load(job, repairs)
         except MediaError as error:

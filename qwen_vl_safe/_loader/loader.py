@@ -37,6 +37,7 @@ from qwen_vl_safe._request.requests import (
     parse,
 )
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.resolve import downloading_ahead, whole_up_to
@@ -77,7 +78,8 @@ class Loader:
     def _load(self, item: Item, job: Job) -> Loaded[Media]:
         media: Media | None
         try:
-            with self._loading(item, job) as repairs:
+            # Even os.path.isdir would swallow the TimeoutError of a program's alarm.
+            with keeping_interrupts(), self._loading(item, job) as repairs:
                 media, made = self.handler_for(item).load(job)
                 repairs += made
         except MediaError as error:
@@ -90,7 +92,7 @@ class Loader:
 
     def _measure(self, item: Item, job: Job) -> Loaded[Shape]:
         try:
-            with self._loading(item, job):
+            with keeping_interrupts(), self._loading(item, job):
                 shape, _ = self.handler_for(item).measure(job, "least")
         except MediaError as error:
             if not self.goes_on_without_it():
@@ -104,7 +106,8 @@ class Loader:
         """For a caller that reads an item itself, and adds its repairs to the list.
 
         Errors are named and always raised. Pass the ``job`` of an earlier use to go on with the
-        same item, which gets ``timeout_s`` anew.
+        same item, which gets ``timeout_s`` anew. Enter ``keeping_interrupts`` first: a generator
+        cannot do that safely.
         """
         first_use, fresh = job is None, self.job(self._threads())
         job = job or fresh

@@ -21,6 +21,7 @@ from qwen_vl_safe._pickling import public
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.files import VideoFile, no_frames
 from qwen_vl_safe._video.sampling import by_index, by_time, known_damage, planned_by_time, resampled
@@ -58,7 +59,7 @@ class Video:
         self._size: Size | None = None
         self._by_time = loader.options.sample_by == "time"
         with ExitStack() as on_failure:
-            with loader.single(self._item) as (self._job, repairs):
+            with keeping_interrupts(), loader.single(self._item) as (self._job, repairs):
                 self._file = on_failure.enter_context(VideoFile(source, self._job))
                 self._look()
                 repairs += self._file.repairs(known_damage(self._timeline, loader.options))
@@ -138,7 +139,7 @@ class Video:
         with self._lock:
             if self._closed:
                 raise RequestError(f"{self._item.source} has been closed")
-            with self._loader.single(self._item, self._job) as (_, repairs):
+            with keeping_interrupts(), self._loader.single(self._item, self._job) as (_, repairs):
                 yield repairs
 
 
@@ -219,7 +220,7 @@ def fetch_frames(
         raise RequestError(f"tolerance_s must be None or a number, 0 or more, not {tolerance_s!r}")
     times = _seconds(timestamps)
     loader = make_loader(options=options, on_repair=on_repair)
-    with loader.single(Item("video", {"video": video})) as (job, repairs):
+    with keeping_interrupts(), loader.single(Item("video", {"video": video})) as (job, repairs):
         return read_at_times(video, times, tolerance_s, job, repairs)
 
 

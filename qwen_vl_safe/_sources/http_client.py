@@ -44,6 +44,7 @@ from qwen_vl_safe.errors import (
 from qwen_vl_safe.options import Options
 
 _KEPT_PER_HOST = 32
+_WRAPPERS = (requests.RequestException, urllib3.exceptions.HTTPError)
 _STALL_S = 30.0  # a silent connection is dropped and tried again
 _ABSENT, _FORBIDDEN = (404, 410), (401, 403)
 _CRASHED = (500, 502)
@@ -250,7 +251,9 @@ def _translating() -> Iterator[None]:
     except requests.exceptions.InvalidSchema as error:  # other schemes never reach the adapter
         raise BackendUnavailableError("a SOCKS proxy needs: pip install PySocks") from error
     except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-        cause = next(filter(is_from_signal_handler, error_chain(error)), None) or _innermost(error)
+        # A wrapper may carry the traceback of the handler whose error it wraps.
+        unwrapped = (each for each in error_chain(error) if not isinstance(each, _WRAPPERS))
+        cause = next(filter(is_from_signal_handler, unwrapped), None) or _innermost(error)
         if is_machine_fault(cause):
             raise cause from None
         if isinstance(error, ValueError):
@@ -262,8 +265,7 @@ def _translating() -> Iterator[None]:
 
 def _innermost(error: BaseException) -> BaseException:
     """Down to the first error that is not a wrapper of requests or urllib3."""
-    wrappers = (requests.RequestException, urllib3.exceptions.HTTPError)
-    while isinstance(error, wrappers):
+    while isinstance(error, _WRAPPERS):
         wrapped = (error.__cause__, getattr(error, "reason", None), *error.args)
         inner = next((each for each in wrapped if isinstance(each, BaseException)), None)
         if inner is None:
