@@ -68,7 +68,7 @@ class Loader:
     rendering: Rendering | None = None  # None: as the outer call has it, or else the usual
 
     def load(self, items: Sequence[Item]) -> list[Loaded[Media]]:
-        with self._downloading_ahead(items):
+        with keeping_interrupts(), self._downloading_ahead(items):
             return self._each(items, self._load)
 
     def measure(self, items: Sequence[Item], report: bool = True) -> list[Loaded[Shape]]:

@@ -26,6 +26,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from qwen_vl_safe._runtime.signals import uninterrupted
 from qwen_vl_safe.errors import MediaError, cause_of
 from qwen_vl_safe.repairs import OnRepair, Repair
 
@@ -137,6 +138,7 @@ def _current() -> _Scope:
 
 
 @contextmanager
+@uninterrupted
 def _entered(scope: _Scope) -> Iterator[None]:
     token = _SCOPE.set(scope)
     try:

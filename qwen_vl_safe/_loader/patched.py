@@ -20,6 +20,7 @@ from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.limits import video_target, warn_of_overrun
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._request.requests import FrameListRequest, Sizing, VideoFileRequest
+from qwen_vl_safe._runtime.signals import uninterrupted
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._video import files
@@ -137,6 +138,7 @@ def _resized(result: Any, request: VideoFileRequest, job: Job) -> Clip:
     return Clip(resized, metadata, sample_fps, seconds)
 
 
+@uninterrupted
 def _call(reader: CustomReader, request: VideoFileRequest, job: Job) -> Any:
     passes_through = isinstance(reader, PassThroughReader)
     token = _RESIZING_FOR.set((request.sizing, job) if passes_through else None)

@@ -4,13 +4,15 @@ Python runs a handler at the next line of Python that the main thread reaches. W
 that is the first line of the callback through which it reads. An exception cannot cross FFmpeg's C
 code: PyAV drops it or ends the process on the spot, and FFmpeg takes the failed read for damage.
 
-So each handler is wrapped for as long as FFmpeg is at work. The handler still runs at once, but
-what it raises in a callback is held back until FFmpeg has returned. What it raises anywhere else
+So each handler is wrapped for as long as a load lasts. The handler still runs at once, but what it
+raises in a callback is held back until FFmpeg has returned. So is what it raises in the few lines
+that set up or undo a load's state, which the next load would inherit. What it raises anywhere else
 goes its way, and is raised again at the end in case some library has swallowed it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -29,7 +31,12 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 _PLAIN_SIGNAL = getattr(signal, "_signal", signal)
 _SIGACTION = ctypes.CDLL(None).sigaction if os.name == "posix" else None
 _SIGACTION_BYTES = 256  # more than the struct takes on any system
-_UNINTERRUPTED: set[CodeType] = set()
+# An error in contextlib's own lines would leave a generator's block entered, and never end it.
+_GENERATOR_BLOCK = type(contextlib.contextmanager(lambda: iter(()))())
+_UNINTERRUPTED: set[CodeType] = {
+    _GENERATOR_BLOCK.__enter__.__code__,
+    _GENERATOR_BLOCK.__exit__.__code__,
+}
 
 
 @dataclass

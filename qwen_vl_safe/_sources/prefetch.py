@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from qwen_vl_safe._runtime.deadline import DOWNLOADING, Deadline, in_background, result_by
+from qwen_vl_safe._runtime.signals import uninterrupted
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe.options import Options
 
@@ -96,6 +97,7 @@ _UNDER_WAY: ContextVar[tuple[_Downloads, ...]] = ContextVar("qwen_vl_safe_downlo
 
 
 @contextmanager
+@uninterrupted
 def downloading(
     wanted: list[Wanted], open_url: Opener, options: Options, width: int
 ) -> Iterator[None]:

@@ -22,6 +22,7 @@ import torch
 from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._runtime import process_cache
 from qwen_vl_safe.errors import is_passing
 from tests.support.barcode import draw
@@ -152,6 +153,8 @@ def campaign(source, fault, cache_dir, most_points, seed=0):
     for point in points:
         if not fault.is_right(error := load_afresh(point)):
             problems.append(f"point {point} gave {error!r}")
+        if nesting.open_item() is not None:
+            return len(points), [*problems, f"point {point} left its item open"]
         if error is not None:
             error.__traceback__ = None  # its frames may hold the entry's lock
         frames, repairs = load()
