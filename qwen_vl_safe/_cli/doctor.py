@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from qwen_vl_safe import __version__
 from qwen_vl_safe._frameworks.hooks import locate
 from qwen_vl_safe._frameworks.install import HOOKS
+from qwen_vl_safe._frameworks.vllm import plugin
 from qwen_vl_safe.errors import VisionError, cause_of, summary_of
 from qwen_vl_safe.options import BACKEND_NAMES, Options
 
@@ -47,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
     libraries = ", ".join(f"{name} {_version(name)}" for name in ("torch", "pillow", "numpy"))
     print(f"qwen-vl-safe {__version__} on Python {platform.python_version()}, {libraries}")
     options, healthy = Options(), True
-    for section in (_processing, _backends, _hosts, _extras):
+    for section in (_processing, _backends, _hosts, _serving, _extras):
         try:
             healthy &= section(options)
         except Exception as error:  # a broken installation is what this command is for
@@ -102,6 +103,15 @@ def _hosts(options: Options) -> bool:
         _print_row(name, _version(name) or "", verdict)
     if not installed:
         print("  none; whatever imports qwen_vl_utils needs no adapter")
+    return True
+
+
+def _serving(options: Options) -> bool:
+    if locate("vllm") is not None:
+        print("\nVideo loaders for vLLM:")
+        problem = plugin.misfit()
+        verdict = f"the plug-in does not fit: {problem}" if problem else "the plug-in fits"
+        _print_row("vllm", _version("vllm") or "", verdict)
     return True
 
 
