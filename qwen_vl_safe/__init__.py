@@ -31,6 +31,7 @@ from qwen_vl_safe.repairs import Repair
 
 if TYPE_CHECKING:
     from qwen_vl_safe import vision_process as vision_process
+    from qwen_vl_safe._audio_process import fetch_audio, process_audio_info, process_mm_info
     from qwen_vl_safe._check.run import check_dataset
     from qwen_vl_safe._datasets.findings import Finding
     from qwen_vl_safe._frameworks.install import install
@@ -92,6 +93,7 @@ __all__ = [
     "check_dataset",
     "count_vision_tokens",
     "extract_vision_info",
+    "fetch_audio",
     "fetch_frames",
     "fetch_image",
     "fetch_video",
@@ -99,12 +101,17 @@ __all__ = [
     "load_vision",
     "open_video",
     "prepare_inputs",
+    "process_audio_info",
+    "process_mm_info",
     "process_vision_info",
     "safe_map",
     "smart_resize",
 ]
 
 _HOMES = {
+    "fetch_audio": "_audio_process",
+    "process_audio_info": "_audio_process",
+    "process_mm_info": "_audio_process",
     "install": "_frameworks.install",
     "Finding": "_datasets.findings",
     "check_dataset": "_check.run",

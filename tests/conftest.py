@@ -18,6 +18,7 @@ from tests.support import awkward
 from tests.support.barcode import draw
 from tests.support.libraries import torchcodec_works
 from tests.support.server import Server
+from tests.support.sounds import make as make_sounds
 
 settings.register_profile(
     "seeded",
@@ -63,6 +64,12 @@ def videos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     return _corpus(tmp_path_factory, "images", awkward.make_images)
+
+
+@pytest.fixture(scope="session")
+def sounds(tmp_path_factory):
+    pytest.importorskip("soxr")
+    return _corpus(tmp_path_factory, "sounds", make_sounds)
 
 
 @pytest.fixture(scope="session")

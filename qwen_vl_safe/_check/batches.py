@@ -28,7 +28,6 @@ from qwen_vl_safe._datasets.records import (
 from qwen_vl_safe._loader.handlers import Item
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Child, ChildDiedError, ChildPool
-from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import (
     BackendUnavailableError,
     MediaTimeoutError,
@@ -129,7 +128,7 @@ def _finding(record: Record, task: Task | None, problem: Problem) -> Finding:
     elif isinstance(task, MediaTask):
         source = Item(task.kind, task.part).source
     elif isinstance(task, AudioTask):
-        source = describe(task.source)
+        source = Item("audio", task.part).source
     return Finding(
         record.number, severity, kind, source, detail, record.line, episodes, record.dataset
     )

@@ -30,12 +30,12 @@ from qwen_vl_safe._datasets.records import Flaw, MediaTask, Record, Row, with_co
 from qwen_vl_safe._datasets.tables import TableFile, open_table
 from qwen_vl_safe._frameworks.columns import CsvColumns, MixedColumns, late_columns
 from qwen_vl_safe._frameworks.rules import REJECTED
-from qwen_vl_safe._request.kinds import KINDS
+from qwen_vl_safe._request.kinds import VISION_KINDS
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import RequestError
 
 _KIND_BY_SUFFIX = {
-    suffix: kind for kind, facts in KINDS.items() for suffix in facts.suffixes.split()
+    suffix: kind for kind, facts in VISION_KINDS.items() for suffix in facts.suffixes.split()
 }
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet", ".gz")
 _MOST_FLAWS = 100

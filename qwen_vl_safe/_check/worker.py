@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -25,7 +26,9 @@ from qwen_vl_safe._datasets.records import (
     Verdict,
 )
 from qwen_vl_safe._frameworks.rules import video_header
+from qwen_vl_safe._loader.handlers import Item
 from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.parts import source_in, unwrap
 from qwen_vl_safe._runtime.processes import Parent
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video import files
@@ -81,16 +84,21 @@ def _examine(task: Task, settings: CheckSettings) -> Verdict:
         if isinstance(task, DataFileTask):
             return _examine_data_file(task, settings, job)
         if isinstance(task, AudioTask):
-            return _examine_audio(task, job)
+            return _examine_audio(task, settings, job)
         return examine_length(task, settings)
     except MediaError as error:
         missing = any(isinstance(each, MediaNotFoundError) for each in (error, error.__cause__))
         return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
 
 
-def _examine_audio(task: AudioTask, job: Job) -> Verdict:
-    with open_source(task.source, job.options, job.deadline):
-        return Verdict([])
+def _examine_audio(task: AudioTask, settings: CheckSettings, job: Job) -> Verdict:
+    """Without the audio extra, and in a quick check, a file only has to be there."""
+    if settings.depth != "quick" and importlib.util.find_spec("soxr") is not None:
+        _, repairs = settings.loader.handler_for(Item("audio", task.part)).load(job)
+        return Verdict([Problem("repaired", repair.kind, repair.detail) for repair in repairs])
+    if isinstance(source := unwrap(source_in(task.part, "audio")), str):
+        open_source(source, job.options, job.deadline).close()
+    return Verdict([])
 
 
 def prompt_of(task: LengthTask, settings: CheckSettings) -> str:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _EXTRAS = {
     "transformers": "prepare_inputs",
+    "soxr": "audio",
     "fsspec": "s3:// and other remote sources",
     "pillow-heif": "HEIF images",
     "pyarrow": "checking Parquet and LeRobot v3",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen_vl_safe._datasets.records import Address, AudioTask, Chat, Fault, MediaTask
-from qwen_vl_safe._request.kinds import KINDS, Kind
+from qwen_vl_safe._request.kinds import VISION_KINDS, Kind
 from qwen_vl_safe._request.parts import (
     holds_media,
     is_audio_part,
@@ -26,10 +26,13 @@ from qwen_vl_safe._sources.names import is_inline, is_remote
 _TURN_KEYS = ("messages", "conversations", "conversation", "prompt", "problem", "query")
 _ANSWER_KEYS = {"prompt": "completion", "query": "response"}
 _FRAMES_KEY = "video_frames"
-_MEDIA_KEYS = (*(column for facts in KINDS.values() for column in facts.columns), _FRAMES_KEY)
+_MEDIA_KEYS = (
+    *(column for facts in VISION_KINDS.values() for column in facts.columns),
+    _FRAMES_KEY,
+)
 _KNOWN_KEYS = frozenset((*_TURN_KEYS, *_MEDIA_KEYS, "audios"))
 _LLAVA_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-TAGS = re.compile(f"<({'|'.join(KINDS)})>")
+TAGS = re.compile(f"<({'|'.join(VISION_KINDS)})>")
 EXPECTED = (
     f"a conversation under one of {list(_TURN_KEYS)}, or media under one of {list(_MEDIA_KEYS)}"
 )
@@ -107,11 +110,13 @@ def interpret(record: Any, roots: Roots) -> Reading:
     if not all(isinstance(turn, Mapping) for turn in turns):
         return Reading(faults=[("malformed_record", "the conversation is not a list of messages")])
     in_columns = list(_column_media(record, roots))
-    reading = Reading()
+    reading, sounds = Reading(), list[AudioTask]()
     # A tag stands for the next entry of a column. So does a bare part, which may have keys for it.
-    slots: dict[str, list[Mapping[str, Any]]] = {kind: [] for kind in KINDS}
+    slots: dict[str, list[Mapping[str, Any]]] = {kind: [] for kind in VISION_KINDS}
     for address, part in (each for at, turn in found or [] for each in _parts(turn, at)):
         if (kind := kind_of(part)) is None:
+            if is_audio_part(part) and source_in(part, "audio") is not None:
+                sounds.append(AudioTask(roots.task("audio", part, address).part))
             if not isinstance(part, str) and holds_media(part):
                 detail = "an image or video is inside another part, where no chat template sees it"
                 reading.faults.append(("malformed_record", detail))
@@ -132,7 +137,8 @@ def interpret(record: Any, roots: Roots) -> Reading:
         reading.conversation = lambda: _chat(
             record, turns, bool(in_columns), _slot_filler(in_columns, roots)
         )
-    reading.tasks += [*in_columns, *rejected_media(record, roots), *audios(record, "audios", roots)]
+    sounds += audios(record, "audios", roots)
+    reading.tasks += [*in_columns, *rejected_media(record, roots), *sounds]
     return reading
 
 
@@ -167,7 +173,7 @@ def _has_entries(record: Mapping[str, Any], key: str) -> bool:
 
 
 def rejected_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTask]:
-    for kind in KINDS:
+    for kind in VISION_KINDS:
         for task in column(record, f"rejected_{kind}s", kind, roots):
             yield task._replace(counts=False)
 
@@ -176,7 +182,7 @@ def audios(record: Mapping[str, Any], key: str, roots: Roots) -> list[AudioTask]
     """Those that are named. Samples that the record holds itself cannot be missing."""
     sources = (source for _, source in entries(record.get(key), ()))
     named = (s for s in sources if isinstance(s, str) or (isinstance(s, Mapping) and s.get("path")))
-    return [AudioTask(roots.resolve(source)) for source in named]
+    return [AudioTask({"audio": roots.resolve(source)}) for source in named]
 
 
 def part_task(part: Mapping[str, Any], kind: Kind, address: Address, roots: Roots) -> MediaTask:
@@ -230,7 +236,9 @@ def _turns(record: Mapping[str, Any], is_bare: bool) -> list[tuple[Address, Any]
 def _missing_tags(record: Mapping[str, Any], query: str) -> str:
     """ms-swift, whose layout this is, puts them in front."""
     kinds = [task.kind for task in _column_media(record, Roots("."))]
-    return "".join(f"<{kind}>" * (kinds.count(kind) - query.count(f"<{kind}>")) for kind in KINDS)
+    return "".join(
+        f"<{kind}>" * (kinds.count(kind) - query.count(f"<{kind}>")) for kind in VISION_KINDS
+    )
 
 
 def _stored_as_json(text: str) -> list[Any] | None:
@@ -264,7 +272,9 @@ def _empty_slot(part: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _slot_filler(in_columns: list[MediaTask], roots: Roots) -> _Slot:
-    waiting = {kind: iter([task for task in in_columns if task.kind == kind]) for kind in KINDS}
+    waiting = {
+        kind: iter([task for task in in_columns if task.kind == kind]) for kind in VISION_KINDS
+    }
 
     def fill(part: Mapping[str, Any]) -> dict[str, Any]:
         if (kind := kind_of(part)) is None:
@@ -304,7 +314,7 @@ def _column_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTask
     filled = [key for key in _MEDIA_KEYS if _has_entries(record, key)]
     frames = record.get(_FRAMES_KEY)
     has_frames = frames is not None and (_FRAMES_KEY in filled or not filled)
-    for kind, facts in KINDS.items():
+    for kind, facts in VISION_KINDS.items():
         if kind == "video" and has_frames:
             yield roots.task(kind, {kind: frames}, (_FRAMES_KEY,))
         elif key := next((key for key in facts.columns if key in filled), None):

@@ -64,7 +64,7 @@ class MediaTask(NamedTuple):
 
 
 class AudioTask(NamedTuple):
-    source: Any
+    part: dict[str, Any]
 
 
 class Episode(NamedTuple):

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
+import importlib.util
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 
 from qwen_vl_safe._frameworks import lerobot, unsloth
 from qwen_vl_safe._frameworks.hooks import Hook
@@ -24,7 +27,7 @@ from qwen_vl_safe._loader.nesting import HOSTS_VARIABLE, SKIP_VARIABLE
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import RequestError
 
-UPSTREAM = "qwen_vl_utils"
+UPSTREAM, OMNI = "qwen_vl_utils", "qwen_omni_utils"
 HOOKS: dict[str, tuple[Hook, ...]] = {
     UPSTREAM: (*swift.HOOKS, *swift_constants.HOOKS),  # ms-swift opens images itself first
     "transformers": transformers.HOOKS,
@@ -32,8 +35,8 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     "lerobot": lerobot.HOOKS,
     "unsloth": unsloth.HOOKS,
 }
-# The names that `check --for` has for trainers that need no adapter of their own.
-ALIASES = {"swift": UPSTREAM, "verl": UPSTREAM, "qwen-vl-finetune": "transformers"}
+# Names for what needs no adapter of its own. Most are those that `check --for` has for trainers.
+ALIASES = {OMNI: UPSTREAM, "swift": UPSTREAM, "verl": UPSTREAM, "qwen-vl-finetune": "transformers"}
 # They wrap whole loops, and an error that passes through them is the trainer's own.
 SKIPPING_HOOKS = tuple(
     replace(hook, steps_aside=False)
@@ -44,7 +47,7 @@ SKIPPING_HOOKS = tuple(
 _UPSTREAMS_VERSION = (0, 0, 14)
 _HIDDEN_VARIABLE = "QWEN_VL_SAFE_HIDES"  # set once that was said, so that no worker repeats it
 _HERE = Path(__file__).resolve().parent
-# A module of upstream's name, and the metadata that version checks look for.
+# Modules of upstream's two names, and the metadata that version checks look for.
 _SHIM = str(_HERE / "_shim")
 # A sitecustomize, through which a new process applies the hooks.
 _STARTUP = str(_HERE / "_startup")
@@ -61,7 +64,8 @@ def install(*, hosts: str | Iterable[str] = (UPSTREAM,), skip: bool = False) -> 
 
     Args:
         hosts: "all", or any of "qwen_vl_utils" (or "swift"), "transformers", "llamafactory",
-            "lerobot" and "unsloth". With the first, ``import qwen_vl_utils`` gives this package.
+            "lerobot" and "unsloth". With the first, ``qwen_vl_utils`` and ``qwen_omni_utils``
+            give this package.
             The others reach new processes through PYTHONPATH, to which a folder is added.
         skip: In training, let a record that cannot be loaded give way to another, as
             ``qwen-vl-safe run --skip`` does. ``QWEN_VL_SAFE_SKIP=1`` turns it on too.
@@ -135,11 +139,30 @@ def _take_upstreams_name() -> None:
         _logger.warning(
             "qwen_vl_utils was imported before install(); names taken from it stay upstream's"
         )
+    if sys.modules.get(f"{OMNI}.v2_5.vision_process", vision_process) is not vision_process:
+        _logger.warning("%s was imported before install(); names taken from it stay its own", OMNI)
+        for name in [name for name in sys.modules if name.partition(".")[0] == OMNI]:
+            del sys.modules[name]
     _warn_of_an_older_upstream()
     if _SHIM not in sys.path:
         sys.path.insert(0, _SHIM)
     sys.modules[UPSTREAM] = package
     sys.modules[f"{UPSTREAM}.vision_process"] = vision_process
+
+
+def omni_audio_process() -> ModuleType:
+    """Ours. Without the audio extra it is upstream's, if that is installed and can be imported."""
+    hidden = PathFinder.find_spec(OMNI, [folder for folder in sys.path if folder != _SHIM])
+    if importlib.util.find_spec("soxr") is None and hidden is not None and hidden.origin:
+        folder = Path(hidden.origin).with_name("v2_5")
+        spec = PathFinder.find_spec(f"{OMNI}.v2_5.audio_process", [str(folder)])
+        if spec is not None and spec.loader is not None:
+            try:
+                spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+                return module
+            except ImportError as error:  # the images and videos are still worth having
+                _logger.warning("%s cannot load sound here: %s", OMNI, error)
+    return importlib.import_module("qwen_vl_safe._audio_process")
 
 
 def _warn_of_an_older_upstream() -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from qwen_vl_safe._datasets.records import Measure
 from qwen_vl_safe._inputs.call import Call, read_call
 from qwen_vl_safe._inputs.lengths import Model, planned_times
+from qwen_vl_safe._inputs.omni import dropped_together, sound_tokens
 from qwen_vl_safe._inputs.records import Folder, chats_in
 from qwen_vl_safe._inputs.sizing import GROUPS, SizingMode, sized_loader, split_defaults
 from qwen_vl_safe._loader.handlers import Item, Loaded
@@ -82,7 +83,7 @@ def count_vision_tokens(
         )
         _refuse_keywords(call.keywords, "padding", "return_tensors")
         plans = plan(call, [max_tokens] * len(call.conversations))
-        measured = [each for one in plans for each in one.measured]
+        measured = [each for one in plans for each in one.measured if each.item.kind != "audio"]
     return [_tokens(each.value, sized.loader) for each in measured]
 
 
@@ -101,11 +102,16 @@ def require_count(**values: object) -> None:
 def plan(call: Call, limits: Sequence[int | None]) -> list[Plan]:
     """For each conversation, the largest sizes at which it has no more tokens than its limit."""
     loader, model = call.loader, Model(call.processor)
-    measured = loader.measure(call.items, report=False)  # loading will report the same
+    measured = dropped_together(loader.measure(call.items, report=False))  # loading will report it
     plans = []
     for number, (text, limit) in enumerate(zip(call.render(measured)[1], limits, strict=True)):
         own = [m for m in measured if m.item.place and m.item.place.conversation == number]
+        sounds = [m for m in own if m.item.kind == "audio"]
+        own = [m for m in own if m.item.kind != "audio"]
+        if sounds:
+            text = text.replace(call.processor.audio_token, "")
         length = model.length(text, [_timed(m, m.value, model, loader) for m in own if m.value])
+        length += sound_tokens(call.processor, sounds)
         if limit is not None and length > limit:
             rest = length - _sum(own, loader)
             own = _shrunk(own, limit - rest, loader)
@@ -114,7 +120,7 @@ def plan(call: Call, limits: Sequence[int | None]) -> list[Plan]:
                     f"conversation {number} needs {length:,} tokens with its images and videos at "
                     f"their least sizes, which is above max_tokens ({limit:,})"
                 )
-        plans.append(Plan(own, length))
+        plans.append(Plan(own + sounds, length))
     return plans
 
 

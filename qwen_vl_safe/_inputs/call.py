@@ -10,11 +10,13 @@ from typing import Any
 from qwen_vl_safe._datasets.layouts import TAGS, text_of
 from qwen_vl_safe._datasets.records import Chat
 from qwen_vl_safe._inputs.chat import Conversation, Template, refuse_audio, split_template
+from qwen_vl_safe._inputs.omni import is_sound_of_video, takes_audio
 from qwen_vl_safe._inputs.records import Folder, chats_in
 from qwen_vl_safe._inputs.sizing import GROUPS, SizingMode, sized_loader, split_defaults
 from qwen_vl_safe._inputs.vision_inputs import in_step
-from qwen_vl_safe._loader.handlers import Item, Loaded
+from qwen_vl_safe._loader.handlers import Item, Loaded, sounds_in
 from qwen_vl_safe._loader.loader import Loader
+from qwen_vl_safe._request.kinds import KINDS, VISION_KINDS
 from qwen_vl_safe._request.parts import parts_of
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import RequestError
@@ -36,11 +38,13 @@ class Call:
 
     def render(self, loaded: Sequence[Loaded[Any]]) -> tuple[Sequence[Conversation], list[str]]:
         """The conversations without their dropped parts, and the text of each."""
-        batch = in_step(self.conversations, loaded, lambda item: {"type": item.kind, item.kind: ""})
-        if self.keywords.get("audio") is None:
+        slots = [each for each in loaded if not is_sound_of_video(each.item)]
+        batch = in_step(self.conversations, slots, lambda item: {"type": item.kind, item.kind: ""})
+        if not hasattr(self.processor, "feature_extractor"):
             refuse_audio(batch)
+        kinds = KINDS if self.keywords.get("audio") is None else VISION_KINDS
         pairs = enumerate(zip(self.templates, batch, strict=True))
-        return batch, [template.render_whole(each, number) for number, (template, each) in pairs]
+        return batch, [template.render_whole(each, n, kinds) for n, (template, each) in pairs]
 
 
 def read_call(
@@ -58,15 +62,22 @@ def read_call(
     """The arguments are those of ``prepare_inputs``."""
     defaults, keywords = split_defaults(processor_kwargs)
     sized = sized_loader(processor, sizing, defaults, options, on_repair)
-    keywords = _checked(processor, keywords)
+    keywords, hears_videos = _checked(processor, keywords)
     _, for_processor = split_template(processor, keywords, add_generation_prompt)
     chats = chats_in(conversations, root)
     batch = [chat.messages for chat in chats]
     items = sized.items(batch)
     _warn_of_stray_tags(batch, items)
+    loader = replace(sized.loader, options=_in_8_bits(sized.loader.options))
+    if takes_audio(processor) and keywords.get("audio") is None:
+        loader = replace(loader, sample_rate=processor.feature_extractor.sampling_rate)
+        # A video's sound takes its range from the part that has the call's defaults.
+        parts = {item.place: item.part for item in items}
+        sounds = sounds_in(batch, hears_videos)
+        items += [each._replace(part=parts.get(each.place, each.part)) for each in sounds]
     return Call(
         processor,
-        replace(sized.loader, options=_in_8_bits(sized.loader.options)),
+        loader,
         batch,
         [split_template(processor, _for(c, keywords), add_generation_prompt)[0] for c in chats],
         items,
@@ -80,8 +91,10 @@ def _in_8_bits(options: Options) -> Options:
     return replace(options, dtype="uint8")
 
 
-def _checked(processor: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _checked(processor: Any, given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The keywords that go on, and whether the sound of videos is asked for."""
     kwargs = {**given, **{group: dict(given[group]) for group in GROUPS.values()}}
+    hears_videos = False
     for keywords in (kwargs, *(kwargs[group] for group in GROUPS.values())):
         for name in _SETTLED_HERE:
             value = keywords.pop(name, None)
@@ -92,13 +105,17 @@ def _checked(processor: Any, given: dict[str, Any]) -> dict[str, Any]:
                     "or on the call"
                 )
         for name in _SOUND_OF_VIDEOS:
-            if keywords.get(name):
-                raise RequestError(f"prepare_inputs loads no audio, so {name} cannot be set")
-    if kwargs.get("audio") is not None and not hasattr(processor, "feature_extractor"):
+            hears_videos |= bool(keywords.pop(name, False))
+    has_audio = kwargs.get("audio") is not None
+    if (has_audio or hears_videos) and not hasattr(processor, "feature_extractor"):
         raise RequestError(f"{type(processor).__name__} takes no audio")
+    if has_audio and hears_videos:
+        raise RequestError("with use_audio_in_video, give audio in parts and not as a keyword")
     nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
     defaults = {"padding": True, "return_tensors": "pt"}
-    return {name: value for name, value in defaults.items() if name not in nested} | kwargs
+    return {
+        name: value for name, value in defaults.items() if name not in nested
+    } | kwargs, hears_videos
 
 
 def _for(chat: Chat, keywords: dict[str, Any]) -> dict[str, Any]:

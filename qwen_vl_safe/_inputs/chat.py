@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from qwen_vl_safe._request.kinds import KINDS
+from qwen_vl_safe._request.kinds import VISION_KINDS, Kind
 from qwen_vl_safe._request.parts import is_audio_part, parts_of
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import InvalidElementError, RequestError, is_machine_fault, summary_of
@@ -39,7 +39,9 @@ class Template:
         )
         return text
 
-    def render_whole(self, conversation: Conversation, number: int) -> str:
+    def render_whole(
+        self, conversation: Conversation, number: int, kinds: Iterable[Kind] = VISION_KINDS
+    ) -> str:
         """``render``, for a conversation whose media parts are ``{"type": kind, kind: ...}``."""
         if not conversation:
             raise InvalidElementError(f"conversation {number} has no messages")
@@ -49,7 +51,7 @@ class Template:
             lambda: self._with_every_role(conversation, number),
             lambda: replace(self, keywords=settings).render(PLAIN_CONVERSATION),
         )
-        self._check_media(conversation, number, text)
+        self._check_media(conversation, number, text, kinds)
         self._warn_of_unread_tools(conversation)
         return text
 
@@ -66,8 +68,10 @@ class Template:
                     )
         return text
 
-    def _check_media(self, conversation: Conversation, number: int, text: str) -> None:
-        for kind in KINDS:
+    def _check_media(
+        self, conversation: Conversation, number: int, text: str, kinds: Iterable[Kind]
+    ) -> None:
+        for kind in kinds:
             token = getattr(self.processor, f"{kind}_token", None)
             roles = [
                 str(message.get("role"))
@@ -146,7 +150,7 @@ def refuse_audio(batch: Sequence[Conversation]) -> None:
             if any(map(is_audio_part, parts_of(message))):
                 raise InvalidElementError(
                     f"conversation {number}, message {position} has an audio part, "
-                    "and prepare_inputs loads only images and video"
+                    "and the processor takes no audio"
                 )
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import pad
 from torch.utils.data import get_worker_info
 
 from qwen_vl_safe._inputs.budget import require_count
@@ -28,8 +29,9 @@ Row = dict[str, torch.Tensor]  # one conversation's values for each token, in th
 
 _POSITIONS = "position_ids"
 _PER_TOKEN = ("input_ids", "attention_mask", "labels", "mm_token_type_ids", "token_type_ids")
+_SOUND_KEYS = ("input_features", "feature_attention_mask")  # time is their last dimension
 _PER_ITEM = (
-    *(*PIXEL_KEYS, "image_grid_thw", "video_grid_thw"),
+    *(*PIXEL_KEYS, *_SOUND_KEYS, "image_grid_thw", "video_grid_thw"),
     *("second_per_grid_ts", "video_second_per_grid"),
 )
 
@@ -39,8 +41,9 @@ class Collator:
     """Batches samples from ``prepare_inputs``, with or without images and videos.
 
     Values for each token are padded, on the tokenizer's ``padding_side``. Patches, grids and rates
-    are joined in order. A key of your own is padded with 0 if it has the shape of ``input_ids``,
-    and otherwise gathered into a tensor or a list.
+    are joined in order, and so are the features of sound, padded to the longest. A key of your
+    own is padded with 0 if it has the shape of ``input_ids``, and is otherwise gathered into a
+    tensor or a list.
 
     Args:
         processor: The one that made the samples.
@@ -244,6 +247,9 @@ def _without_padding(row: Row) -> Row:
 def _batched(key: str, samples: Sequence[Sample]) -> Any:
     values: list[Any] = [sample.get(key) for sample in samples]
     if key in _PER_ITEM and (tensors := [_tensor(each) for each in values if each is not None]):
+        if key in _SOUND_KEYS:
+            longest = max(each.shape[-1] for each in tensors)
+            tensors = [pad(each, (0, longest - each.shape[-1])) for each in tensors]
         return _joined_pixels(tensors) if key in PIXEL_KEYS else torch.cat(tensors)
     numeric = all(isinstance(value, (Number, torch.Tensor)) for value in values)
     if numeric and len({np.shape(value) for value in values}) == 1:

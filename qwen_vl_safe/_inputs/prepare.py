@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from qwen_vl_safe._inputs import omni
 from qwen_vl_safe._inputs.budget import plan, require_count
 from qwen_vl_safe._inputs.call import Call, read_call
 from qwen_vl_safe._inputs.chat import blaming_the_record
@@ -51,7 +52,7 @@ def prepare_inputs(
     """Load the media, apply the chat template and run the processor.
 
     Args:
-        processor: A Qwen-VL processor, as ``AutoProcessor.from_pretrained`` gives.
+        processor: A Qwen-VL or Omni processor, as ``AutoProcessor.from_pretrained`` gives.
         conversations: A list of messages, a record in a layout that ``check`` reads, or a list of
             either. It is not changed.
         options: How to load. None takes them from the environment.
@@ -69,10 +70,10 @@ def prepare_inputs(
         **processor_kwargs: Keys of a part, such as ``max_pixels`` and ``fps``, are defaults for
             the parts. ``tools``, ``chat_template`` and whatever else the template reads go to it.
             The rest go to the processor, where ``padding`` is True and ``return_tensors`` is "pt"
-            unless they say otherwise.
+            unless they say otherwise. ``use_audio_in_video=True`` loads each video's sound.
 
     Raises:
-        InvalidElementError: The template or the processor rejects the record, or it has audio.
+        InvalidElementError: The template or the processor rejects the record or its audio.
         LimitError: A conversation is above ``max_tokens`` even at the least sizes.
         MediaError: A part is malformed, or its media is missing, unreadable or past a limit.
         BackendUnavailableError: A library that a source needs is not installed.
@@ -116,18 +117,29 @@ def row_lengths(inputs: Any, tokenizer: Any) -> list[int]:
 
 def _inputs(call: Call, labels: bool, transform: Transform | None, compact: bool) -> BatchFeature:
     processor, loader, keywords = call.processor, call.loader, call.keywords
-    loaded = loader.load(call.items)
+    loaded = omni.dropped_together(loader.load(call.items))
     warn_if_outside_limits(processor, loader.rules.processor, loaded)
     batch, texts = call.render(loaded)
     if transform is not None:
         loaded = [_transformed(each, transform) for each in loaded]
     run = with_shortcuts(processor, loader.options.kernels, compact)
+    seconds = (
+        [
+            processor.video_processor.temporal_patch_size / clip.sample_fps
+            for clip in clips_of(loaded)
+        ]
+        if hasattr(processor, "video_processor")
+        else []
+    )
+    omni.interleave_by(seconds, run)
+    sound = omni.sound_keywords(processor, loaded)
     inputs = blaming_the_record(
         "the processor rejects the record",
-        lambda: run(text=list(texts), **_with_media(keywords, loaded)),
+        lambda: run(text=list(texts), **_with_media(keywords, loaded) | sound),
         lambda: _run_on_media_alone(run, keywords, loaded),
     )
-    _set_grid_seconds(inputs, clips_of(loaded), processor)
+    _set_grid_seconds(inputs, seconds)
+    omni.warn_of_cut_sound(processor, loaded, inputs)
     if labels:
         inputs["labels"] = assistant_labels(call.templates, batch, texts, inputs)
     return inputs
@@ -173,7 +185,7 @@ def _run_on_media_alone(processor: Any, keywords: dict[str, Any], loaded: list[M
     for group in (kwargs, kwargs.get("text_kwargs", {})):
         for name in ("audio", "truncation", "max_length"):  # whether they fit is up to the record
             group.pop(name, None)
-    kinds = [each.item.kind for each in loaded if each.value is not None]
+    kinds = [each.item.kind for each in loaded if isinstance(each.value, (Image.Image, Clip))]
     processor(
         text=["Hi" + "".join(getattr(processor, f"{kind}_token") for kind in kinds)], **kwargs
     )
@@ -183,11 +195,10 @@ def _metadata(clip: Clip) -> dict[str, Any]:
     return {**clip.metadata, "frames_indices": clip.timed_indices}
 
 
-def _set_grid_seconds(inputs: BatchFeature, clips: list[Clip], processor: Any) -> None:
+def _set_grid_seconds(inputs: BatchFeature, per_video: list[float]) -> None:
     """No one way of passing rates is right on both transformers lines, so set the result."""
     for key in inputs.keys() & _GRID_SECONDS:
-        frames_per_step = processor.video_processor.temporal_patch_size
-        seconds: Any = [frames_per_step / clip.sample_fps for clip in clips]
+        seconds: Any = per_video
         if isinstance(inputs[key], torch.Tensor):
             seconds = inputs[key].new_tensor(seconds)
         elif isinstance(inputs[key], np.ndarray):

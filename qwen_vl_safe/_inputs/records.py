@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from qwen_vl_safe._datasets import layouts
 from qwen_vl_safe._datasets.layouts import Roots
-from qwen_vl_safe._datasets.records import AudioTask, Chat, is_pack
-from qwen_vl_safe._request.parts import as_batch, is_sequence, kind_of, parts_of
+from qwen_vl_safe._datasets.records import Chat, is_pack
+from qwen_vl_safe._request.parts import (
+    as_batch,
+    is_audio_part,
+    is_given,
+    is_sequence,
+    kind_of,
+    parts_of,
+    source_in,
+)
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 Folder = str | os.PathLike[str]
+
+_AUDIO_TAG = "<audio>"
 
 
 def roots_for(root: Folder | None, *otherwise: Path) -> Roots:
@@ -74,13 +84,51 @@ def _chat_of(record: Any, roots: Roots, allow_stray_tags: bool) -> Chat:
         raise InvalidElementError(
             f"the record has no conversation, only {layouts.shape_of(record)}"
         )
-    if any(isinstance(task, AudioTask) for task in reading.tasks):
-        raise InvalidElementError("the record has audio, and only images and video are loaded")
-    return reading.conversation()
+    chat, column = (
+        reading.conversation(),
+        record.get("audios") if isinstance(record, Mapping) else None,
+    )
+    sources = [each for _, each in layouts.entries(column, ()) if is_given(each)]
+    return chat._replace(messages=_with_audio(chat.messages, sources, roots))
+
+
+def _with_audio(messages: list[dict[str, Any]], column: list[Any], roots: Roots) -> list[Any]:
+    """Each ``<audio>`` tag, and each audio part without a source, takes the column's next entry."""
+    slots: list[dict[str, Any]] = []
+
+    def expanded(part: Any) -> Iterator[Any]:
+        if is_audio_part(part) and not kind_of(part):
+            yield (copy := roots.task("audio", part, ()).part)
+            slots.extend([copy] if source_in(part, "audio") is None else [])
+        elif column and _AUDIO_TAG in layouts.text_of(part):
+            for position, text in enumerate(layouts.text_of(part).split(_AUDIO_TAG)):
+                if position:
+                    slots.append({"type": "audio"})
+                    yield slots[-1]
+                yield {"type": "text", "text": text}
+        else:
+            yield part
+
+    filled = []
+    for message in messages:
+        parts = parts_of(message) or [message["content"]]
+        content = [each for part in parts for each in expanded(part)]
+        is_text = len(content) == 1 and isinstance(content[0], str)
+        filled.append(message if is_text else {**message, "content": content})
+    if len(slots) != len(column):
+        raise InvalidElementError(
+            f"the record cannot be used: {len(slots)} {_AUDIO_TAG} tags for {len(column)} audios"
+        )
+    for slot, source in zip(slots, column, strict=True):
+        slot["audio"] = roots.resolve(source)
+    return filled
 
 
 def _rooted(message: Any, roots: Roots) -> Any:
     if not (isinstance(message, Mapping) and (parts := parts_of(message))):
         return message
-    content = [roots.task(kind, p, ()).part if (kind := kind_of(p)) else p for p in parts]
+    content = []
+    for part in parts:
+        kind = kind_of(part) or ("audio" if is_audio_part(part) else None)
+        content.append(part if kind is None else roots.task(kind, part, ()).part)
     return {**message, "content": content}

@@ -15,7 +15,7 @@ from qwen_vl_safe._loader.handlers import Item, Loaded, Media, items_in, shape_o
 from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._request.geometry import PixelRange, ProcessorRules
-from qwen_vl_safe._request.kinds import KINDS, Kind
+from qwen_vl_safe._request.kinds import VISION_KINDS, Kind
 from qwen_vl_safe._request.requests import Sampling, Sizing, parse
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import InvalidElementError, RequestError
@@ -25,7 +25,7 @@ from qwen_vl_safe.repairs import OnRepair
 Defaults = dict[Kind, dict[str, Any]]
 SizingMode = Literal["upstream", "processor"]
 
-GROUPS = {kind: facts.processor_keywords for kind, facts in KINDS.items()}
+GROUPS = {kind: facts.processor_keywords for kind, facts in VISION_KINDS.items()}
 CAP_KEYS = ("cap_pixels_per_frame", "max_video_tokens")  # for a processor that decides sizes
 
 _NAMED_SIZE = ("resized_height", "resized_width")
@@ -264,7 +264,8 @@ def warn_if_outside_limits(
     if rules is None or rules.decides:
         return
     for each in loaded:
-        if each.value is None or any(repair.kind == "placeholder" for repair in each.repairs):
+        is_blank = any(repair.kind == "placeholder" for repair in each.repairs)
+        if each.value is None or is_blank or each.item.kind == "audio":
             continue
         shape = shape_of(each.value)
         limits = rules.image_pixels if shape.frames is None else rules.video_pixels

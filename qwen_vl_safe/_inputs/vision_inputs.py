@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from qwen_vl_safe._audio.sound import Sound
 from qwen_vl_safe._loader.handlers import Item, Loaded, items_in, warn_of_false_times
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._pickling import public
@@ -16,7 +17,7 @@ from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import Repair
 
-Media = Loaded[Image.Image | Clip]
+Media = Loaded[Image.Image | Clip | Sound]
 
 
 @public

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from PIL import Image
 
+from qwen_vl_safe._audio.sound import Sound, load_sound
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._image.decode import image_differences, load_image, measure_image
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
-from qwen_vl_safe._request.limits import check_list_length, image_target, video_target
-from qwen_vl_safe._request.parts import Place, kind_of, source_in, vision_parts
+from qwen_vl_safe._request.limits import check_list_length, check_sound, image_target, video_target
+from qwen_vl_safe._request.parts import (
+    Place,
+    is_audio_part,
+    kind_of,
+    placed_parts,
+    source_in,
+    vision_parts,
+)
 from qwen_vl_safe._request.requests import (
+    AudioRequest,
     DecodedVideoRequest,
     FrameListRequest,
     ImageRequest,
@@ -33,15 +44,17 @@ from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.frame_list import list_clip
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
 from qwen_vl_safe._video.sampling import warn_of_false_labels
+from qwen_vl_safe.errors import MediaError
 from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")
 
-Media = Image.Image | Clip
+Media = Image.Image | Clip | Sound
 # How far measuring looks: at the least that gives the shape, at every header, or at every frame.
 Scrutiny = Literal["least", "headers", "frames"]
 
 PLACEHOLDER_SOURCE = Size(224, 224)
+_PLACEHOLDER_S = 1.0  # as long as the grey clip
 
 
 class Item(NamedTuple):
@@ -67,6 +80,14 @@ def items_in(conversations: Any) -> list[Item]:
     return [Item(kind_of(part) or "image", part, place) for place, part in found]
 
 
+def sounds_in(conversations: Any, of_videos: bool) -> list[Item]:
+    return [
+        Item("audio", part, place)
+        for place, part in placed_parts(conversations)
+        if (of_videos and kind_of(part) == "video") or (not kind_of(part) and is_audio_part(part))
+    ]
+
+
 def warn_of_false_times(loaded: Iterable[Loaded[Any]]) -> None:
     """For a call that hands on indices and rates. ``prepare_inputs`` passes the real times."""
     for each in loaded:
@@ -83,7 +104,7 @@ class Handler(Protocol):
         """The shape that ``load`` would give, and the damage that this much scrutiny finds."""
 
     def placeholder(self, job: Job) -> Media:
-        """A grey stand-in of this kind, which keeps a prompt's vision slot valid."""
+        """A grey or silent stand-in of this kind, which keeps its slot in the prompt valid."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +171,35 @@ class DecodedVideoHandler:
         return grey_clip(self.request.sizing, job)
 
 
+@dataclass(frozen=True)
+class AudioHandler:
+    request: AudioRequest
+    rate: int
+    picture: Handler | None = None  # if it is the sound of a video
+
+    def load(self, job: Job) -> tuple[Media, list[Repair]]:
+        return load_sound(self.request, self.rate, job)
+
+    def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
+        return measure_by_loading(self, job)  # no header tells the length to the sample
+
+    def placeholder(self, job: Job) -> Media:
+        """Silence, for as long as the range and the picture last."""
+        end_s = math.inf if self.request.end_s is None else self.request.end_s
+        seconds = min(end_s - self.request.start_s, self._seconds_of_picture(job))
+        length = math.ceil(
+            round(self.rate * (seconds if seconds < math.inf else _PLACEHOLDER_S), 3)
+        )
+        check_sound(length, job.options)
+        return Sound(np.zeros(length, np.float32), self.rate)
+
+    def _seconds_of_picture(self, job: Job) -> float:
+        try:
+            return self.picture.measure(job, "least")[0].duration_s if self.picture else math.inf
+        except MediaError:  # the picture gets a placeholder too, and a report of its own
+            return math.inf
+
+
 def downloading_frames(request: FrameListRequest, job: Job) -> AbstractContextManager[None]:
     check_list_length(len(request.frames), job.options)
     sources = ((frame, False, 0) for frame in request.frames)
@@ -164,6 +214,8 @@ def measure_by_loading(handler: Handler, job: Job) -> tuple[Shape, list[Repair]]
 def shape_of(media: Media) -> Shape:
     if isinstance(media, Image.Image):
         return Shape(Size(media.height, media.width))
+    if isinstance(media, Sound):
+        return Shape(Size(0, 0), duration_s=len(media.samples) / media.rate)
     frames = len(media.frames)
     return Shape(Size(*media.frames.shape[2:]), frames, frames / media.sample_fps)
 

@@ -13,6 +13,7 @@ from qwen_vl_safe._ledger import run_ledger
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.cache.lookup import CachedFrameList, CachedVideoFile
 from qwen_vl_safe._loader.handlers import (
+    AudioHandler,
     DecodedVideoHandler,
     Handler,
     ImageHandler,
@@ -26,8 +27,9 @@ from qwen_vl_safe._loader.patched import ReplacedFetcher, ReplacedReader, Replac
 from qwen_vl_safe._request.geometry import Rules, Shape
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import KINDS
-from qwen_vl_safe._request.parts import source_in
+from qwen_vl_safe._request.parts import kind_of, source_in
 from qwen_vl_safe._request.requests import (
+    AudioRequest,
     DecodedVideoRequest,
     FrameListRequest,
     ImageRequest,
@@ -35,6 +37,7 @@ from qwen_vl_safe._request.requests import (
     blank_request,
     frame_list_request,
     parse,
+    parse_audio,
 )
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.signals import keeping_interrupts
@@ -66,6 +69,7 @@ class Loader:
     replaced: Replacements = field(default_factory=Replacements)
     can_drop: bool = True  # whether the caller can take a part out of the conversation
     rendering: Rendering | None = None  # None: as the outer call has it, or else the usual
+    sample_rate: int = 16000  # of sound
 
     def load(self, items: Sequence[Item]) -> list[Loaded[Media]]:
         with keeping_interrupts(), self._downloading_ahead(items):
@@ -122,6 +126,10 @@ class Loader:
         self._report(Loaded(item, None, repairs))
 
     def handler_for(self, item: Item) -> Handler:
+        if item.kind == "audio":
+            request = parse_audio(item.part)
+            picture = None if request.picture is None else self._handler(request.picture)
+            return AudioHandler(request, self.sample_rate, picture)
         if (fetch := self.replaced.fetchers.get(item.kind)) is not None:
             return ReplacedFetcher(fetch, item, self._handler(blank_request({}, item.kind)))
         return self._handler(parse(item.part, item.kind))
@@ -162,7 +170,7 @@ class Loader:
             (source_in(item.part, kind), facts.is_seekable, whole_up_to(item.part))
             for kind, facts in KINDS.items()
             for item in items
-            if item.kind == kind
+            if item.kind == kind and kind_of(item.part) in (kind, None)  # not a video's sound
         ]
         return downloading_ahead(sources, self.options, self.rules.max_num_workers_fetch_video)
 
@@ -235,10 +243,17 @@ class Loader:
         if self.options.on_unreadable == "drop":
             return None, [self.stand_in_repair(item, error)]
         try:
-            media = self._handler(blank_request(item.part, item.kind)).placeholder(job)
+            media = self._blank_handler(item).placeholder(job)
         except MediaError:  # the part's own sizes may be what was wrong with it
-            media = self._handler(blank_request({}, item.kind)).placeholder(job)
+            media = self._blank_handler(item._replace(part={})).placeholder(job)
         return media, [self.stand_in_repair(item, error)]
+
+    def _blank_handler(self, item: Item) -> Handler:
+        if item.kind != "audio":
+            return self._handler(blank_request(item.part, item.kind))
+        if not item.part:
+            return AudioHandler(AudioRequest(None), self.sample_rate)
+        return self.handler_for(item)
 
     def _note(self, repairs: list[Repair], first_use: bool = True) -> None:
         if nesting.open_item() is None and not nesting.is_discarded(repairs):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["image", "video"]
+Kind = Literal["image", "video", "audio"]
 
 
 class KindFacts(NamedTuple):
@@ -36,4 +36,14 @@ KINDS: dict[Kind, KindFacts] = {
         processor_keywords="videos_kwargs",
         is_seekable=True,
     ),
+    "audio": KindFacts(
+        part_keys=("audio", "audio_url", "input_audio"),
+        columns=("audios",),
+        suffixes="",
+        budget_keys=(),
+        processor_keywords="audio_kwargs",
+        is_seekable=False,
+    ),
 }
+# Those that have pixels. ``qwen_vl_utils`` and the processors without sound know only these.
+VISION_KINDS = {kind: facts for kind, facts in KINDS.items() if facts.budget_keys}

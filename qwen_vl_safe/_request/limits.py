@@ -51,6 +51,10 @@ def check_output(frames: int, size: Size, value_bytes: int, options: Options) ->
     _check(size.height * size.width, unit, "max_source_pixels", _most_pixels(options))
 
 
+def check_sound(samples: int, options: Options) -> None:
+    _check(4 * samples, "bytes of sound", "max_output_bytes", options.max_output_bytes)
+
+
 def check_list_length(frames: int, options: Options) -> None:
     _check(frames, "frames", "max_list_frames", options.max_list_frames)
 

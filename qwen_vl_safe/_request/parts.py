@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe._request.kinds import KINDS, Kind
+from qwen_vl_safe._request.kinds import KINDS, VISION_KINDS, Kind
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
-_MEDIA_KEYS = {key: kind for kind, facts in KINDS.items() for key in facts.part_keys}
+_MEDIA_KEYS = {key: kind for kind, facts in VISION_KINDS.items() for key in facts.part_keys}
 _DEEPEST_WRAPPING = 32
 _JPEG_SEQUENCE = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
 _GENERIC_SOURCE_KEYS = ("path", "url", "base64", "bytes")
@@ -20,7 +20,7 @@ _DATA_URIS = ("data:image/", "data:video/")
 _MIME_KEYS = ("mime_type", "mimeType", "media_type")
 # What a model wrote, or may write. An image's name in there is text.
 _TEXT_KEYS = ("text", "thinking", "input", "arguments", "parameters", "function")
-_AUDIO_TYPES = ("audio", "audio_url", "input_audio")
+_AUDIO_TYPES = KINDS["audio"].part_keys
 
 
 class Place(NamedTuple):
@@ -72,6 +72,17 @@ def parts_of(message: Mapping[str, Any]) -> list[Any]:
 
 
 def vision_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
+    for place, part in placed_parts(conversations):
+        if kind_of(part):
+            yield place, part
+        elif holds_media(part):
+            raise InvalidElementError(
+                f"{place} holds an image or video where a chat template would not see it; "
+                'give each its own part, such as {"type": "image", "image": ...}'
+            )
+
+
+def placed_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
     for number, conversation in enumerate(as_batch(conversations)[0]):
         if not is_sequence(conversation):
             raise InvalidElementError(f"conversation {number} is not a list of messages")
@@ -82,17 +93,11 @@ def vision_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
                     f"{type(message).__name__}, not a dict"
                 )
             for index, part in enumerate(parts_of(message) or [message.get("content")]):
-                place = Place(number, position, index)
-                if kind_of(part):
-                    yield place, part
-                elif holds_media(part):
-                    raise InvalidElementError(
-                        f"{place} holds an image or video where a chat template would not see it; "
-                        'give each its own part, such as {"type": "image", "image": ...}'
-                    )
+                yield Place(number, position, index), part
 
 
 def kind_of(part: object) -> Kind | None:
+    """Of an image or video. Sound is loaded only where a caller asks for it."""
     if not isinstance(part, Mapping):
         return None
     for key, kind in _MEDIA_KEYS.items():
@@ -109,9 +114,15 @@ def is_audio_part(part: object) -> bool:
 
 
 def source_in(part: object, kind: Kind) -> Any:
-    """The part's image or video as the caller gave it, or None."""
+    """The part's source as the caller gave it, or None. A video is the source of its own sound."""
     if not isinstance(part, Mapping):
         return None
+    if kind == "audio" and kind_of(part) == "video":
+        return source_in(part, "video")
+    if kind == "audio" and part.get("audio") is None:
+        openais = part.get("input_audio")
+        if isinstance(openais, Mapping) and isinstance(data := openais.get("data"), str):
+            return data if ":" in data[:8] else f"data:audio/*;base64,{data}"
     own_keys = KINDS[kind].part_keys
     keys = (*own_keys, *_GENERIC_SOURCE_KEYS)
     if part.get("bytes") is not None and all(part.get(key) is None for key in own_keys):
@@ -127,7 +138,7 @@ def unwrap(source: Any) -> Any:
         source = getattr(source, "_hf_encoded", source)
         if not isinstance(source, Mapping):
             break
-        keys = ("bytes", "url", "path", "base64", "video", "image")
+        keys = ("bytes", "url", "path", "base64", "video", "image", "audio")
         if (inner := next((source[k] for k in keys if source.get(k) is not None), None)) is None:
             break
         source = inner

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qwen_vl_safe._request.kinds import KINDS, Kind
-from qwen_vl_safe._request.parts import frames_in, is_given, is_pair, source_in, unwrap
-from qwen_vl_safe.errors import InvalidElementError, RequestError
+from qwen_vl_safe._request.parts import frames_in, is_given, is_pair, kind_of, source_in, unwrap
+from qwen_vl_safe.errors import EmptyVideoError, InvalidElementError, RequestError
 
 # A part with None removed and numbers parsed: what a replaced upstream function is called with.
 Element = Mapping[str, Any]
@@ -19,7 +19,8 @@ DEFAULT_LIST_FPS = 2.0
 
 _NAMED_SIZE_KEYS = ("resized_height", "resized_width")
 _COUNT_KEYS = ("fps", "nframes", "min_frames", "max_frames")
-_TIME_KEYS = ("video_start", "video_end")
+_VIDEO_RANGE, _AUDIO_RANGE = ("video_start", "video_end"), ("audio_start", "audio_end")
+_TIME_KEYS = (*_VIDEO_RANGE, *_AUDIO_RANGE)
 _RATE_KEYS = ("sample_fps", "raw_fps")
 _POSITIVE_KEYS = ("max_pixels", "resized_height", "resized_width", *_RATE_KEYS)
 # Upstream takes any number below 0 here, such as -1 for "unset", as the least there can be.
@@ -89,6 +90,14 @@ class DecodedVideoRequest(FrameListRequest):
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class AudioRequest:
+    source: Any
+    start_s: float = 0.0
+    end_s: float | None = None
+    picture: VideoFileRequest | FrameListRequest | None = None  # if it is the sound of a video
+
+
 Request = ImageRequest | VideoFileRequest | FrameListRequest
 
 
@@ -109,8 +118,23 @@ def parse(part: object, kind: Kind) -> Request:
         return _decoded_video_request(pair[0], pair[1], sizing, element)
     if (frames := frames_in(unwrap(source))) is not None:
         return frame_list_request(frames, sizing, element)
-    sampling = Sampling(**_numbers(element, [*_count_keys(element), *_TIME_KEYS]))
+    sampling = Sampling(**_numbers(element, [*_count_keys(element), *_VIDEO_RANGE]))
     return VideoFileRequest(source, sizing, sampling, _with_numbers(element, sizing, sampling))
+
+
+def parse_audio(part: object) -> AudioRequest:
+    """An audio part, or a video part whose sound is wanted."""
+    if not isinstance(part, Mapping):
+        raise RequestError(f"expected a dict such as {{'audio': ...}}, not {type(part).__name__}")
+    picture = parse(part, "video") if kind_of(part) == "video" else None
+    assert not isinstance(picture, ImageRequest)
+    if (source := source_in(part, "audio")) is None:
+        raise InvalidElementError(f"the part has no audio; its keys are {list(part)}")
+    start, end = map(_numbers(part, keys := _VIDEO_RANGE if picture else _AUDIO_RANGE).get, keys)
+    start = max(0.0, start or 0.0)
+    if end is not None and end <= start:
+        raise EmptyVideoError(f"there is no sound from {start:g} s to {end:g} s")
+    return AudioRequest(source, start, end, picture)
 
 
 def frame_list_request(frames: Sequence[Any], sizing: Sizing, element: Element) -> FrameListRequest:
@@ -154,7 +178,7 @@ def parse_count(part: Mapping[str, Any]) -> Sampling:
 
 
 def parse_time_range(part: Mapping[str, Any]) -> Sampling:
-    return Sampling(**_numbers(part, _TIME_KEYS))
+    return Sampling(**_numbers(part, _VIDEO_RANGE))
 
 
 def _sizing(part: Mapping[str, Any], kind: Kind) -> Sizing:

@@ -58,16 +58,15 @@ def sample_evenly(
     timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
 ) -> Selection:
     warning = None
-    if _is_range_in_late_picture(timeline, request.sampling):
-        if options.sample_by == "time":
-            request = replace(request, sampling=_from_first_frame(request.sampling, timeline))
-        elif timeline.delay_s > _TOLERATED_ERROR_S:
-            warning = (
-                f"its picture starts {timeline.delay_s:.1f} s after its sound, and the time range "
-                'is counted from the first frame; sample_by="time" (QWEN_VL_SAFE_SAMPLE_BY=time) '
-                "counts it as a player does"
-            )
-    sampling = request.sampling
+    is_by_index = options.sample_by == "index"
+    if is_by_index and _is_range(request.sampling) and timeline.delay_s > _TOLERATED_ERROR_S:
+        warning = (
+            f"its picture starts {timeline.delay_s:.1f} s after its sound, and the time range "
+            'is counted from the first frame; sample_by="time" (QWEN_VL_SAFE_SAMPLE_BY=time) '
+            "counts it as a player does"
+        )
+    sampling = counted_from_first_frame(request.sampling, timeline, options)
+    request = replace(request, sampling=sampling)
     first, last, beyond_the_cut = _frame_range(timeline, request, rules)
     total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
     notes = damage_in_range(timeline, first, last, beyond_the_cut, options)
@@ -88,13 +87,15 @@ def sample_evenly(
     )
 
 
-def _is_range_in_late_picture(timeline: Timeline, sampling: Sampling) -> bool:
-    is_range = bool(sampling.video_start) or sampling.video_end is not None
-    return is_range and timeline.delay_s > _USUAL_DELAY_S
+def _is_range(sampling: Sampling) -> bool:
+    return bool(sampling.video_start) or sampling.video_end is not None
 
 
-def _from_first_frame(sampling: Sampling, timeline: Timeline) -> Sampling:
-    """The range, which is given on a player's clock, on one that starts with the picture."""
+def counted_from_first_frame(sampling: Sampling, timeline: Timeline, options: Options) -> Sampling:
+    """With ``sample_by="time"`` a range is given on a player's clock, which may start earlier."""
+    is_late = timeline.delay_s > _USUAL_DELAY_S
+    if not (options.sample_by == "time" and is_late and _is_range(sampling)):
+        return sampling
     start, end, delay = sampling.video_start or 0.0, _end_of(sampling), timeline.delay_s
     picture_end = delay + timeline.duration + timeline.missing_tail / timeline.fps
     if end < max(start, delay - TIME_SLACK_S) or start >= picture_end:

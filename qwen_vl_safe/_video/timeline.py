@@ -48,6 +48,7 @@ class Timeline:
     numbering: int = 0  # changes when a backend finds that it had counted wrongly
     repeated_bytes: int = 0  # of the file, left out because it holds them twice
     delay_s: float = 0.0  # for how long a player plays sound before it shows the first frame
+    start_s: float | None = None  # the first frame's time on the container's clock, if known
     # Not a cached_property, whose one lock for all instances can be held across a fork.
     is_variable_rate: bool = field(init=False)
 

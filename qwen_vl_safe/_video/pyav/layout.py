@@ -232,6 +232,7 @@ def _timeline(table: PacketTable, pts: Indices, packet_of: Indices, usual_step: 
         depth=packet_of,
         missing_tail=_missing_tail(table, len(packet_of), duration_s, table.seconds(end)),
         truncated=table.truncated,
+        start_s=table.seconds(start),
         delay_s=0.0 if table.sound_start_s is None else table.seconds(start) - table.sound_start_s,
     )
 
