@@ -1,4 +1,4 @@
-"""The loading benchmark: python -m benchmarks.suite [--footage FILE]"""
+"""The loading benchmark: python -m benchmarks.suite [--footage FILE] [--photos DIR]"""
 
 from __future__ import annotations
 
@@ -74,6 +74,9 @@ def main() -> None:
     parser.add_argument(
         "--footage", type=Path, help="encode the clips from this video (default: generated)"
     )
+    parser.add_argument(
+        "--photos", type=Path, help="take the photos from this folder (default: the footage)"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--contenders", default="", help="just those whose name matches this, on one thread"
@@ -87,7 +90,8 @@ def main() -> None:
     os.environ.setdefault("SVT_LOG", "0")
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    every = workloads.Media(Path("build/bench-media"), arguments.footage).workloads()
+    media = workloads.Media(Path("build/bench-media"), arguments.footage, arguments.photos)
+    every = media.workloads()
     chosen = {name: workload for name, workload in every.items() if re.search(arguments.only, name)}
     if not chosen:
         parser.error(f"no workload's name matches {arguments.only!r}; they are {list(every)}")
@@ -110,6 +114,7 @@ def main() -> None:
     progress.show(len(jobs))
     run.extras = {
         "footage": arguments.footage.name if arguments.footage else "generated",
+        "photos": {name: Path(every[name].part["image"]).name for name in workloads.PHOTO_KINDS},
         "import_s": import_seconds(min(arguments.rounds, 3)),
     }
 

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 
 import qwen_vl_safe as safe
 from benchmarks import workloads
-from benchmarks.workloads import FPS, P720, P1080, SMALL
+from benchmarks.workloads import FPS, P720, PHOTOS, SMALL
 from qwen_vl_safe._cli.bench import contenders, synthetic
 from qwen_vl_safe._cli.bench.results import table
 from qwen_vl_safe._cli.bench.workload import Workload, options_for
@@ -37,7 +37,7 @@ class Media(workloads.Media):
         """Each workload, the speed-up that compact pixels should give, and whether it is cached."""
         frames = [self._base64(pixels) for pixels in islice(self._frames(P720), 0, 128, 4)]
         small = {"video": frames, "max_pixels": SMALL["max_pixels"]}
-        photo = self._photo("photo_1080p.jpg", P1080)
+        photo = self.photo(PHOTOS[1])
         ten_seconds = islice(self._frames(P720), 10 * FPS)
         clip = self._cached("h264_720p_10s.mp4", lambda path: synthetic.encode(path, ten_seconds))
         return [
@@ -150,12 +150,13 @@ def row(processor, workload: Workload, target: float, cache: str | None, argumen
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--footage", type=Path, help="make the media from this video")
+    parser.add_argument("--photos", type=Path, help="take the photo from this folder")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=1)
     arguments, _ = parser.parse_known_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    targets = Media(Path("build/bench-media"), arguments.footage).targets()
+    targets = Media(Path("build/bench-media"), arguments.footage, arguments.photos).targets()
     processor = workloads.make_processor()
     with tempfile.TemporaryDirectory(dir="build") as cache:
         rows = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import inspect
 import io
+import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import cycle, islice
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._cli.bench.workload import Workload
@@ -39,6 +40,16 @@ OTHER_CODECS = ("720p HEVC", "720p AV1", "720p VP9")
 LISTS = ("32 JPEGs", "32 JPEGs, small frames")
 SHORT = (*H264, *OTHER_CODECS)
 PHOTOS = ("0.3-megapixel photo", "2-megapixel photo", "12-megapixel photo")
+PROGRESSIVE, GREY = "Progressive photo", "Grey photo"
+# For each: about its size, its mode, and whether it is progressive.
+PHOTO_KINDS = {
+    PHOTOS[0]: (WEB_PHOTO, "RGB", False),
+    PHOTOS[1]: (P1080, "RGB", False),
+    PHOTOS[2]: (CAMERA_PHOTO, "RGB", False),
+    PROGRESSIVE: (P720, "RGB", True),
+    GREY: (WEB_PHOTO, "L", False),
+}
+FURTHEST_AREA = 2  # a real photo may be this many times larger or smaller than that
 LONG, SCREENSHOT = "10 minutes, 32 frames", "1080p PNG screenshot"
 RANGES = ("5 s of 1 minute", "5 s of 10 minutes")
 
@@ -54,8 +65,27 @@ def make_processor():
     return processor
 
 
+def nearest_photo(folder: Path, name: str) -> str:
+    """The folder's JPEG of that kind whose area is nearest, as it is."""
+    size, mode, is_progressive = PHOTO_KINDS[name]
+    found = []
+    for path in folder.rglob("*"):
+        if path.suffix.lower() in (".jpg", ".jpeg"):
+            with Image.open(path) as photo:
+                kind = photo.format, photo.mode, "progressive" in photo.info
+                # Upstream does not turn a photo, so the two outputs could not be compared.
+                is_upright = photo.getexif().get(ExifTags.Base.Orientation, 1) == 1
+                ratio = photo.width * photo.height / (size.width * size.height)
+            if kind == ("JPEG", mode, is_progressive) and is_upright:
+                found.append((max(ratio, 1 / ratio), str(path.absolute())))
+    if not found or min(found)[0] > FURTHEST_AREA:
+        sys.exit(f"{folder} has no upright JPEG of about {size.width}x{size.height} for {name!r}")
+    return min(found)[1]
+
+
 class Media:
-    def __init__(self, folder: Path, footage: Path | None) -> None:
+    def __init__(self, folder: Path, footage: Path | None, photos: Path | None = None) -> None:
+        self._photos = photos
         self._folder, self._footage = folder / (footage.stem if footage else "generated"), footage
         self._folder.mkdir(parents=True, exist_ok=True)
 
@@ -73,13 +103,12 @@ class Media:
             LONG: {"video": self._looped(30), "nframes": 32},
             LISTS[0]: {"video": frames},
             LISTS[1]: {"video": frames, "max_pixels": SMALL["max_pixels"]},
-            PHOTOS[0]: {"image": self._photo("photo_small.jpg", WEB_PHOTO)},
-            PHOTOS[1]: {"image": self._photo("photo_1080p.jpg", P1080)},
-            PHOTOS[2]: {"image": self._photo("photo.jpg", CAMERA_PHOTO), "max_pixels": 1_000_000},
+            **{name: {"image": self.photo(name)} for name in PHOTO_KINDS},
             SCREENSHOT: {"image": self._cached("screenshot.png", self._screenshot)},
             RANGES[0]: {"video": self._looped(3), **five_seconds},
             RANGES[1]: {"video": self._looped(30), **five_seconds},
         }
+        parts[PHOTOS[2]]["max_pixels"] = 1_000_000
         return {name: Workload(name, part, 16, make_processor) for name, part in parts.items()}
 
     @cached_property
@@ -123,17 +152,20 @@ class Media:
 
         return self._cached(f"h264_720p_x{times}.mp4", write)
 
-    def _photo(self, name: str, size: Size) -> str:
-        """A mosaic of frames, because one enlarged frame would lack a photograph's fine detail."""
+    def photo(self, name: str) -> str:
+        size, mode, is_progressive = PHOTO_KINDS[name]
+        if self._photos is not None:
+            return nearest_photo(self._photos, name)
 
         def write(path: Path) -> None:
-            photo, frames = Image.new("RGB", size[::-1]), islice(self._frames(P720), 0, None, 7)
+            # A mosaic of frames, because one enlarged frame would lack a photograph's fine detail.
+            photo, frames = Image.new(mode, size[::-1]), islice(self._frames(P720), 0, None, 7)
             for top in range(0, size.height, P720.height):
                 for left in range(0, size.width, P720.width):
                     photo.paste(Image.fromarray(next(frames)), (left, top))
-            photo.save(path, quality=92)
+            photo.save(path, quality=92, progressive=is_progressive)
 
-        return self._cached(name, write)
+        return self._cached(f"{name}.jpg", write)
 
     def _screenshot(self, path: Path) -> None:
         """A code editor beside a video player."""

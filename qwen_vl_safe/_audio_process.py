@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qwen_vl_safe import vision_process
-from qwen_vl_safe._audio.sound import Sound
-from qwen_vl_safe._loader.handlers import Item, sounds_in
+from qwen_vl_safe._loader.handlers import Item, Sound, sounds_in
 from qwen_vl_safe._loader.making import make_loader, require_positive
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.options import Options

@@ -37,16 +37,20 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
-def test_examples(page, tmp_path, videos, images):
+def test_examples(page, tmp_path, videos, images, request):
     for code in examples(page):
         compile(code, page.name, "exec")
     program = "\n".join(code for code in examples(page) if not code.startswith("# Needs "))
-    if "processor" in program:
+    if re.search(r"\bprocessor\b", program):
         pytest.importorskip("transformers")
         program = WITH_PROCESSOR + program
     if "Trainer(" in program:
         pytest.importorskip("accelerate")
         pytest.importorskip("datasets")
+    if "talk.wav" in program:
+        sounds = request.getfixturevalue("sounds")
+        shutil.copy(sounds("mono.wav"), tmp_path / "talk.wav")
+        shutil.copy(sounds("aac.mp4"), tmp_path / "interview.mp4")
     shutil.copy(videos("plain.mp4"), tmp_path / "clip.mp4")
     shutil.copy(images("baseline.jpg"), tmp_path / "photo.jpg")
     (tmp_path / "train.jsonl").write_text('{"image": "photo.jpg"}\n{"image": "absent.jpg"}\n')

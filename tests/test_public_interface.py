@@ -16,6 +16,10 @@ SIGNATURES = {
     "fetch_video": "ele, image_patch_size=14, return_video_sample_fps=False, "
     f"return_video_metadata=False, {LOADING}, image_factor=None",
     "fetch_image": f"ele, image_patch_size=14, {LOADING}, size_factor=None",
+    "fetch_audio": f"ele, {LOADING}",
+    "process_audio_info": f"conversations, use_audio_in_video, {LOADING}",
+    "process_mm_info": "conversations, use_audio_in_video, return_video_kwargs=False, "
+    f"return_video_metadata=False, image_patch_size=14, {LOADING}",
     "extract_vision_info": "conversations",
     "smart_resize": "height, width, factor=28, min_pixels=None, max_pixels=None",
     "load_vision": "conversations, *, image_patch_size, options=None",

@@ -37,11 +37,6 @@ _LATEST_S = 1e9
 _ARRAY_RATES = (1_000, 3_072_000)
 
 
-class Sound(NamedTuple):
-    samples: Samples
-    rate: int
-
-
 class _Range(NamedTuple):
     """In seconds. With a picture, they count from its first frame."""
 
@@ -61,10 +56,10 @@ class _Range(NamedTuple):
         return EmptyVideoError(f"there is no sound from {self.start:g} s to {end}{known}")
 
 
-def load_sound(request: AudioRequest, rate: int, job: Job) -> tuple[Sound, list[Repair]]:
+def load_sound(request: AudioRequest, rate: int, job: Job) -> tuple[Samples, list[Repair]]:
     span, picture = _Range(request.start_s, request.end_s), request.picture
     if picture is None and (array := _array_in(request.source, rate)) is not None:
-        return Sound(_from_array(*array, span, rate, job), rate), []
+        return _from_array(*array, span, rate, job), []
     soxr()
     if picture is None:
         with open_source(request.source, job.options, job.deadline) as blob:
@@ -80,7 +75,7 @@ def load_sound(request: AudioRequest, rate: int, job: Job) -> tuple[Sound, list[
                 span = _Range(max(0.0, moved.video_start or 0.0), moved.video_end)
             samples, notes = _from_file(video.blob, span, timeline, rate, job)
     name = describe(request.source)
-    return Sound(samples, rate), [Repair(note.kind, name, note.detail, note.lost) for note in notes]
+    return samples, [Repair(note.kind, name, note.detail, note.lost) for note in notes]
 
 
 def _timeline_of(video: VideoFile) -> Timeline | None:

@@ -196,6 +196,7 @@ class _Conformer:
     def __init__(self, first: av.AudioFrame) -> None:
         self._first = self._current = self._shape(first)
         self._target = first.format, first.layout, first.sample_rate
+        self._time_base = first.time_base
 
     def __call__(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
         frame.pts = None  # or PyAV's queues would refuse a frame after a gap
@@ -208,6 +209,8 @@ class _Conformer:
         converted = self._resampler.resample(frame)
         for each in converted:
             each.pts = None
+            if self._time_base:
+                each.time_base = self._time_base
         return converted
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -93,7 +92,7 @@ def _examine(task: Task, settings: CheckSettings) -> Verdict:
 
 def _examine_audio(task: AudioTask, settings: CheckSettings, job: Job) -> Verdict:
     """Without the audio extra, and in a quick check, a file only has to be there."""
-    if settings.depth != "quick" and importlib.util.find_spec("soxr") is not None:
+    if settings.depth != "quick" and find_spec("soxr") is not None:
         _, repairs = settings.loader.handler_for(Item("audio", task.part)).load(job)
         return Verdict([Problem("repaired", repair.kind, repair.detail) for repair in repairs])
     if isinstance(source := unwrap(source_in(task.part, "audio")), str):

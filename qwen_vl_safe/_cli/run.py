@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import signal
+import subprocess
 import sys
 
 from qwen_vl_safe._frameworks.install import ALIASES, HOOKS, host_names, set_skipping, variables_for
@@ -14,6 +16,8 @@ from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
 from qwen_vl_safe.errors import RequestError
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them
+# On Windows, exec starts another process and ends this one at once with exit code 0.
+_CAN_REPLACE_PROCESS = os.name == "posix"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +62,18 @@ def execute(arguments: argparse.Namespace) -> int:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
+        if not _CAN_REPLACE_PROCESS:
+            return _wait_for(command, environment)
         # The command takes this process over, so its exit code and signals need no relaying.
         os.execvpe(command[0], command, environment)
     except OSError as error:
         print(f"qwen-vl-safe: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    program = shutil.which(command[0]) or command[0]  # Windows itself would miss a .bat or .cmd
+    with subprocess.Popen([program, *command[1:]], env=environment) as process:
+        # The console sends Ctrl-C to the command too, and the command decides when to end.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return process.wait()

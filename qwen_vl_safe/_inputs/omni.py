@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qwen_vl_safe._audio.sound import Sound
-from qwen_vl_safe._loader.handlers import Item, Loaded
+from qwen_vl_safe._loader.handlers import Item, Loaded, Sound
 from qwen_vl_safe._request.geometry import Shape
 from qwen_vl_safe._request.parts import kind_of
 from qwen_vl_safe._runtime.logs import warn_once

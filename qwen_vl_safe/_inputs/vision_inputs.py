@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from qwen_vl_safe._audio.sound import Sound
-from qwen_vl_safe._loader.handlers import Item, Loaded, items_in, warn_of_false_times
+from qwen_vl_safe._loader.handlers import Item, Loaded, Sound, items_in, warn_of_false_times
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._request.parts import Place, as_batch, is_sequence, parts_of

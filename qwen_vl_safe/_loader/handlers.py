@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from qwen_vl_safe._audio.sound import Sound, load_sound
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._image.decode import image_differences, load_image, measure_image
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY
@@ -48,6 +48,12 @@ from qwen_vl_safe.errors import MediaError
 from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")
+
+
+class Sound(NamedTuple):
+    samples: NDArray[np.float32]
+    rate: int
+
 
 Media = Image.Image | Clip | Sound
 # How far measuring looks: at the least that gives the shape, at every header, or at every frame.
@@ -178,7 +184,10 @@ class AudioHandler:
     picture: Handler | None = None  # if it is the sound of a video
 
     def load(self, job: Job) -> tuple[Media, list[Repair]]:
-        return load_sound(self.request, self.rate, job)
+        from qwen_vl_safe._audio.sound import load_sound  # PyAV is slow to import
+
+        samples, repairs = load_sound(self.request, self.rate, job)
+        return Sound(samples, self.rate), repairs
 
     def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
         return measure_by_loading(self, job)  # no header tells the length to the sample

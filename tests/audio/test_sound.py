@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
+from tests.support.server import reply
 from tests.support.sounds import BEEPS_S, FILES, FPS, RATE, VIDEOS, beeps, onsets, write
 
 pytest.importorskip("soxr")
@@ -33,7 +34,9 @@ def chat(*parts):
 
 def load(part, **options):
     repairs = []
-    return safe.fetch_audio(part, options=safe.Options(**options), on_repair=repairs.append), repairs
+    return safe.fetch_audio(
+        part, options=safe.Options(**options), on_repair=repairs.append
+    ), repairs
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +89,7 @@ def test_every_form_of_source_gives_the_same(sounds, server):
         {"audio": f"file://{sounds('mono.wav')}"},
         {"audio": f"data:audio/wav;base64,{text}"},
         {"audio": {"bytes": data, "path": "a.wav"}},
-        {"audio_url": {"url": server.put("a.wav", data)}},
+        {"audio_url": {"url": server.url("/a.wav", reply(body=data))}},
         {"type": "input_audio", "input_audio": {"data": text, "format": "wav"}},
         {"type": "audio", "path": sounds("mono.wav"), "video": None},
         {"audio": integers},
@@ -132,7 +135,9 @@ def test_a_beep_stays_with_its_flash(tmp_path, suffix, codec, timing):
 
 def test_a_range_on_a_players_clock_moves_sound_and_picture_alike(tmp_path):
     path = write(tmp_path / "a.mkv", "flac", RATE, "stereo", beeps(8), picture_from=2)
-    assert onsets(load(part_of(path, 2.5, 4), sample_by="time")[0]) == pytest.approx([0.5], abs=0.02)
+    assert onsets(load(part_of(path, 2.5, 4), sample_by="time")[0]) == pytest.approx(
+        [0.5], abs=0.02
+    )
     assert onsets(load(part_of(path, 2.6, 4))[0]) == pytest.approx([0.4], abs=0.02)
 
 
@@ -161,7 +166,15 @@ def test_a_range_that_has_picture_and_no_sound_is_silence(tmp_path):
 
 def test_joined_broadcasts_may_change_their_channels_and_rate(tmp_path):
     first = write(tmp_path / "a.ts", "mp2", 48000, "stereo", beeps(4), seconds=4, picture_from=0)
-    second = write(tmp_path / "b.ts", "mp2", 32000, "mono", beeps(4, 32000)[:1] * 1.4, seconds=4, picture_from=0)
+    second = write(
+        tmp_path / "b.ts",
+        "mp2",
+        32000,
+        "mono",
+        beeps(4, 32000)[:1] * 1.4,
+        seconds=4,
+        picture_from=0,
+    )
     samples, _ = load({"video": Path(first).read_bytes() + Path(second).read_bytes()})
     np.testing.assert_allclose(onsets(samples), [1, 3, 5, 7], atol=0.06)
 
@@ -172,10 +185,12 @@ def test_the_default_of_two_tracks_is_taken(sounds, tmp_path):
     inputs = ["-i", sounds("flac.mkv"), "-i", sounds("surround.flac"), "-map", "0", "-map", "1"]
     marks = ["-disposition:a:0", "default", "-disposition:a:1", "0", "-c", "copy"]
     subprocess.run(["ffmpeg", "-v", "error", *inputs, *marks, tmp_path / "two.mkv"], check=True)
-    assert np.array_equal(load(part_of(tmp_path / "two.mkv"))[0], load(part_of(sounds("flac.mkv")))[0])
+    assert np.array_equal(
+        load(part_of(tmp_path / "two.mkv"))[0], load(part_of(sounds("flac.mkv")))[0]
+    )
 
 
-@pytest.mark.parametrize("name", [each for each in FILES | VIDEOS if not each.endswith("4", -1) and "m4a" not in each])
+@pytest.mark.parametrize("name", sorted({*FILES, *VIDEOS} - {"stereo.m4a", "surround.mp4"}))
 def test_a_cut_file_is_truncated(sounds, tmp_path, name):
     data, whole = sounds.bytes(name), load(part_of(sounds(name)))[0]
     (path := tmp_path / f"cut-{name}").write_bytes(data[: len(data) * 6 // 10 + 1])

@@ -260,3 +260,20 @@ def test_outputs_never_replace_other_files(folder):
         with pytest.raises(safe.RequestError):
             check(path, **keywords)
     assert (path.read_text(), notes.read_text()) == (text, "mine")
+
+
+def test_audio_is_decoded_unless_the_check_is_quick(tmp_path, sounds):
+    (tmp_path / "cut.flac").write_bytes(sounds.bytes("stereo.flac")[:400_000])
+    (tmp_path / "page.wav").write_text("<html>Not found</html>")
+    names = [sounds("mono.wav"), "cut.flac", "page.wav", "absent.wav"]
+    records = [{"messages": [{"role": "user", "content": "<audio>"}], "audios": [n]} for n in names]
+    records.append({"messages": chat({"type": "audio", "audio": names[0], "audio_start": 20})})
+    (path := tmp_path / "sounds.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+    def found(**keywords):
+        findings = safe.check_dataset(path, workers=1, **keywords)
+        return [(each.record, each.kind) for each in findings if each.severity != "remark"]
+
+    missing = (3, "MediaNotFoundError")
+    assert found() == [(1, "truncated"), (2, "DecodeError"), missing, (4, "EmptyVideoError")]
+    assert found(depth="quick") == [missing]

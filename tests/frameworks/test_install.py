@@ -76,3 +76,44 @@ def test_the_callers_path_is_kept():
 def test_wrong_usage():
     assert command("run").returncode == 2
     assert command("run", "--", "no-such-program").returncode == 127
+
+
+OMNI_PROGRAM = """
+import sys
+if "without soxr" in sys.argv:
+    sys.modules["soxr"] = None
+import qwen_omni_utils, qwen_vl_safe
+from qwen_omni_utils import process_mm_info, vision_process
+from qwen_omni_utils.v2_5 import audio_process
+
+assert vision_process is qwen_vl_safe.vision_process
+audio_process.SAMPLE_RATE, vision_process.FPS = 8000, 1
+parts = [{"type": "audio", "audio": sys.argv[1]}, {"type": "video", "video": sys.argv[2]}]
+(sound,), _, (video,) = process_mm_info([{"role": "user", "content": parts}], False)
+print(qwen_omni_utils.process_audio_info.__module__, len(sound), len(video))
+"""
+
+
+@pytest.mark.parametrize("extra", ["with soxr", "without soxr"])
+def test_qwen_omni_utils_is_redirected_with_its_patch_points(tmp_path, sounds, extra):
+    """An upstream of the test's own stands in, since the real one needs soxr too."""
+    (package := tmp_path / "qwen_omni_utils" / "v2_5").mkdir(parents=True)
+    (package.parent / "__init__.py").write_text("raise ImportError('this one must stay hidden')")
+    (package / "audio_process.py").write_text("def process_audio_info(*_): return [[0] * 5]")
+    done = command(
+        *("run", "--", sys.executable, "-c", OMNI_PROGRAM, sounds("mono.wav"), sounds("aac.mp4")),
+        extra,
+        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+    )
+    own = "qwen_vl_safe 64000" if extra == "with soxr" else "qwen_omni_utils.v2_5.audio_process 5"
+    assert done.stdout == f"{own} 8\n", done.stderr
+
+
+@pytest.mark.parametrize(("program", "code"), [("sh", 7), ("no-such-program", 127)])
+def test_the_exit_code_is_kept_where_a_process_cannot_be_replaced(program, code):
+    as_on_windows = (
+        "import os, sys; from qwen_vl_safe._cli import main, run; "
+        "run._CAN_REPLACE_PROCESS = False; del os.execvpe; sys.exit(main.main(sys.argv[1:]))"
+    )
+    done = python("-c", as_on_windows, "run", "--", program, "-c", "kill -INT $PPID; exit 7")
+    assert done.returncode == code, done.stderr

@@ -103,7 +103,7 @@ def test_tags_without_media_warn_once_and_bad_records_are_refused(root, caplog):
         "1 <image> tags for 2": {"messages": messages, "images": ["a.jpg"] * 2},
         "1 <image> tags for 0": {"messages": messages, "images": []},
         "no conversation": {"image": "a.jpg"},
-        "has audio": {"messages": [ANSWER], "audios": ["a.wav"]},
+        "0 <audio> tags for 1": {"messages": [ANSWER], "audios": ["a.wav"]},
         "audio part": {"messages": [sound]},
     }.items():
         with pytest.raises(safe.InvalidElementError, match=cause):

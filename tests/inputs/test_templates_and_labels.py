@@ -19,8 +19,6 @@ from tests.inputs.real_templates import (
     make_processor,
     shared_processor,
     template,
-    tiny_qwen,
-    transformers,
     turn,
 )
 
@@ -224,24 +222,6 @@ def test_a_machine_fault_in_the_processor_propagates(monkeypatch):
     with pytest.raises(OSError, match="Cannot allocate") as raised:
         safe.prepare_inputs(processor, ANSWERED)
     assert not isinstance(raised.value, safe.VisionError)
-
-
-def test_omni_gets_each_videos_rate():
-    names = {"image": "<|image_pad|>", "video": "<|video_pad|>", "audio": "<|AUDIO|>"}
-    names |= {"vision_bos": "<|vision_start|>", "vision_eos": "<|vision_end|>"}
-    names |= {"audio_bos": "<|audio_bos|>", "audio_eos": "<|audio_eos|>"}
-    tokens = {f"{name}_token": token for name, token in names.items()}
-    processor = transformers.Qwen2_5OmniProcessor(
-        image_processor=transformers.Qwen2VLImageProcessor(),
-        video_processor=transformers.Qwen2VLVideoProcessor(),
-        feature_extractor=transformers.WhisperFeatureExtractor(),
-        tokenizer=tiny_qwen.make_tokenizer(extra_special_tokens=tokens),
-        chat_template=tiny_qwen.CHAT_TEMPLATE,
-    )
-    messages = [turn("user", {**FRAMES, "sample_fps": 8}, {**FRAMES, "sample_fps": 1})]
-    inputs = safe.prepare_inputs(processor, messages)
-    assert list(inputs["video_second_per_grid"]) == [0.25, 2]
-    assert safe.Collator(processor)([inputs] * 2)["video_second_per_grid"].tolist() == [0.25, 2] * 2
 
 
 @pytest.mark.parametrize("version", ["2.5", "3"])

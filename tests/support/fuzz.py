@@ -4,6 +4,7 @@ python -m tests.support.fuzz CASES [SEED]
 """
 
 import faulthandler
+import importlib.util
 import logging
 import random
 import resource
@@ -12,11 +13,12 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.bench.synthetic import keeping_scheduler
-from tests.support import awkward
+from tests.support import awkward, sounds
 from tests.support.encoding import encode
 
 MEMORY_CAP = 3 << 30
@@ -32,7 +34,8 @@ def corpus(folder):
     for suffix in ("gif", "bmp", "tiff"):
         Image.open(folder / "plain.png").save(folder / f"plain.{suffix}")
         stills.append(f"plain.{suffix}")
-    return {"video": [*clips, "av1.mp4", "plain.gif"], "image": stills}
+    heard = list(sounds.make(folder)) if importlib.util.find_spec("soxr") else []
+    return {"video": [*clips, "av1.mp4", "plain.gif"], "image": stills, "audio": heard}
 
 
 def mutate(data, chance):
@@ -59,8 +62,27 @@ def mutate(data, chance):
     return bytes(data)
 
 
+def run_sound_case(folder, names, chance):
+    name = chance.choice(names)
+    kind = "audio" if name in sounds.FILES else "video"
+    part = {kind: mutate((folder / name).read_bytes(), chance)}
+    part |= chance.choice([{}, {}, {f"{kind}_start": 3, f"{kind}_end": 6}])
+    repairs, options = [], safe.Options(timeout_s=TIMEOUT_S)
+    try:
+        samples = safe.fetch_audio(part, options=options, on_repair=repairs.append)
+    except safe.MediaError as error:
+        if "it crashed" in str(error) or isinstance(error, safe.MediaTimeoutError):
+            raise
+        return f"sound: {type(error).__name__}"
+    assert samples.dtype == np.float32 and samples.ndim == 1 and samples.size
+    assert np.isfinite(samples).all()
+    return "sound: repaired" if repairs else "sound: loaded"
+
+
 def run_case(folder, names, seed):
     chance = random.Random(seed)
+    if names["audio"] and seed % 4 == 3:
+        return run_sound_case(folder, names["audio"], chance)
     kind = chance.choice(["video", "video", "image"])
     name = chance.choice(names[kind])
     part = {kind: mutate((folder / name).read_bytes(), chance), "max_pixels": 10_000}

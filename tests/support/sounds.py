@@ -57,7 +57,8 @@ def write(path, codec, rate, layout, wave=None, *, seconds=8, picture_from=None,
     ``keeps`` takes a packet's time, and says whether to store it.
     """
     wave = music(seconds, rate, av.AudioLayout(layout).nb_channels) if wave is None else wave
-    with av.open(str(path), "w") as out:
+    index_first = {"movflags": "faststart"} if str(path).endswith("aac.mp4") else {}
+    with av.open(str(path), "w", options=index_first) as out:
         packets = [] if picture_from is None else _picture(out, picture_from, seconds)
         stream = out.add_stream(codec, rate=rate, layout=layout, options={"strict": "-2"})
         sound = []

@@ -104,9 +104,9 @@ class _Bench:
         call = self._calls(name)[variant]
         process_cache.clear()
         with watching_peak() as peak:
-            start = _cpu_seconds()
+            start = cpu_seconds()
             call(_FOREVER)
-            cpu_s = _cpu_seconds() - start
+            cpu_s = cpu_seconds() - start
         return peak.rise_bytes, cpu_s
 
     def keep_warm(self, expected_bytes: int) -> bool:
@@ -117,12 +117,12 @@ class _Bench:
         """CPU and wall seconds for one call."""
         call, calls = self._calls(name)[variant], 0
         gc.collect()
-        cpu, wall = _cpu_seconds(), time.perf_counter()
+        cpu, wall = cpu_seconds(), time.perf_counter()
         while not calls or time.perf_counter() - wall < _LEAST_SAMPLE_S:
             process_cache.clear()  # every call meets the file for the first time
             call(_FOREVER)
             calls += 1
-        return (_cpu_seconds() - cpu) / calls, (time.perf_counter() - wall) / calls
+        return (cpu_seconds() - cpu) / calls, (time.perf_counter() - wall) / calls
 
     def stages(self) -> dict[str, dict[str, float]]:
         return {
@@ -172,7 +172,7 @@ class _Bench:
         return dict(enumerate(as_frames(output).byte()))
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     """Ours and, on Linux, that of the children in which some backends run."""
     ticks = 0
     for pid in child_pids():
