@@ -19,6 +19,7 @@ from tests.support.sounds import BEEPS_S, FILES, FPS, RATE, VIDEOS, beeps, onset
 pytest.importorskip("soxr")
 
 ONE_STEP = 1 / 32768
+SPOILT_BY_A_SEEK = 3000  # samples
 RANGES = [(None, None), (0.37, 1.5), (3.21, None), (5.005, 7.777), (6.5, 60)]
 
 
@@ -53,8 +54,17 @@ def test_good_files_give_upstreams_samples(sounds, omni_upstream, name):
         part = part_of(sounds(name), start, end)
         (theirs,), (ours, repairs) = omni_upstream.process_audio_info(chat(part), True), load(part)
         assert (ours.shape, ours.dtype, repairs) == (theirs.shape, np.float32, []), (start, end)
+        if name == "mono.mp3" and start:  # see the next test
+            ours, theirs = ours[SPOILT_BY_A_SEEK:], theirs[SPOILT_BY_A_SEEK:]
         is_lossless = name.endswith((".wav", ".flac"))
         assert np.abs(ours - theirs).max() <= (0 if is_lossless else ONE_STEP), (start, end)
+
+
+def test_a_range_of_an_mp3_starts_as_upstreams_whole_file_has_it(sounds, omni_upstream):
+    """After upstream's own seek, its decoder lacks the bits that earlier frames lend."""
+    (whole,) = omni_upstream.process_audio_info(chat(part_of(sounds("mono.mp3"))), False)
+    ours, _ = load(part_of(sounds("mono.mp3"), 3.21))
+    np.testing.assert_allclose(ours, whole[int(3.21 * 16000) :], atol=ONE_STEP, rtol=0)
 
 
 def test_a_conversation_gives_upstreams_shapes(sounds, omni_upstream):

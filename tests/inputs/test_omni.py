@@ -43,7 +43,11 @@ def test_a_batch_with_every_kind_takes_a_training_step(sounds, family):
     questions = [[talk, "Who?"], [clip(sounds), {"type": "image", "image": picture}], ["Text."]]
     batch = [[turn("user", *parts), ANSWER] for parts in questions]
     prepare = functools.partial(
-        safe.prepare_inputs, processor, labels="assistant", use_audio_in_video=True
+        safe.prepare_inputs,
+        processor,
+        labels="assistant",
+        use_audio_in_video=True,
+        padding_side="right",
     )
     collated, together = safe.Collator(processor)([*map(prepare, batch)]), prepare(batch)
     assert collated.keys() == together.keys()
@@ -57,8 +61,8 @@ def test_a_batch_with_every_kind_takes_a_training_step(sounds, family):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     before = model(**collated, use_audio_in_video=True).loss
     before.backward()
-    for tower in (model.audio_tower, model.visual):
-        assert any(each.grad is not None and each.grad.any() for each in tower.parameters())
+    moved = [name for name, w in model.named_parameters() if w.grad is not None and w.grad.any()]
+    assert all(any(tower in name for name in moved) for tower in ("audio_tower.", "visual."))
     optimizer.step()
     assert model(**collated, use_audio_in_video=True).loss < before
 
@@ -80,7 +84,7 @@ def test_each_videos_sound_is_woven_in_at_its_own_rate(sounds, family):
 def test_max_tokens_counts_the_sound(sounds, family):
     processor = processor_for(family)
     talk = {"type": "audio", "audio": sounds("mono.wav")}
-    record = [turn("user", talk, clip(sounds, max_pixels=400_000, min_pixels=200_000)), ANSWER]
+    record = [turn("user", talk, clip(sounds, max_pixels=400_000)), ANSWER]
     keywords = {"use_audio_in_video": True}
     whole = safe.prepare_inputs(processor, record, **keywords)
     assert safe.ChatDataset([record], processor, **keywords).lengths == [whole["input_ids"].numel()]

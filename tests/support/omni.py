@@ -24,8 +24,8 @@ CHAT_TEMPLATE = _TINY["CHAT_TEMPLATE"].replace(
 )
 
 
-def make_processor(family):
-    tokens = {f"{name}_token": token for name, token in TOKENS.items()}
+def make_processor(family, tokens=TOKENS):
+    tokens = {f"{name}_token": token for name, token in tokens.items()}
     return getattr(transformers, f"{family}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=FAMILIES[family]),
         video_processor=transformers.Qwen2VLVideoProcessor(patch_size=FAMILIES[family]),
@@ -36,7 +36,10 @@ def make_processor(family):
 
 
 def thinker_settings(processor, family):
-    width, ids = 32, processor.tokenizer.convert_tokens_to_ids
+    def id_of(name):
+        return processor.tokenizer.convert_tokens_to_ids(getattr(processor, f"{name}_token"))
+
+    width = 32
     text = {"vocab_size": len(processor.tokenizer), "num_hidden_layers": 2, "head_dim": 16}
     text |= {"hidden_size": width, "intermediate_size": width}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -57,10 +60,10 @@ def thinker_settings(processor, family):
         "text_config": text,
         "vision_config": vision,
         "audio_config": audio,
-        **{f"{kind}_token_{suffix}": ids(TOKENS[kind]) for kind in ("image", "video", "audio")},
-        "audio_start_token_id": ids(TOKENS["audio_bos"]),
-        "audio_end_token_id": ids(TOKENS["audio_eos"]),
-        "vision_start_token_id": ids(TOKENS["vision_bos"]),
+        **{f"{kind}_token_{suffix}": id_of(kind) for kind in ("image", "video", "audio")},
+        "audio_start_token_id": id_of("audio_bos"),
+        "audio_end_token_id": id_of("audio_eos"),
+        "vision_start_token_id": id_of("vision_bos"),
     }
 
 

@@ -25,7 +25,7 @@ FILES = {
 VIDEOS = {
     "aac.mp4": ("aac", 44100, "stereo"),
     "surround.mp4": ("aac", 48000, "5.1"),
-    "ac3.mkv": ("ac3", 48000, "5.1(side)"),
+    "ac3.ts": ("ac3", 48000, "5.1(side)"),
     "flac.mkv": ("flac", 44100, "mono"),
     "opus.webm": ("libopus", 48000, "stereo"),
     "mp2.ts": ("mp2", 48000, "stereo"),

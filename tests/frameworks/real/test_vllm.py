@@ -1,0 +1,245 @@
+"""The recipes of docs/serving.md, in vLLM's real input path."""
+
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import requests
+import torch
+
+import qwen_vl_safe as safe
+from tests.frameworks import media
+from tests.frameworks.real.recipes import shell
+from tests.frameworks.real.serving import TINY, VARIABLES, render_server, write_model
+from tests.support import awkward
+from tests.support.barcode import codes_of
+from tests.support.encoding import encode
+
+os.environ.update(VARIABLES, no_proxy="*")
+PAGE = (Path(__file__).parents[3] / "docs" / "serving.md").read_text()
+LOADERS = {"Qwen3VL": "safe_qwen3_vl", "Qwen2_5_VL": "safe_qwen2_vl"}
+GOOD = ["plain.mp4", "plain.mkv", "vp9.webm", "odd.mp4", "long.mp4"]
+
+
+def example(language):
+    return re.search(rf"```{language}\n(.*?)\n```", PAGE, re.DOTALL)[1]
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    truth = awkward.make_videos(folder)
+    encode(folder / "odd.mp4", range(88))  # 7 frames at 2 a second
+    encode(folder / "long.mp4", [number % 1000 for number in range(3000)])
+    media.plant(folder)
+    return SimpleNamespace(folder=folder, truth=truth)
+
+
+@pytest.fixture(scope="module", params=LOADERS)
+def tiny(request, tmp_path_factory):
+    folder, family = tmp_path_factory.mktemp("model"), request.param
+    processor, patch = write_model(folder, family), TINY["PATCH_SIZES"][family]
+    return SimpleNamespace(folder=folder, family=family, processor=processor, patch=patch)
+
+
+@pytest.fixture(scope="module")
+def as_trained(tiny, clips):
+    command = example("sh").replace('"image_patch_size": 16', f'"image_patch_size": {tiny.patch}')
+    if tiny.family == "Qwen3VL":
+        command = re.sub(r"(?<=--mm-processor-kwargs ').*(?=')", example("json"), command)
+    folders = {"QWEN_VL_SAFE_LEDGER": "ledger", "QWEN_VL_SAFE_CACHE_DIR": "cache"}
+    folders = {name: tiny.folder / folder for name, folder in folders.items()}
+    with render_server(command, tiny.folder, clips.folder, **folders) as url:
+        yield partial(ask, url, clips.folder)
+
+
+@pytest.fixture(scope="module")
+def trusting(tiny, clips):
+    """vLLM as it comes, but that each request may name its loader."""
+    command = 'vllm serve "$MODEL" --trust-request-mm-kwargs --mm-processor-cache-gb 0'
+    with render_server(command, tiny.folder, clips.folder, VLLM_MAX_IMAGE_PIXELS=2_500_000) as url:
+        yield partial(ask, url, clips.folder)
+
+
+def ask(url, folder, name, processing=None, **keys):
+    kind = "image" if name.endswith((".jpg", ".png")) else "video"
+    part = {"type": f"{kind}_url", f"{kind}_url": {"url": (folder / name).as_uri()}}
+    body = {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]}
+    body |= {"media_io_kwargs": {"video": keys}} if keys else {}
+    body |= {"mm_processor_kwargs": processing} if processing else {}
+    return requests.post(url, json=body, timeout=300)
+
+
+def rendered(answer):
+    """The ids, and the model's keywords for the one item."""
+    from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import decode_mm_kwargs_item
+
+    assert answer.ok, answer.text
+    ((item,),) = answer.json()["features"]["kwargs_data"].values()
+    return answer.json()["token_ids"], decode_mm_kwargs_item(item).get_data()
+
+
+def trained(tiny, path, kind="video", **keys):
+    content = [{"type": kind, kind: str(path), **keys}, {"type": "text", "text": "What?"}]
+    messages = [{"role": "user", "content": content}]
+    return safe.prepare_inputs(tiny.processor, messages, add_generation_prompt=True)
+
+
+def assert_as_trained(tiny, answer, expected):
+    ids, item = rendered(answer)
+    assert ids == expected["input_ids"][0].tolist()
+    assert item["video_grid_thw"].tolist() == expected["video_grid_thw"][0].tolist()
+    assert torch.equal(item["pixel_values_videos"], levels(tiny, expected["pixel_values_videos"]))
+    if "second_per_grid_ts" in expected:
+        seconds = float(expected["second_per_grid_ts"][0])
+        assert float(item["second_per_grid_ts"]) == pytest.approx(seconds)
+
+
+def levels(tiny, pixels):
+    """vLLM sends 8-bit pixels, and normalises them on the model's device."""
+    videos = tiny.processor.video_processor
+    mean, std = (torch.tensor(each)[:, None] for each in (videos.image_mean, videos.image_std))
+    return ((pixels.unflatten(1, (3, -1)) * std + mean) * 255).round().byte().flatten(1)
+
+
+def frames_in(tiny, item):
+    steps, rows, columns = item["video_grid_thw"].tolist()
+    shape = (steps, rows // 2, columns // 2, 2, 2, 3, 2, tiny.patch, tiny.patch)
+    patches = item["pixel_values_videos"].reshape(shape).permute(0, 6, 5, 1, 3, 7, 2, 4, 8)
+    return patches.reshape(2 * steps, 3, rows * tiny.patch, columns * tiny.patch)
+
+
+@pytest.mark.parametrize("name", [*GOOD, "rotated.mp4", "vfr.mp4", "frames_1.mp4", "cut.mp4"])
+def test_the_model_is_served_what_it_was_trained_on(tiny, clips, as_trained, name):
+    assert_as_trained(tiny, as_trained(name), trained(tiny, clips.folder / name))
+
+
+def test_the_ledger_the_cache_and_doctor_work_there(tiny, as_trained):
+    assert as_trained("cut50_plain.mkv").ok
+    repairs = media.ledger_lines(tiny.folder / "ledger", "repair")
+    assert "truncated" in [each["kind"] for each in repairs]
+    assert all(each["source"].startswith("sha256:") for each in repairs)
+    assert sum(file.stat().st_size for file in (tiny.folder / "cache").rglob("*")) > 1e6
+    assert "the plug-in fits" in shell("qwen-vl-safe doctor", tiny.folder)
+
+
+def test_images_match_too(tiny, clips, as_trained):
+    media.picture(1, (150, 140)).save(small := clips.folder / "small.jpg")
+    expected = trained(tiny, small, "image", min_pixels=4 * (2 * tiny.patch) ** 2)
+    assert rendered(as_trained("small.jpg"))[0] == expected["input_ids"][0].tolist()
+    safe.fetch_image({"image": small}, tiny.patch).save(clips.folder / "sized.png")
+    pixels = rendered(as_trained("sized.png"))[1]["pixel_values"]
+    assert torch.equal(pixels, levels(tiny, expected["pixel_values"]))
+
+
+def test_a_parts_keys_apply_and_a_second_resize_is_loud(tiny, clips, trusting):
+    ours = partial(trusting, video_backend="safe_as_trained", image_patch_size=tiny.patch)
+    as_it_is = {"videos_kwargs": {"do_resize": False}}
+    for name, keys in [
+        ("plain.mp4", {"nframes": 6, "max_pixels": 131_072}),
+        ("long.mp4", {"fps": 0.5, "video_start": 20, "video_end": 50.5}),
+        ("vfr.mkv", {"video_start": 2, "video_end": 6}),
+    ]:
+        expected = trained(tiny, clips.folder / name, **keys)
+        assert_as_trained(tiny, ours(name, as_it_is, **keys), expected)
+    smaller = {"videos_kwargs": {"size": {"shortest_edge": 4096, "longest_edge": 65_536}}}
+    answer = ours("plain.mp4", smaller)
+    assert answer.status_code == 400 and "do_resize" in answer.text, answer.text
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_good_files_give_vllms_own_inputs(tiny, trusting, name):
+    (own_ids, own), (ids, ours) = (
+        rendered(trusting(name, **keys)) for keys in ({}, {"video_backend": LOADERS[tiny.family]})
+    )
+    assert ids == own_ids and ours.keys() == own.keys()
+    assert all(torch.equal(ours[key], own[key]) for key in own)
+
+
+def test_every_awkward_file_gives_right_frames_or_its_cause(tiny, clips, trusting):
+    from qwen_vl_safe._frameworks.vllm.loaders import load
+
+    loader = LOADERS[tiny.family]
+    for name, truth in clips.truth.items():
+        answer = trusting(name, video_backend=loader)
+        if truth["kind"] == "unreadable":
+            assert answer.status_code == 400 and "Error): " in answer.text, name
+            continue
+        indices = load(loader, (clips.folder / name).read_bytes(), -1, {})[1]["frames_indices"]
+        codes = codes_of(frames_in(tiny, rendered(answer)[1]))
+        assert codes[: len(indices)] == [truth["codes"][index] for index in indices], name
+
+
+def test_sixteen_requests_at_once_give_the_same(tiny, trusting):
+    names = [*GOOD[:4], "rotated.mp4", "cut.mp4", "mpegts.ts", "vfr.mp4"]
+    as_trained = {"video_backend": "safe_as_trained", "image_patch_size": tiny.patch}
+    ways = [
+        partial(trusting, video_backend=LOADERS[tiny.family]),
+        partial(trusting, processing={"videos_kwargs": {"do_resize": False}}, **as_trained),
+    ]
+    calls = [partial(way, name) for way in ways for name in names]
+
+    def result(call):
+        body = call().json()
+        return body["token_ids"], body["features"]["kwargs_data"]
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(result, calls)) == list(map(result, calls))
+
+
+def test_vllms_limits_hold_and_a_client_reaches_only_the_keys(tiny, clips, trusting):
+    encode(clips.folder / "large.mp4", range(4), size=(2560, 1440))
+    own_sizes = {"video_backend": LOADERS[tiny.family]}
+    trained_sizes = {"video_backend": "safe_as_trained", "image_patch_size": tiny.patch}
+    large_frames = {"nframes": 700, "resized_height": 1000, "resized_width": 1000}
+    for name, keys, cause in [
+        ("large.mp4", own_sizes, "VLLM_MAX_IMAGE_PIXELS"),
+        ("large.mp4", trained_sizes, "VLLM_MAX_IMAGE_PIXELS"),
+        ("long.mp4", trained_sizes | large_frames, "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES"),
+        ("long.mp4", trained_sizes | {"nframes": 2000}, "768"),
+        ("plain.mp4", own_sizes | {"max_source_pixels": 10**12}, "max_source_pixels"),
+        ("plain.mp4", trained_sizes | {"cache_dir": str(clips.folder / "mine")}, "cache_dir"),
+        ("plain.mp4", trained_sizes | {"video": str(clips.folder / "odd.mp4")}, "not 'video'"),
+        ("plain.mp4", trained_sizes | {"fps": "2"}, "must be a number"),
+        ("plain.mp4", {"video_backend": "safe_as_trained"}, "image_patch_size"),
+    ]:
+        answer = trusting(name, **keys)
+        assert answer.status_code == 400 and cause in answer.text, (keys, answer.text)
+    assert trusting("plain.mp4", **own_sizes).ok and not (clips.folder / "mine").exists()
+
+
+def test_the_table_of_differences(tiny, clips, trusting):
+    if tiny.family != "Qwen3VL":
+        pytest.skip("the table is for Qwen3-VL")
+    encode(clips.folder / "720p.mp4", range(250), size=(1280, 720))
+    encode(clips.folder / "1080p.mp4", range(150), size=(1920, 1080))
+    pad, found = tiny.processor.tokenizer.convert_tokens_to_ids("<|video_pad|>"), []
+    for name, keys in [("720p", {}), ("1080p", {}), ("720p", {"max_pixels": 131_072})]:
+        ours = trained(tiny, clips.folder / f"{name}.mp4", **keys)["input_ids"][0].tolist()
+        found.append((ours.count(pad), rendered(trusting(f"{name}.mp4", keys))[0].count(pad)))
+    rows = re.findall(r"\| ([\d,]+) \| ([\d,]+) \|", PAGE)
+    assert found == [tuple(json.loads(each.replace(",", "")) for each in row) for row in rows]
+
+
+def test_the_offline_recipe_takes_a_minute_of_720p(tmp_path):
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.renderers import renderer_from_config
+
+    processor = write_model(tmp_path / "model", "Qwen3VL")
+    config = EngineArgs(str(tmp_path / "model"), dtype="float32").create_model_config()
+    renderer = renderer_from_config(VllmConfig(model_config=config))
+    encode(clip := tmp_path / "minute.mp4", np.arange(1500) % 1000, size=(1280, 720))
+    messages = [{"role": "user", "content": [{"type": "video", "video": str(clip)}]}]
+    given = {"messages": messages, "processor": processor}
+    exec(
+        example("python"), given := given | {"llm": SimpleNamespace(generate=renderer.render_cmpl)}
+    )
+    expected = safe.prepare_inputs(processor, messages, add_generation_prompt=True, compact=True)
+    assert given["outputs"][0]["prompt_token_ids"] == expected["input_ids"][0].tolist()
