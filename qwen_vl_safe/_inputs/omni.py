@@ -32,15 +32,20 @@ def dropped_together(loaded: Sequence[Loaded[_Value]]) -> list[Loaded[_Value]]:
     return [replace(each, value=None) if each.item.place in gone else each for each in loaded]
 
 
-def sound_keywords(processor: Any, loaded: Sequence[Loaded[Any]]) -> dict[str, Any]:
+def with_sound(
+    keywords: dict[str, Any], processor: Any, loaded: Sequence[Loaded[Any]]
+) -> dict[str, Any]:
     sounds = [each for each in loaded if isinstance(each.value, Sound)]
     if not sounds:
-        return {}
-    keywords: dict[str, Any] = {"audio": [each.value.samples for each in sounds if each.value]}
+        return keywords
+    keywords = keywords | {"audio": [each.value.samples for each in sounds if each.value]}
     if not any(are_of_videos := [is_sound_of_video(each.item) for each in sounds]):
         return keywords
-    if not hasattr(processor, "load_audio_from_video"):  # transformers 4
-        return keywords | {"use_audio_in_video": True}
+    if not hasattr(processor, "load_audio_from_video"):
+        # transformers 4, which ignores a flat keyword once its group is given.
+        return keywords | {
+            "videos_kwargs": keywords["videos_kwargs"] | {"use_audio_in_video": True}
+        }
     videos = iter(range(len(sounds)))
     sources = [next(videos) if is_of_video else None for is_of_video in are_of_videos]
     return keywords | {"load_audio_from_video": True, "audio_from_video_indices": sources}

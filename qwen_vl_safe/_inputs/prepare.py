@@ -123,19 +123,15 @@ def _inputs(call: Call, labels: bool, transform: Transform | None, compact: bool
     if transform is not None:
         loaded = [_transformed(each, transform) for each in loaded]
     run = with_shortcuts(processor, loader.options.kernels, compact)
-    seconds = (
-        [
-            processor.video_processor.temporal_patch_size / clip.sample_fps
-            for clip in clips_of(loaded)
-        ]
-        if hasattr(processor, "video_processor")
-        else []
-    )
+    seconds = [
+        processor.video_processor.temporal_patch_size / clip.sample_fps for clip in clips_of(loaded)
+    ]
     omni.interleave_by(seconds, run)
-    sound = omni.sound_keywords(processor, loaded)
     inputs = blaming_the_record(
         "the processor rejects the record",
-        lambda: run(text=list(texts), **_with_media(keywords, loaded) | sound),
+        lambda: run(
+            text=list(texts), **omni.with_sound(_with_media(keywords, loaded), processor, loaded)
+        ),
         lambda: _run_on_media_alone(run, keywords, loaded),
     )
     _set_grid_seconds(inputs, seconds)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import qwen_vl_safe as safe
-from tests.inputs.real_templates import turn
+from tests.inputs.real_templates import transformers, turn
 
 omni = pytest.importorskip("tests.support.omni")
 processor_for = functools.cache(omni.make_processor)
@@ -40,7 +40,10 @@ def test_an_audio_part_gives_what_the_processor_makes_of_its_samples(sounds, fam
 def test_a_batch_with_every_kind_takes_a_training_step(sounds, family):
     processor, picture = processor_for(family), Image.new("RGB", (64, 64), "red")
     talk = {"type": "audio", "audio": sounds("mono.wav"), "audio_end": 2}
-    questions = [[talk, "Who?"], [clip(sounds), {"type": "image", "image": picture}], ["Text."]]
+    questions = [[talk, "Who?"], [clip(sounds)], ["Text."]]
+    # In transformers 4.57, Qwen3-Omni itself fails on a batch with both images and videos.
+    if family == "Qwen2_5Omni" or not transformers.__version__.startswith("4."):
+        questions[1].append({"type": "image", "image": picture})
     batch = [[turn("user", *parts), ANSWER] for parts in questions]
     prepare = functools.partial(
         safe.prepare_inputs,
