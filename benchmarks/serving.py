@@ -2,8 +2,8 @@
 
     $HOST_ENVS/vllm/bin/python -m benchmarks.serving [--footage FILE]
 
-It runs in the environment that `make hosts` leaves. Only the loader is timed, and not the resize that
-the processor makes after every loader but safe_as_trained.
+It runs in the environment that `make hosts` leaves. Only the loader is timed, and not the resize
+that the processor makes after every loader but safe_as_trained.
 """
 
 import argparse

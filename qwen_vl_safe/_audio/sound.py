@@ -178,6 +178,7 @@ def _from_array(given: Any, own_rate: Any, span: _Range, rate: int, job: Job) ->
         )
     if not (isinstance(own_rate, Real) and _ARRAY_RATES[0] <= float(own_rate) <= _ARRAY_RATES[1]):
         raise InvalidElementError(f"sampling_rate cannot be {own_rate!r:.60}")
+    own_rate = float(own_rate)
     start, end = (int(own_rate * min(t, _LATEST_S)) for t in (span.start, span.end or _LATEST_S))
     samples = array[start:end].astype(np.float32, copy=False)
     if not len(samples):

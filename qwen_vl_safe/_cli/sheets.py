@@ -130,6 +130,7 @@ def _item_sheet(task: MediaTask, seen: View, settings: CheckSettings) -> Sheet:
         )
         what += f" ({len(tiles)} are shown)" if len(tiles) < len(clip.frames) else ""
     else:
+        assert isinstance(clip, Image.Image)  # a record's sound is not drawn
         image = clip.resize((size.width, size.height))
         marks = _draw_boxes(image, task.boxes, seen.measure, loader.factor)
         what, tiles = f"image of {size.width}x{size.height}", [_Tile(image, "", bool(seen.repairs))]

@@ -13,7 +13,7 @@ from tests.support import omni, sounds
 
 PROGRAM = """
 import json, sys, swift, torch, qwen_omni_utils
-_, processor = swift.get_model_processor("model", model_type=sys.argv[1], load_model=False, use_hf=True)
+processor = swift.get_processor("model", model_type=sys.argv[1], use_hf=True)
 template = swift.get_template(processor, max_length=10**6)
 template.set_mode("train")
 encoded = [template.encode(record) for record in json.load(open(sys.argv[2] + ".json"))]
