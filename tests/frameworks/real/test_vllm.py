@@ -14,6 +14,7 @@ import requests
 import torch
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._cli.bench import synthetic
 from tests.frameworks import media
 from tests.frameworks.real.recipes import shell
 from tests.frameworks.real.serving import TINY, VARIABLES, render_server, write_model
@@ -29,6 +30,11 @@ GOOD = ["plain.mp4", "plain.mkv", "vp9.webm", "odd.mp4", "long.mp4"]
 
 def example(language):
     return re.search(rf"```{language}\n(.*?)\n```", PAGE, re.DOTALL)[1]
+
+
+def write_plain(path, frames, *size):
+    grey = np.full((*size, 3), 99, np.uint8)
+    synthetic.encode(path, [grey] * frames, 25, settings={"preset": "ultrafast"})
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +73,7 @@ def trusting(tiny, clips):
         yield partial(ask, url, clips.folder)
 
 
-def ask(url, folder, name, processing=None, **keys):
-    kind = "image" if name.endswith((".jpg", ".png")) else "video"
+def ask(url, folder, name, processing=None, kind="video", **keys):
     part = {"type": f"{kind}_url", f"{kind}_url": {"url": (folder / name).as_uri()}}
     body = {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]}
     body |= {"media_io_kwargs": {"video": keys}} if keys else {}
@@ -95,16 +100,16 @@ def assert_as_trained(tiny, answer, expected):
     ids, item = rendered(answer)
     assert ids == expected["input_ids"][0].tolist()
     assert item["video_grid_thw"].tolist() == expected["video_grid_thw"][0].tolist()
-    assert torch.equal(item["pixel_values_videos"], levels(tiny, expected["pixel_values_videos"]))
+    pixels = levels(tiny.processor.video_processor, expected["pixel_values_videos"])
+    assert torch.equal(item["pixel_values_videos"], pixels)
     if "second_per_grid_ts" in expected:
         seconds = float(expected["second_per_grid_ts"][0])
         assert float(item["second_per_grid_ts"]) == pytest.approx(seconds)
 
 
-def levels(tiny, pixels):
+def levels(maker, pixels):
     """vLLM sends 8-bit pixels, and normalises them on the model's device."""
-    videos = tiny.processor.video_processor
-    mean, std = (torch.tensor(each)[:, None] for each in (videos.image_mean, videos.image_std))
+    mean, std = (torch.tensor(each)[:, None] for each in (maker.image_mean, maker.image_std))
     return ((pixels.unflatten(1, (3, -1)) * std + mean) * 255).round().byte().flatten(1)
 
 
@@ -132,10 +137,10 @@ def test_the_ledger_the_cache_and_doctor_work_there(tiny, as_trained):
 def test_images_match_too(tiny, clips, as_trained):
     media.picture(1, (150, 140)).save(small := clips.folder / "small.jpg")
     expected = trained(tiny, small, "image", min_pixels=4 * (2 * tiny.patch) ** 2)
-    assert rendered(as_trained("small.jpg"))[0] == expected["input_ids"][0].tolist()
+    assert rendered(as_trained("small.jpg", kind="image"))[0] == expected["input_ids"][0].tolist()
     safe.fetch_image({"image": small}, tiny.patch).save(clips.folder / "sized.png")
-    pixels = rendered(as_trained("sized.png"))[1]["pixel_values"]
-    assert torch.equal(pixels, levels(tiny, expected["pixel_values"]))
+    pixels = rendered(as_trained("sized.png", kind="image"))[1]["pixel_values"]
+    assert torch.equal(pixels, levels(tiny.processor.image_processor, expected["pixel_values"]))
 
 
 def test_a_parts_keys_apply_and_a_second_resize_is_loud(tiny, clips, trusting):
@@ -158,8 +163,8 @@ def test_good_files_give_vllms_own_inputs(tiny, trusting, name):
     (own_ids, own), (ids, ours) = (
         rendered(trusting(name, **keys)) for keys in ({}, {"video_backend": LOADERS[tiny.family]})
     )
-    assert ids == own_ids and ours.keys() == own.keys()
-    assert all(torch.equal(ours[key], own[key]) for key in own)
+    assert ids == own_ids
+    torch.testing.assert_close(ours, own, rtol=0, atol=0)
 
 
 def test_every_awkward_file_gives_right_frames_or_its_cause(tiny, clips, trusting):
@@ -194,7 +199,7 @@ def test_sixteen_requests_at_once_give_the_same(tiny, trusting):
 
 
 def test_vllms_limits_hold_and_a_client_reaches_only_the_keys(tiny, clips, trusting):
-    encode(clips.folder / "large.mp4", range(4), size=(2560, 1440))
+    write_plain(clips.folder / "large.mp4", 4, 1440, 2560)
     own_sizes = {"video_backend": LOADERS[tiny.family]}
     trained_sizes = {"video_backend": "safe_as_trained", "image_patch_size": tiny.patch}
     large_frames = {"nframes": 700, "resized_height": 1000, "resized_width": 1000}
@@ -217,8 +222,8 @@ def test_vllms_limits_hold_and_a_client_reaches_only_the_keys(tiny, clips, trust
 def test_the_table_of_differences(tiny, clips, trusting):
     if tiny.family != "Qwen3VL":
         pytest.skip("the table is for Qwen3-VL")
-    encode(clips.folder / "720p.mp4", range(250), size=(1280, 720))
-    encode(clips.folder / "1080p.mp4", range(150), size=(1920, 1080))
+    write_plain(clips.folder / "720p.mp4", 250, 720, 1280)
+    write_plain(clips.folder / "1080p.mp4", 150, 1080, 1920)
     pad, found = tiny.processor.tokenizer.convert_tokens_to_ids("<|video_pad|>"), []
     for name, keys in [("720p", {}), ("1080p", {}), ("720p", {"max_pixels": 131_072})]:
         ours = trained(tiny, clips.folder / f"{name}.mp4", **keys)["input_ids"][0].tolist()
@@ -235,7 +240,7 @@ def test_the_offline_recipe_takes_a_minute_of_720p(tmp_path):
     processor = write_model(tmp_path / "model", "Qwen3VL")
     config = EngineArgs(str(tmp_path / "model"), dtype="float32").create_model_config()
     renderer = renderer_from_config(VllmConfig(model_config=config))
-    encode(clip := tmp_path / "minute.mp4", np.arange(1500) % 1000, size=(1280, 720))
+    write_plain(clip := tmp_path / "minute.mp4", 1500, 720, 1280)
     messages = [{"role": "user", "content": [{"type": "video", "video": str(clip)}]}]
     given = {"messages": messages, "processor": processor}
     exec(
