@@ -11,6 +11,8 @@ CALLER = """
 from collections.abc import Iterator
 from typing import Any
 
+from numpy import float32
+from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn import Linear
@@ -39,6 +41,9 @@ assert_type(
     s.process_vision_info(chat, return_video_kwargs=True, return_video_metadata=True),
     tuple[Images, list[Pair] | None, VideoKwargs],
 )
+assert_type(s.fetch_audio(part), NDArray[float32])
+assert_type(s.process_audio_info(chat, True), list[NDArray[float32]] | None)
+assert_type(s.process_mm_info(chat, True), tuple[Any, ...])
 assert_type(s.extract_vision_info(chat), list[dict[str, Any]])
 assert_type(s.smart_resize(1, 1), tuple[int, int])
 assert_type(s.vision_process.FPS, float)

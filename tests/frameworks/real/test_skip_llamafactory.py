@@ -35,6 +35,8 @@ def test_dead_images_bad_frames_and_an_empty_list(tmp_path, model):
 def test_streaming(tmp_path, model):
     records = jobs.plant(tmp_path / "media", "image", "video")
     steps = len(records) // BATCH
-    calls = train(tmp_path / "ours", records, model, streaming=True, max_steps=steps)
+    # Otherwise accelerate cuts each batch up, and fails on a video's metadata, with or without us.
+    whole = {"accelerator_config": {"dispatch_batches": False}}
+    calls = train(tmp_path / "ours", records, model, streaming=True, max_steps=steps, **whole)
     assert len(calls) == steps
     jobs.assert_ledger_names(tmp_path / "ours", records, by_number=False)
