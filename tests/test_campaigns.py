@@ -5,12 +5,14 @@ import pytest
 from tests.support.calls import python
 
 
+@pytest.mark.slow
 def test_cuts_and_overwrites():
     done = python("-m", "tests.support.fuzz", 300)
     assert done.returncode == 0, done.stderr[-3000:]
     assert all(outcome in done.stdout for outcome in ("loaded", "repaired", "DecodeError"))
 
 
+@pytest.mark.slow
 def test_damaged_files_give_the_intact_files_frames():
     done = python("-m", "tests.support.fuzz_pixels", 500)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
@@ -22,6 +24,7 @@ def test_few_damaged_jpegs_go_unreported():
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_nothing_grows_in_workers():
     done = python("-m", "tests.support.soak", 720)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]

@@ -83,6 +83,7 @@ def assert_same_video(upstream, element, patch_size, rates=True):
     assert our_fps == their_fps or not rates
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.sampled_from(CLIPS), sizing, timing, ranges, patch_sizes)
 def test_clips(upstream, videos, name, sizing, timing, ranges, patch_size):

@@ -79,6 +79,7 @@ def test_pickled_values():
     assert unpickled("vision-inputs").repairs == [repair]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "count"), [("0.1.0", 39), ("09f47a6", 44)])
 def test_pickled_functions_and_classes_in_a_fresh_process(release, count):
     code = (

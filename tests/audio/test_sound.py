@@ -47,6 +47,7 @@ def omni_upstream():
     return pytest.importorskip("qwen_omni_utils")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:PySoundFile failed", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", [*FILES, *VIDEOS])
 def test_good_files_give_upstreams_samples(sounds, omni_upstream, name):
@@ -60,6 +61,7 @@ def test_good_files_give_upstreams_samples(sounds, omni_upstream, name):
         assert np.abs(ours - theirs).max() <= (0 if is_lossless else ONE_STEP), (start, end)
 
 
+@pytest.mark.slow
 def test_a_range_of_an_mp3_starts_as_upstreams_whole_file_has_it(sounds, omni_upstream):
     """After upstream's own seek, its decoder lacks the bits that earlier frames lend."""
     (whole,) = omni_upstream.process_audio_info(chat(part_of(sounds("mono.mp3"))), False)
@@ -67,6 +69,7 @@ def test_a_range_of_an_mp3_starts_as_upstreams_whole_file_has_it(sounds, omni_up
     np.testing.assert_allclose(ours, whole[int(3.21 * 16000) :], atol=ONE_STEP, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_conversation_gives_upstreams_shapes(sounds, omni_upstream):
     array = np.linspace(-1, 1, 32000, dtype=np.float32)
     parts = [part_of(sounds("aac.mp4"), 1, 3), {"type": "text", "text": "And?"}]

@@ -128,6 +128,7 @@ def test_a_wrong_comma_fails_the_check_and_costs_no_record(folder, capsys):
     assert json.loads(clean.read_text()) == RECORDS
 
 
+@pytest.mark.slow
 def test_a_killed_worker_and_a_machine_fault_blame_no_record(folder, server, jpeg):
     before = set(processes.child_pids())
 

@@ -30,6 +30,7 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_lengths_are_those_of_prepare_inputs(folder, monkeypatch):
     from tests.inputs.real_templates import make_processor, turn
 

@@ -29,6 +29,7 @@ def dataset(folder):
     return write(folder, [f"media/{name}" for name in NAMES * 12])
 
 
+@pytest.mark.slow
 def test_shards(dataset):
     plain = list(safe.check_dataset(dataset))
     reports = [dataset.parent / f"reports/{index}.jsonl" for index in range(3)]
@@ -65,10 +66,12 @@ def ray_on_loopback(monkeypatch):
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_ray(dataset, ray_on_loopback):
     assert list(safe.check_dataset(dataset, ray=True)) == list(safe.check_dataset(dataset))
 
 
+@pytest.mark.slow
 def test_killed_half_way_and_resumed(folder, server, jpeg):
     good, reached = reply(body=jpeg()), threading.Event()
 
@@ -99,6 +102,7 @@ def test_killed_half_way_and_resumed(folder, server, jpeg):
     assert len((folder / "clean.jsonl").read_text().splitlines()) == 42 - 16
 
 
+@pytest.mark.slow
 def test_command_line(folder):
     path = write(folder, ["good.jpg", "cut.jpg"])
     lost = command("check", path, "--workers", 1)
@@ -110,6 +114,7 @@ def test_command_line(folder):
     assert command("check", folder / "absent.json").returncode == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exhausted", "abandoned"])
 def test_no_worker_outlives_its_scan(dataset, ending):
     before = set(processes.child_pids())

@@ -11,11 +11,12 @@ from qwen_vl_safe._runtime.processes import Child
 from tests.support.server import stall
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "kind", "timeout_s"),
     # The timeout must outlast a new worker's first imports, or it comes before the request does.
     [
-        pytest.param(signal.SIGSTOP, "MediaTimeoutError", 5, marks=pytest.mark.slow),
+        (signal.SIGSTOP, "MediaTimeoutError", 5),
         (signal.SIGSEGV, "DecodeError", 300),
     ],
 )

@@ -57,6 +57,7 @@ def test_preview_of_an_image_a_list_and_a_bad_file(images, tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_bench(videos, tmp_path, capsys, monkeypatch):
     # With more cores, it would start dozens of DataLoader workers.
     monkeypatch.setattr("qwen_vl_safe._cli.bench.results.usable_cores", lambda: 1)
@@ -81,6 +82,7 @@ def test_bench(videos, tmp_path, capsys, monkeypatch):
     assert (tmp_path / "results.png").exists() or "pip install matplotlib" in captured.err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torchcodec_works(), reason="needs torchcodec")
 def test_wrong_frames_get_no_speed(videos, upstream):
     workload = Workload("avi", {"video": videos("h264_bframes.avi")})
@@ -88,6 +90,7 @@ def test_wrong_frames_get_no_speed(videos, upstream):
     assert ours.cpu_s and not theirs.cpu_s and "wrong frames" in theirs.problem
 
 
+@pytest.mark.slow
 def test_no_contender_always_follows_the_same_one(videos, monkeypatch):
     order, names = [], ["ours", "ours fast", "floor", "ours (one thread)"]
     monkeypatch.setattr(measuring, "_time", lambda _, entry: order.append(entry.contender))
@@ -98,11 +101,13 @@ def test_no_contender_always_follows_the_same_one(videos, monkeypatch):
         assert len({before for before, after in pairwise(order) if after == name}) > 1
 
 
+@pytest.mark.slow
 def test_demo():
     done = python(ROOT / "examples/demo.py")
     assert "frame3.jpg: truncated" in done.stdout and "EmptyVideoError" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_time_to_model_inputs(images, upstream):
     pytest.importorskip("transformers")
     workload = Workload("list", {"video": [images("baseline.jpg")] * 3}, 16, make_processor)

@@ -30,6 +30,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["run", "install"])
 def test_the_program_and_its_spawned_worker_get_this_package(tmp_path, way):
     (script := tmp_path / "program.py").write_text(PROGRAM)
@@ -94,6 +95,7 @@ print(qwen_omni_utils.process_audio_info.__module__, len(sound), len(video))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", ["with soxr", "without soxr"])
 def test_qwen_omni_utils_is_redirected_with_its_patch_points(tmp_path, sounds, extra):
     """An upstream of the test's own stands in, since the real one needs soxr too."""

@@ -54,6 +54,7 @@ def conversations(draw, clips):
     return messages
 
 
+@pytest.mark.slow
 @every_version
 @pytest.mark.filterwarnings("ignore:.*torchcodec")
 @settings(max_examples=20)

@@ -52,6 +52,7 @@ def assert_like_torch(resizer, pixels, view, size, dtype=np.float32):
     assert out.tobytes() == right.tobytes()
 
 
+@pytest.mark.slow
 @each_instruction_set
 @settings(max_examples=300)
 @given(kinds, size_pairs(), layouts, dtypes)
@@ -62,6 +63,7 @@ def test_any_sizes_and_layouts(instruction_set, kind, pair, layout, dtype):
     assert_like_torch(kernel_for(instruction_set), pixels, laid_out(pixels, layout), size, dtype)
 
 
+@pytest.mark.slow
 @each_instruction_set
 @settings(max_examples=300)
 @given(size_pairs())
@@ -96,6 +98,7 @@ def test_full_hd_upright_and_turned(size):
     assert_like_torch(kernel, turned.copy(), turned, Size(*size[::-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not ON_X86_LINUX, reason="sets the x86 build's capability")
 def test_torch_without_vector_instructions():
     code = "from tests.kernels.test_frame_kernel import *\n"

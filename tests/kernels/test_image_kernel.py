@@ -121,6 +121,7 @@ def test_an_image_that_has_borrowed_its_memory():
     assert np.array_equal(resized, by_pillow(pixels, Size(28, 56)))
 
 
+@pytest.mark.slow
 def test_other_settings_of_pillows_allocator():
     code = "from tests.kernels.test_image_kernel import *\n"
     code += "assert_like_pillow(content('noise', 301, 203), Size(280, 197))"

@@ -133,6 +133,7 @@ KEYS = "type min_pixels max_pixels total_pixels resized_height resized_width fps
 KEYS += " min_frames max_frames video_start video_end sample_fps raw_fps"
 
 
+@pytest.mark.slow
 @settings(max_examples=1200)
 @given(st.data())
 def test_any_part_ends_in_a_result_or_a_typed_error(videos, images, data):

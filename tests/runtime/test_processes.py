@@ -74,6 +74,7 @@ def test_a_raised_error_keeps_its_place_through_pickle():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_reading_in_the_parent_and_then_in_workers(videos, method):
     modes = [{}, {"threads": 3}, {"isolate": True}]
@@ -152,6 +153,7 @@ def test_an_idle_child_that_died_is_replaced(videos):
     assert not video(videos("plain.mp4"), {"isolate": True}).repairs
 
 
+@pytest.mark.slow
 def test_no_child_outlives_a_killed_parent(videos):
     code = (
         "import sys, qwen_vl_safe as s\n"

@@ -116,6 +116,7 @@ def test_attempts_that_make_progress_are_not_counted(server, six_seconds, jpeg, 
     assert not pauses
 
 
+@pytest.mark.slow
 def test_the_same_from_s3(s3, ten_minutes, monkeypatch):
     s3.makedirs("long", exist_ok=True)
     s3.pipe("long/a.mp4", data := ten_minutes.read_bytes())

@@ -52,6 +52,7 @@ def test_contract_bytes_and_ranges(videos, only):
     assert codes_of(loaded.frames) == loaded.indices == [50, 67, 83, 100]
 
 
+@pytest.mark.slow
 def test_contract_right_frames_or_a_refusal(videos, only):
     read = 0
     for name in videos.named("valid") + videos.named("damaged"):
@@ -87,6 +88,7 @@ def test_contract_playlists_open_nothing(videos, only, server, tmp_path, monkeyp
     assert not server.requests
 
 
+@pytest.mark.slow
 @needs_fallback
 def test_a_failure_part_way_starts_again_on_the_next_backend(videos, monkeypatch):
     def read(self, indices, deliver):

@@ -66,6 +66,7 @@ def test_a_damaged_keyframe_costs_its_interval(videos, packet):
     assert loaded.repairs[0].lost == pytest.approx(25 / 150)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

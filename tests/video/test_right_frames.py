@@ -20,7 +20,7 @@ from tests.support.encoding import encode, set_display_matrix
 SAMPLINGS = [{}, {"nframes": 38}, {"video_start": 0.02, "video_end": 3.7, "fps": 3}]
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("keys", SAMPLINGS, ids=["default", "dense", "range"])
 def test_valid_clips(videos, keys, threads):
     names = videos.named("valid")
@@ -81,6 +81,7 @@ def test_mirrored_display_matrix(tmp_path, degrees):
     assert codes_of(video(path).frames) == [5, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "codec", "options"),
     [
@@ -120,6 +121,7 @@ def test_mp4_whose_tables_mislead(videos, box):
     assert codes_of(loaded.frames) == loaded.indices and not loaded.repairs
 
 
+@pytest.mark.slow
 def test_public_files_agree_with_a_front_to_back_decode(public_media):
     turned = {"decord_video_90.mov", "decord_video_180.mov", "ax_sample_rotate_and_reflect.mp4"}
     for path in [*sorted((public_media / "videos").iterdir()), public_media / "decord_hangs.mp4"]:
