@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.frameworks import media
 
@@ -26,6 +27,7 @@ def _offline(tmp_path_factory):
         CUDA_VISIBLE_DEVICES="",
         OMP_NUM_THREADS="1",
     )
+    torch.set_num_threads(1)  # it has read that variable already, and a fork of its threads hangs
 
 
 @pytest.fixture(scope="session")
