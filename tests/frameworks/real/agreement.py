@@ -73,20 +73,24 @@ def checked(path, host, model, config=None, **keywords):
     return [line["tokens"] if line["usable"] else None for line in lines], findings
 
 
-def assert_agreement(records, folder, host, model, length_in_trainer):
-    write_records(path := folder / "train.jsonl", records)
-    lengths, findings = checked(path, host, model)
-    differences = []
-    for number, (record, ours) in enumerate(zip(records, lengths, strict=True)):
-        try:
-            theirs, error = length_in_trainer(json.loads(json.dumps(record))), None
-        except Exception as raised:
-            theirs, error = None, raised
-        if ours != theirs:
-            own = [each.detail for each in findings if each.record == number]
-            differences.append(f"{record!s:.300}: {ours} {own}, but {theirs} {error!r:.300}")
+def assert_agreement(records, folder, host, model, length_in_trainer, file_of=lambda record: 0):
+    """``file_of`` keeps apart the records that the trainer cannot read from one file."""
+    differences, refused = [], 0
+    for name in dict.fromkeys(map(file_of, records)):
+        in_file = [record for record in records if file_of(record) == name]
+        write_records(path := folder / "train.jsonl", in_file)
+        lengths, findings = checked(path, host, model)
+        refused += lengths.count(None)
+        for number, (record, ours) in enumerate(zip(in_file, lengths, strict=True)):
+            try:
+                theirs, error = length_in_trainer(json.loads(json.dumps(record))), None
+            except Exception as raised:
+                theirs, error = None, raised
+            if ours != theirs:
+                own = [each.detail for each in findings if each.record == number]
+                differences.append(f"{record!s:.300}: {ours} {own}, but {theirs} {error!r:.300}")
     assert not differences, "\n".join(differences)
-    assert 8 <= lengths.count(None) <= len(records) - 8
+    assert 8 <= refused <= len(records) - 8
 
 
 def previewed(capsys, path, number, host, model, *flags):

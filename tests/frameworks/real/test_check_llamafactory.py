@@ -95,7 +95,13 @@ def test_verdicts_and_lengths(factory, model, tmp_path):
         {"messages": turns("human", "A", "gpt", "B")},
         {"messages": []},
     ]
-    agreement.assert_agreement(records, tmp_path, "llamafactory", model, factory.length_of_record)
+
+    def types(record):  # its table takes only one type in each column
+        lists = [isinstance(video, list) for video in record.get("videos", ())]
+        return isinstance(record.get("images"), str), any(lists)
+
+    length = factory.length_of_record
+    agreement.assert_agreement(records, tmp_path, "llamafactory", model, length, types)
 
 
 def test_the_repaired_copy_loads_whole(factory, model, tmp_path):
