@@ -238,12 +238,14 @@ def _translated(error: Exception) -> Exception:
     """Drivers wrap their HTTP library's errors, often in EIO. The status inside tells more."""
     links = list(error_chain(error))
     for link in links:
+        # This comes first, since aiohttp gives the cause of a short body the status 400.
+        if _BROKEN_CONNECTIONS.intersection(kind.__name__ for kind in type(link).__mro__):
+            return PassingFaultError(summary_of(error))
         if (answer := _answer_in(link)) is not None:
             if is_passing_status(answer[0]):
                 return PassingFaultError(summary_of(error), requested_wait_s(*answer))
             return DownloadError(summary_of(error))
-    classes = {kind.__name__ for link in links for kind in type(link).__mro__}
-    if classes & _BROKEN_CONNECTIONS or any(map(may_pass, links)):
+    if any(map(may_pass, links)):
         return PassingFaultError(summary_of(error))
     return DownloadError(summary_of(error))
 

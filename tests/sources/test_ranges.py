@@ -187,6 +187,15 @@ def test_small_and_empty_files(server, videos):
         video(server.url("/b", stored(b""), reply()))
 
 
+def test_a_short_body_is_tried_again_under_a_driver(server, videos, tmp_path, monkeypatch, pauses):
+    fsspec = pytest.importorskip("fsspec")
+    pytest.importorskip("aiohttp")
+    monkeypatch.setitem(fsspec.config.conf, "simplecache", {"cache_storage": str(tmp_path)})
+    data = videos.bytes("plain.mp4")
+    whole, short = reply(body=data), reply(body=data[:999], length=len(data))
+    assert not video("simplecache::" + server.url("/a", whole, short, whole)).repairs
+
+
 def test_limits_behind_simplecache(server, videos, tmp_path, monkeypatch, pauses):
     fsspec = pytest.importorskip("fsspec")
     pytest.importorskip("aiohttp")

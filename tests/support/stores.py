@@ -36,13 +36,14 @@ class Hub:
 
     def __init__(self, server, monkeypatch, answer=stored):
         import fsspec
-        from huggingface_hub import HfFileSystem, constants
+        from huggingface_hub import HfFileSystem, constants, file_download
 
         self.server, self._answer, self._size = server, answer, 0
         self._endpoint = endpoint = server.url("", reply(404))
         only_loopback(monkeypatch)
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # before version 1, the second has a copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
