@@ -113,9 +113,20 @@ def _checked(processor: Any, given: dict[str, Any]) -> tuple[dict[str, Any], boo
         raise RequestError("with use_audio_in_video, give audio in parts and not as a keyword")
     nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
     defaults = {"padding": True, "return_tensors": "pt"}
-    return {
-        name: value for name, value in defaults.items() if name not in nested
-    } | kwargs, hears_videos
+    unset = {name: value for name, value in defaults.items() if name not in nested}
+    return unset | _grouped(kwargs), hears_videos
+
+
+def _grouped(keywords: dict[str, Any]) -> dict[str, Any]:
+    """We always pass the groups, and transformers 4 then ignores their flat keywords in silence."""
+    from transformers.processing_utils import ImagesKwargs, VideosKwargs
+
+    grouped = dict(keywords)
+    for group, known in ((GROUPS["image"], ImagesKwargs), (GROUPS["video"], VideosKwargs)):
+        for name in keywords.keys() & known.__annotations__.keys() - {"return_tensors"}:
+            grouped[group] = {name: keywords[name], **grouped[group]}
+            grouped.pop(name, None)
+    return grouped
 
 
 def _for(chat: Chat, keywords: dict[str, Any]) -> dict[str, Any]:

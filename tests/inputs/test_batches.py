@@ -142,7 +142,7 @@ def test_in_one_row_no_sample_sees_or_learns_another():
     assert batch["input_ids"].numel() == sum(each["attention_mask"].sum() for each in samples)
     assert_alike(outcome(model, batch), right)
     for wrong in ({"position_ids": None}, {"attention_mask": torch.ones_like(batch["input_ids"])}):
-        with pytest.raises(AssertionError):
+        with pytest.raises((AssertionError, IndexError)):  # the second, below torch 2.6
             assert_alike(outcome(model, {**batch, **wrong}), right)
 
 
@@ -255,6 +255,13 @@ def test_compact_pixels_under_peft(first):
     batches = [samples_of("Qwen3VL", [chat(image(), video())], compact=c)[0] for c in (False, True)]
     assert torch.equal(*(outcome(model, batch) for batch in batches))
     assert torch.equal(*(model.generate(**batch, max_new_tokens=2) for batch in batches))
+
+
+def test_a_flat_keyword_reaches_the_processor_of_images_and_of_videos():
+    inputs = safe.prepare_inputs(
+        processor_of("Qwen3VL"), chat(image(), video()), do_normalize=False
+    )
+    assert inputs["pixel_values"].min() >= 0 and inputs["pixel_values_videos"].min() >= 0
 
 
 def test_what_compact_pixels_cannot_carry_is_refused():
