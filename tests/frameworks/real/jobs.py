@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import shutil
+from importlib.metadata import version
 from typing import NamedTuple
 
 from tests.frameworks import media
@@ -78,8 +79,9 @@ def train(command, folder, model):
     script = f"set -o pipefail; export PYTHONPATH=$PYTHONPATH:{path}; {command} 2>&1 | tee log"
     calls = model_inputs(script, folder, model)
     misfits = [line for line in (folder / "log").read_text().splitlines() if "not fit" in line]
-    # The transformers of LLaMA-Factory 0.9.2 has no such module yet.
-    assert all("transformers.video_utils.load_video is gone" in line for line in misfits), misfits
+    # The older hosts pin a transformers whose video loading we do not adapt. They do not use it.
+    is_older = tuple(map(int, version("transformers").split(".")[:2])) < (4, 57)
+    assert all(is_older and "(transformers.video_" in line for line in misfits), misfits
     return calls
 
 
