@@ -209,10 +209,12 @@ def is_raised_by(error: BaseException, libraries: Collection[str]) -> bool:
     """Whether the innermost frame of its traceback belongs to one of these packages.
 
     Decoders report bad data with most builtin types, so an error's type cannot tell their verdict
-    on a file from a bug of ours. Where it was raised can.
+    on a file from a bug of ours. Where it was raised can. NumPy only does as it is told, so its
+    errors count as its caller's.
     """
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-    return bool(modules) and modules[-1].partition(".")[0] in libraries
+    packages = [name for module in modules if (name := module.partition(".")[0]) != "numpy"]
+    return bool(packages) and packages[-1] in libraries
 
 
 def _ran_out(error: BaseException) -> bool:
