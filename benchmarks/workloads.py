@@ -71,7 +71,12 @@ def nearest_photo(folder: Path, name: str) -> str:
     found = []
     for path in folder.rglob("*"):
         if path.suffix.lower() in (".jpg", ".jpeg"):
-            with Image.open(path) as photo:
+            try:
+                photo = Image.open(path)
+            except OSError as error:
+                print(f"Passing over {path}: {error}", file=sys.stderr)
+                continue
+            with photo:
                 kind = photo.format, photo.mode, "progressive" in photo.info
                 # Upstream does not turn a photo, so the two outputs could not be compared.
                 is_upright = photo.getexif().get(ExifTags.Base.Orientation, 1) == 1
