@@ -46,7 +46,7 @@ PHOTO_KINDS = {
     PHOTOS[0]: (WEB_PHOTO, "RGB", False),
     PHOTOS[1]: (P1080, "RGB", False),
     PHOTOS[2]: (CAMERA_PHOTO, "RGB", False),
-    PROGRESSIVE: (P720, "RGB", True),
+    PROGRESSIVE: (P1080, "RGB", True),
     GREY: (WEB_PHOTO, "L", False),
 }
 FURTHEST_AREA = 2  # a real photo may be this many times larger or smaller than that
