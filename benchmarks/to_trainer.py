@@ -151,6 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--footage", type=Path, help="make the media from this video")
     parser.add_argument("--photos", type=Path, help="take the photo from this folder")
+    parser.add_argument("--only", default="", help="just the rows whose name contains this")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=1)
     arguments, _ = parser.parse_known_args()
@@ -162,6 +163,7 @@ def main() -> None:
         rows = [
             row(processor, workload, target, cache if is_cached else None, arguments)
             for workload, target, is_cached in targets
+            if arguments.only in workload.name
         ]
     heads = ("To the trainer's process", "Upstream", "Floats", "Compact", "Target", "Bytes")
     print(*table(heads, rows), sep="\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from types import ModuleType
+from typing import Any
 
 import av
 import numpy as np
@@ -17,6 +18,7 @@ Samples = NDArray[np.float32]
 
 _BLOCK_SAMPLES = 1 << 15
 _LOUDEST = 1e4  # a float codec may pass 1 a little; only damage decodes to this much
+_MOST_PLANES = 6  # 5.1; wider layouts are rare, and FFmpeg stores their planes in another way
 _LARGEST_16_BIT = 32767 / 32768
 
 
@@ -110,20 +112,25 @@ class Mixdown:
         if (block := self._queue.read()) is None:
             return
         self._length(self.end)
-        block.pts = None
-        (floats,) = self._to_floats.resample(block)
-        channels = floats.to_ndarray().reshape(block.samples, -1)
-        channels = channels[self._unwanted : self._unwanted + self._queued]
+        channels = self._channels_of(block)[:, self._unwanted : self._unwanted + self._queued]
         self._unwanted = self._queued = 0
         if not (channels.min() > -_LOUDEST and channels.max() < _LOUDEST):
             is_sound = np.abs(channels) < _LOUDEST
-            self.spoilt += int((~is_sound).any(axis=1).sum())
+            self.spoilt += int((~is_sound).any(axis=0).sum())
             channels = np.where(is_sound, channels, np.float32(0))
         if self._clips:
             channels = channels.clip(-1, _LARGEST_16_BIT)
-        mono = channels[:, 0].copy()
-        for channel in channels.T[1:]:  # several times faster than numpy's mean of so few
+        mono = channels[0].copy()
+        for channel in channels[1:]:  # several times faster than numpy's mean of so few
             mono += channel
-        mono /= channels.shape[1]
+        mono /= len(channels)
         mono = mono if self._resampler is None else self._resampler.resample_chunk(mono)
         self._runs[-1][1].extend(mono.data)
+
+    def _channels_of(self, block: av.AudioFrame) -> NDArray[Any]:
+        """Channels by samples. Most lossy codecs decode to just that."""
+        if block.format.name == "fltp" and block.layout.nb_channels <= _MOST_PLANES:
+            return block.to_ndarray()
+        block.pts = None
+        (floats,) = self._to_floats.resample(block)
+        return floats.to_ndarray().reshape(block.samples, -1).T

@@ -32,6 +32,8 @@ _READ_BYTES = 1 << 16
 # AC-3 add noise from a generator that has run since the start of the file.
 _RUN_UP_S = {"wav": 0.0, "w64": 0.0, "aiff": 0.0, "flac": 0.0, "mp3": 1.0, "ogg": 1.0}
 _SHORTEST_SEEK_S = 2.0
+# FFmpeg would search a WAV's samples for a hidden codec, for as long as 30 s of them take to load.
+_PLAIN_WAV = {"max_probe_packets": "1"}
 _WITHOUT_FRAMING = ("aac", "ac3", "eac3")  # only the decoder can tell that these end in mid-packet
 
 _Timed = tuple[av.AudioFrame, float | None]  # with its time on the container's clock, in seconds
@@ -43,8 +45,9 @@ class Track:
     def __init__(self, blob: Blob, deadline: Deadline) -> None:
         self._deadline = deadline
         self._input = DeferringCursor(blob, deadline, "reading the audio")
+        demuxing = _PLAIN_WAV if blob.read(8, 4) == b"WAVE" else None
         try:
-            self._container = open_container(self._input, buffer_size=_READ_BYTES)
+            self._container = open_container(self._input, demuxing, buffer_size=_READ_BYTES)
         except av.FFmpegError as error:
             self._input.raise_failure()
             sniffing.refuse_unindexed_mp4(blob)

@@ -21,9 +21,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from qwen_vl_safe._inputs.pixel_values import Form, Usage, common_form, flattened, usage_of
 from qwen_vl_safe._inputs.sizing import patch_geometry
+from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import serial_torch
 from qwen_vl_safe.errors import RequestError
@@ -207,9 +209,24 @@ def _compacted(items: Sequence[Any], usage: Usage) -> tuple[CompactPixels, torch
         values = _frames_end_to_end([video.numpy() for video in items], depth)
     else:
         grids = [(1, image.height // side, image.width // side) for image in items]
-        values = np.concatenate([np.asarray(image).ravel() for image in items])
+        values = _images_end_to_end(items)
     pixels = torch.from_numpy(values.reshape(-1, *_row_shape(usage)))
     return pixels.as_subclass(CompactPixels), torch.from_numpy(np.array(grids, np.int64))
+
+
+def _images_end_to_end(images: Sequence[Image.Image]) -> _Bytes:
+    """Straight from Pillow's memory, which ``np.asarray`` would copy twice more."""
+    if why_unavailable():
+        return np.concatenate([np.asarray(image).ravel() for image in images])
+    from qwen_vl_safe._kernels.pillow_memory import pixels_of
+
+    values, start = np.empty((sum(each.height * each.width for each in images), 3), np.uint8), 0
+    for image in images:
+        pixels = pixels_of(image).reshape(image.height * image.width, -1)
+        for channel in range(3):  # NumPy is slow to copy three bytes at a time
+            values[start : start + len(pixels), channel] = pixels[:, channel]
+        start += len(pixels)
+    return values
 
 
 def _frames_end_to_end(videos: Sequence[_Bytes], depth: int) -> _Bytes:

@@ -25,14 +25,16 @@ _CHROMA_SITING = re.compile(rb"\x55\xb7\x81([\x01\x02])\x55\xb8\x81([\x01\x02])"
 _CHROMA_LOCATIONS = {(1, 2): "left", (2, 2): "center", (1, 1): "topleft", (2, 1): "top"}
 
 
-def open_container(file: Any, **settings: Any) -> av.container.InputContainer:
+def open_container(
+    file: Any, demuxing: dict[str, str] | None = None, **settings: Any
+) -> av.container.InputContainer:
     """Opens a user's video from a file object, in the same way on every PyAV.
 
     With no protocol allowed, nothing in the file can make FFmpeg open another.
     """
-    protocols = {"protocol_whitelist": "none"}
+    demuxing = {**(demuxing or {}), "protocol_whitelist": "none"}
     container: av.container.InputContainer = av.open(
-        file, "r", container_options=protocols, **_LENIENT_TAGS, **settings
+        file, "r", container_options=demuxing, **_LENIENT_TAGS, **settings
     )
     return container
 
