@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,7 +47,7 @@ def with_sound(
         return keywords | {
             "videos_kwargs": keywords["videos_kwargs"] | {"use_audio_in_video": True}
         }
-    videos = iter(range(len(sounds)))
+    videos = count()
     sources = [next(videos) if is_of_video else None for is_of_video in are_of_videos]
     return keywords | {"load_audio_from_video": True, "audio_from_video_indices": sources}
 

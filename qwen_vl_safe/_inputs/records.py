@@ -84,10 +84,8 @@ def _chat_of(record: Any, roots: Roots, allow_stray_tags: bool) -> Chat:
         raise InvalidElementError(
             f"the record has no conversation, only {layouts.shape_of(record)}"
         )
-    chat, column = (
-        reading.conversation(),
-        record.get("audios") if isinstance(record, Mapping) else None,
-    )
+    chat = reading.conversation()
+    column = record.get("audios") if isinstance(record, Mapping) else None
     sources = [each for _, each in layouts.entries(column, ()) if is_given(each)]
     return chat._replace(messages=_with_audio(chat.messages, sources, roots))
 
@@ -98,8 +96,10 @@ def _with_audio(messages: list[dict[str, Any]], column: list[Any], roots: Roots)
 
     def expanded(part: Any) -> Iterator[Any]:
         if is_audio_part(part) and not kind_of(part):
-            yield (copy := roots.task("audio", part, ()).part)
-            slots.extend([copy] if source_in(part, "audio") is None else [])
+            copy = roots.task("audio", part, ()).part
+            if source_in(part, "audio") is None:
+                slots.append(copy)
+            yield copy
         elif column and _AUDIO_TAG in layouts.text_of(part):
             for position, text in enumerate(layouts.text_of(part).split(_AUDIO_TAG)):
                 if position:
