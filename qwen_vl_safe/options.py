@@ -35,7 +35,7 @@ _FLAG_WORDS = {
 
 
 class DefaultBackends(tuple[str, ...]):
-    """Only stored pickles hold one, in place of ``backends`` that were left unset."""
+    """The unset ``backends`` of an older release. It is kept so that stored pickles open."""
 
     __slots__ = ()
 
@@ -97,8 +97,8 @@ class Options:
         threads: How many to use. None picks a number that suits the process.
         timeout_s: Seconds for one item, its download included.
         resize: "fast" trades upstream's exact bits for speed.
-        kernels: False leaves their work to Pillow and torch. The bits are the same.
-        dtype: Of a video's tensor. The values are the same.
+        kernels: False turns the C extension off. The output is the same.
+        dtype: The type of a video's tensor. Either type holds the same values.
         frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
         exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.
         frame_list_sizes: Whose sizes a frame list gets: upstream's on PyPI, or on GitHub.

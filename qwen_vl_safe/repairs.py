@@ -34,6 +34,6 @@ OnRepair = Callable[[Repair], object]
 
 
 def refuse_past(max_damage: float, lost: float, what: str) -> None:
-    """Refuse damage that was found, if it is too much. At 0 even harmless damage is."""
+    """Raises if too much is lost. With ``max_damage=0``, even damage that loses nothing raises."""
     if lost > max_damage or lost >= 1 or max_damage == 0:
         raise DecodeError(f"{what}; {lost:.0%} is lost and max_damage is {max_damage:g}")

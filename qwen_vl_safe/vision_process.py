@@ -88,8 +88,8 @@ def smart_resize(
     """Height and width as multiples of ``factor``, with an area inside the pixel budget.
 
     Args:
-        height: Of the source.
-        width: Of the source.
+        height: The source's height.
+        width: The source's width.
         factor: The patch size times the merge size.
         min_pixels: The least area. None means ``IMAGE_MIN_TOKEN_NUM`` tokens.
         max_pixels: The greatest area. None means ``IMAGE_MAX_TOKEN_NUM`` tokens.
@@ -345,7 +345,10 @@ def _video_and_rate(clip: Any, with_metadata: bool) -> tuple[Any, float]:
 
 
 def _accepted_by(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
-    """Those that are set and that it takes. The rest reach our own code through the scope."""
+    """The keywords that are set and that the function takes.
+
+    The rest reach our own code through the open item.
+    """
     parameters = inspect.signature(function, follow_wrapped=False).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {k: v for k, v in keywords.items() if v is not None and (takes_any or k in parameters)}

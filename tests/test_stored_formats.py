@@ -19,7 +19,7 @@ STORED = Path(__file__).parent / "stored"
 def test_ledger_v1(capsys):
     assert main(["report", str(STORED / "ledger-v1.jsonl")]) == 0
     out = capsys.readouterr().out
-    assert "1 skips and 1 repairs" in out
+    assert "1 skip and 1 repair" in out
     assert "record 1 (id b): absent.jpg: no such file [MediaNotFoundError]" in out
     assert "record 0 (id a): cut.jpg: the JPEG is cut off" in out
 

@@ -36,7 +36,7 @@ def resampled_length(count: int, rate: float, new_rate: int) -> int:
 
 
 class Mixdown:
-    """Takes the frames that lie in a range of positions, and fills what they leave out with zeros.
+    """Mixes the frames that lie in a range of positions, and fills the gaps with zeros.
 
     Each unbroken run of frames is resampled by itself. So the silence between two runs costs
     nothing until ``samples`` is called, by when too long a gap has been refused.
@@ -68,7 +68,7 @@ class Mixdown:
             self._mix()
 
     def samples(self, end: int) -> Samples:
-        """All from the start to that position. Call ``finish`` first."""
+        """The samples from the range's start up to ``end``. Call ``finish`` first."""
         length = self._length(end)
         if len(self._runs) == 1 and self._runs[0][0] == 0:
             data = self._runs[0][1]
@@ -128,7 +128,7 @@ class Mixdown:
         self._runs[-1][1].extend(mono.data)
 
     def _channels_of(self, block: av.AudioFrame) -> NDArray[Any]:
-        """Channels by samples. Most lossy codecs decode to just that."""
+        """The frame as channels x samples, which is how most lossy codecs decode."""
         if block.format.name == "fltp" and block.layout.nb_channels <= _MOST_PLANES:
             return block.to_ndarray()
         block.pts = None

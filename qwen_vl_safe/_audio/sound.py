@@ -38,13 +38,13 @@ _ARRAY_RATES = (1_000, 3_072_000)
 
 
 class _Range(NamedTuple):
-    """In seconds. With a picture, they count from its first frame."""
+    """A time range in seconds. In a video, they count from the first frame."""
 
     start: float
     end: float | None
 
     def positions(self, rate: int) -> tuple[int, float]:
-        """Rounded as upstream does: the start and the length, each by itself."""
+        """The range in samples. As in upstream, the start and the length are rounded separately."""
         first = int(rate * min(self.start, _LATEST_S))
         if self.end is None or self.end > _LATEST_S:
             return first, math.inf
@@ -117,7 +117,7 @@ def _from_file(
 def _judged(
     track: Track, mixdown: Mixdown, reached: int, span: _Range, picture: Timeline | None, job: Job
 ) -> tuple[int, list[Note]]:
-    """The position at which the result ends, and its damage. Too much of that is refused."""
+    """The position at which the result ends, and its damage. Too much damage is refused."""
     rate, start, stop = track.rate, mixdown.start, mixdown.stop
     end, notes = int(min(stop, reached)), []
     declared = _declared_end(track, reached, picture) if reached < stop else None
@@ -146,7 +146,7 @@ def _judged(
 
 
 def _declared_end(track: Track, reached: int, picture: Timeline | None) -> float | None:
-    """For a file that is cut, where its sound should have ended, as far as that is known."""
+    """Where a cut file's sound should have ended, if that is known."""
     ending, declared = track.ending, track.declared_s * track.rate
     is_short = ending.states_duration and declared - reached > _ROUNDED_DURATION_S * track.rate
     if not (ending.is_cut or track.breaks_off or is_short or (picture and picture.truncated)):
@@ -155,7 +155,7 @@ def _declared_end(track: Track, reached: int, picture: Timeline | None) -> float
 
 
 def _array_in(source: Any, rate: int) -> tuple[Any, Any] | None:
-    """Samples and their rate, if the source holds those. A bare array has the model's rate."""
+    """The samples and their rate, if the source is an array. A bare array has the model's rate."""
     if isinstance(source, Mapping) and source.get("array") is not None:  # as ``datasets`` gives
         return source["array"], source.get("sampling_rate") or rate
     source = unwrap(source)

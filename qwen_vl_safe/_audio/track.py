@@ -51,7 +51,7 @@ class Track:
         except av.FFmpegError as error:
             self._input.raise_failure()
             sniffing.refuse_unindexed_mp4(blob)
-            raise DecodeError(f"the file is no audio or video ({error.strerror})") from error
+            raise DecodeError(f"the file is neither audio nor video ({error.strerror})") from error
         self.format: str = self._container.format.name.partition(",")[0]
         try:
             self._input.raise_failure()
@@ -75,11 +75,11 @@ class Track:
             raise DecodeError("PyAV has no decoder for the codec of its sound")
         if sniffing.is_video_container(blob.read(0, 512)):
             raise EmptyVideoError("the video has no sound track")
-        raise DecodeError("the file is no audio or video")
+        raise DecodeError("the file is neither audio nor video")
 
     @property
     def declared_s(self) -> float:
-        """Where the header says that the sound ends, counted from the origin; 0 if it does not."""
+        """Where the header says that the sound ends, counted from the origin; 0 if unknown."""
         stream, container = self._stream, self._container
         if stream.duration and stream.time_base:
             end_s = float(((stream.start_time or 0) + stream.duration) * stream.time_base)
@@ -88,7 +88,7 @@ class Track:
         return max(0.0, end_s - self.origin_s)
 
     def time_of_picture(self, known_s: float | None) -> float:
-        """Of the first frame. Only the PyAV backend knows it exactly; the header nearly does."""
+        """The first frame's time: exact if PyAV read the video, or else from the header."""
         if known_s is not None:
             return known_s
         video = self._container.streams.best("video")
@@ -184,7 +184,7 @@ class SeekInDoubtError(Exception):
 
 
 def _lasting_drift(ahead: deque[_Timed], due_s: float) -> float:
-    """By how much all these frames are late, or if negative, early."""
+    """The seconds by which all these frames are late. It is negative if all are early."""
     drifts = []
     for frame, time_s in ahead:
         if time_s is not None:
@@ -194,7 +194,7 @@ def _lasting_drift(ahead: deque[_Timed], due_s: float) -> float:
 
 
 class _Conformer:
-    """A broadcast may change its channels or rate. Such frames are made like the first."""
+    """Converts frames to the first one's channels and rate, which a broadcast may change."""
 
     def __init__(self, first: av.AudioFrame) -> None:
         self._first = self._current = self._shape(first)

@@ -48,7 +48,7 @@ _BATCHES_AHEAD_PER_WORKER = 4
 
 
 def check_batch(records: Sequence[Record], settings: CheckSettings, is_retry: bool) -> BatchResult:
-    """On the first try, a record that only a passing fault keeps from a verdict is postponed."""
+    """Checks the records. On the first try, one that meets a passing fault is put off for later."""
     verdicts = _verdicts_by_record([record.tasks for record in records], settings)
     if settings.processor is not None:
         counts = _verdicts_by_record(
@@ -73,7 +73,7 @@ def _verdicts_by_record(
 
 
 def _length_tasks(record: Record, verdicts: _TaskVerdicts) -> list[Task]:
-    """Its text is counted once all its media have been measured."""
+    """The task that counts a record's tokens, if all of its media could be measured."""
     measures = [v.measure for task, v in verdicts if isinstance(task, MediaTask) and task.counts]
     if record.chat is None or record.faults or None in measures:
         return []
@@ -135,7 +135,10 @@ def _finding(record: Record, task: Task | None, problem: Problem) -> Finding:
 
 
 def _verdicts(tasks: list[Task], settings: CheckSettings) -> Iterator[Verdict]:
-    """A worker may be killed for another's sake, so a task is blamed only on its second try."""
+    """Runs the tasks in a worker.
+
+    A worker may be killed because of another task, so a task is blamed only on its second try.
+    """
     timeout_s = settings.loader.options.timeout_s
     done, suspect, allowed_s = 0, None, timeout_s + _GRACE_S
     while done < len(tasks):
@@ -167,7 +170,7 @@ def _verdicts(tasks: list[Task], settings: CheckSettings) -> Iterator[Verdict]:
 
 
 def _ready_child(settings: CheckSettings, tries: int = 2) -> Child:
-    """Its start is waited for apart, so that it is never held against an item."""
+    """A worker that has started. Its start-up time does not count against any item's timeout."""
     child, deadline = WORKERS.take(_POOL_KEY), Deadline(_START_S)
     try:
         child.send((settings, []), deadline, "starting")
@@ -189,7 +192,7 @@ def _in_order(
     batches: Iterable[list[Record]],
     workers: int,
 ) -> Iterator[BatchResult]:
-    """Only a window of batches is in flight, which keeps memory flat."""
+    """The batches' results, in order. Only a few are in flight, which keeps memory flat."""
     pending: deque[Any] = deque()
     for batch in batches:
         pending.append(submit(batch))
@@ -211,7 +214,10 @@ def run_locally(check: Check, batches: Iterable[list[Record]], workers: int) -> 
 
 
 def run_on_ray(check: Check, batches: Iterable[list[Record]], address: str | None) -> Results:
-    """Without an address: the cluster that Ray finds by itself, or else a new local one."""
+    """Checks the batches on Ray.
+
+    Without an address, it uses the cluster that Ray finds by itself, or else starts a local one.
+    """
     try:
         import ray
     except ImportError as error:

@@ -47,16 +47,20 @@ class Dataset(Protocol):
     def count(self) -> int: ...
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
-        """Those whose number is wanted, in order."""
+        """The records whose number is wanted, in order."""
 
     def state(self) -> list[int]:
-        """Changes when the dataset does. A folder's own time would change with the report in it."""
+        """A value that changes when the dataset does.
+
+        A folder's modification time will not serve, since writing the report into the folder
+        changes it.
+        """
 
     def fingerprint(self) -> int:
-        """Tells apart the datasets that have the same state, such as folders of as many files."""
+        """Tells apart datasets with the same state, such as two folders of equally many files."""
 
     def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
-        """``name`` is the one that the copy will have."""
+        """Writes the clean copy. ``name`` is the name that the finished copy will have."""
 
 
 def open_dataset(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
@@ -70,9 +74,8 @@ def open_dataset(path: Path, root: Path | None, settings: CheckSettings) -> Data
         ) from error
     is_robot, trainer = isinstance(dataset, lerobot.LeRobotFolder), settings.trainer
     if trainer.name is not None and is_robot != (trainer.name == "lerobot"):
-        raise RequestError(
-            f"{trainer.title} cannot read {path}: it is {'a' if is_robot else 'no'} LeRobot dataset"
-        )
+        what = "a LeRobot dataset" if is_robot else "not a LeRobot dataset"
+        raise RequestError(f"{trainer.title} cannot read {path}: it is {what}")
     if is_robot and settings.repaired is not None:
         raise RequestError("a LeRobot video cannot be replaced by a copy; use --write-clean alone")
     if settings.processor is not None and not isinstance(dataset, Table):
@@ -143,7 +146,7 @@ class Table:
         return self._path.stat().st_ctime_ns
 
     def values(self, wanted: Callable[[int], bool]) -> Iterator[object]:
-        """As ``records``, but as the file has them."""
+        """The wanted records as the file has them, before any layout is applied."""
         return (row.value for number, row in enumerate(self._table.rows()) if wanted(number))
 
     def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
@@ -169,7 +172,7 @@ class Table:
         return Record(number, row.line, tasks, faults, remarks, chat)
 
     def _read(self, value: Any) -> layouts.Reading:
-        """With the types that the trainer's ``datasets`` gives its columns."""
+        """Reads a row, with the types that the trainer's ``datasets`` gives its columns."""
         if (csv := self._csv_columns) is not None:
             reading = self._layout(csv.as_read(value))
             if csv.numeric:

@@ -45,7 +45,7 @@ _TOO_SHORT = "frames_repeated"  # the one repair that is not of damage
 def examine_media(
     task: MediaTask, settings: CheckSettings, job: Job, load: Load | None = None
 ) -> Verdict:
-    """``load`` is for a caller that wants the pixels too."""
+    """The verdict on one image or video. Pass ``load`` to get hold of the pixels too."""
     if defaults := settings.defaults[task.kind]:
         task = task._replace(part=with_defaults(task.part, defaults))
     with noting_passing_faults() as faults:
@@ -143,7 +143,7 @@ def _remarks_on_boxes(task: MediaTask, measure: Measure, job: Job) -> Iterator[s
 
 
 def _require_plain_names(task: MediaTask, settings: CheckSettings) -> None:
-    """This package also finds folders of frames, and paths with backslashes. Trainers do not."""
+    """Refuses folders of frames and paths with backslashes, which no trainer can open."""
     source = source_in(task.part, task.kind)
     is_list = isinstance(source, list)
     for name in map(unwrap, source if is_list else [source]):
@@ -155,7 +155,7 @@ def _require_plain_names(task: MediaTask, settings: CheckSettings) -> None:
 
 
 def _foreign_format(task: MediaTask, settings: CheckSettings, job: Job) -> list[Repair]:
-    """An intact image may be in a format that the trainer's decoder lacks."""
+    """Reports an intact image that is in a format which the trainer's decoder lacks."""
     if task.kind != "image" or settings.depth == "quick":
         return []
     source = source_in(task.part, "image")
@@ -182,7 +182,7 @@ def _trainer_fails(
 
 
 def _failure(kind: Kind, source: Any, frames: int, settings: CheckSettings, job: Job) -> str:
-    """How the trainer's decoder fails on it, or nothing. One that is not installed counts too."""
+    """How the trainer's decoder fails on the file, if it does. A missing decoder is a failure."""
     path = unwrap(source)
     is_on_disk = kind == "video" and isinstance(path, str) and os.path.isfile(path)
     with open_source(source, job.options, job.deadline) as blob:

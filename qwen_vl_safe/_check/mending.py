@@ -83,7 +83,10 @@ def _mend_frames(frames: list[Any], folder: str, job: Job) -> dict[int, str]:
 
 
 def _write_image(source: Any, folder: str, job: Job) -> str:
-    """It keeps its stored orientation and its EXIF tag, so that boxes still fit it."""
+    """Writes an intact copy.
+
+    It keeps the stored orientation and the EXIF tag, so that boxes still fit it.
+    """
     options = replace(job.options, exif_orientation=True, resize="exact")
     picture, exif = decode_image(source, replace(job, options=options), lambda s: s), Image.Exif()
     if picture.salvage is not None and not picture.salvage.is_located:
@@ -98,7 +101,9 @@ def _write_image(source: Any, folder: str, job: Job) -> str:
 
 
 def _store(source: Any, folder: str, suffix: str, write: Callable[[Path], object]) -> str:
-    """The name has only letters and digits from the record's, and a hash of the new content.
+    """Stores a copy under a safe name.
+
+    The name has only letters and digits from the original's, and a hash of the new content.
 
     So it cannot lead out of the folder, and a file of the same name is the same file.
     """
@@ -157,7 +162,7 @@ def _copy_packets(source: Any, target: Path, frames: int, job: Job) -> None:
         late_gaps = gaps[gaps >= len(shown) - _MOST_REORDERED]
         whole = whole[whole <= late_gaps[0]] if len(late_gaps) else whole
         if not len(whole):
-            raise DecodeError("no run of its packets is whole")
+            raise DecodeError("it has no stretch of intact frames")
         with (
             open_container(blob.cursor()) as container,
             av.open(str(target), "w", "mp4") as out,

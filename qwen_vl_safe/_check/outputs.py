@@ -61,7 +61,10 @@ class OutcomeSpool:
 
 
 def clean_targets(inputs: Sequence[Path], clean: Path | None) -> list[Path]:
-    """With several inputs, ``clean`` is a folder in which each copy has its input's name."""
+    """The path of each input's clean copy.
+
+    With several inputs, ``clean`` is a folder in which each copy has its input's name.
+    """
     if clean is None or len(inputs) == 1:
         return [] if clean is None else [clean]
     if not clean.is_dir() and (clean.exists() or clean.suffix):
@@ -81,7 +84,10 @@ def make_folder(folder: Path) -> None:
 
 
 def refuse_clashes(inputs: Sequence[Path], report: Path | None, replaced: Sequence[Path]) -> None:
-    """``replaced`` are the outputs that take the place of whatever has their name."""
+    """Refuses an output that would overwrite an input or another output.
+
+    ``replaced`` are the outputs that take the place of any file with their name.
+    """
     named = list(inputs)
     for output in [report, *replaced] if report else replaced:
         if output.exists() and not output.is_file():

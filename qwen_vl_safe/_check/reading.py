@@ -1,4 +1,4 @@
-"""Reads a row as a trainer does, and adds what holds for all of them: boxes, answers and packs."""
+"""Reads a row as a trainer does, and then checks its boxes, answers and packs."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _attach_boxes(reading: Reading, turns: list[TurnText], objects: Any) -> None
 
 
 def _unpacked(read: Layout, row: Any) -> Reading:
-    """A pack is one record: it is usable only if all that it holds is."""
+    """Reads a pack as one record, which is usable only if every entry in it is."""
     if not is_pack(row):
         return read(row)
     pack, chats = Reading(), []

@@ -52,14 +52,17 @@ def _is_same_run(stored: Any, header: dict[str, Any]) -> bool:
 
 
 def _without_nulls(header: Any) -> Any:
-    """A setting that is unset matches a report written before that setting existed."""
+    """Drops unset settings, so that they match a report written before they existed."""
     if not isinstance(header, dict):
         return header
     return {key: _without_nulls(value) for key, value in header.items() if value is not None}
 
 
 class Report:
-    """Opening it resumes an unfinished run with the same header, and replaces any other."""
+    """The report file.
+
+    Opening it resumes an unfinished run that has the same header, and replaces any other report.
+    """
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self._path, self.resumed = path, Totals()
@@ -104,7 +107,7 @@ class Report:
             return file.read(1) == b"\n"
 
     def earlier_results(self) -> Iterator[BatchResult]:
-        """Without their counts, which are in ``resumed``."""
+        """The findings and outcomes of the run being resumed. Its counts are in ``resumed``."""
         for entry, _ in jsonlines.read(self._path):
             if entry and entry["event"] == "finding":
                 yield BatchResult([finding_from(entry)], Totals(), [])

@@ -65,7 +65,7 @@ def check_dataset(
     write_repaired: PathLike | None = None,
     **part_defaults: Any,
 ) -> Iterator[Finding]:
-    """The problems of a dataset, in the order of its records, and then those of its file.
+    """Check a dataset, and yield its problems: first the records' in order, then the file's.
 
     Records that met a passing fault, such as a busy server, are tried again after the others.
     The files that it writes are complete once the iterator is exhausted.
@@ -116,7 +116,11 @@ def check_dataset(
 
 
 class CheckRun:
-    """Records are numbered within each input. Shards and resuming count on through all of them."""
+    """One check of one or more inputs.
+
+    Findings number the records within each input. Shards and resuming number them across all
+    inputs.
+    """
 
     def __init__(
         self,
@@ -159,7 +163,8 @@ class CheckRun:
         is_robot = any(isinstance(each, LeRobotFolder) for each in self._datasets.values())
         if is_robot and self._clean and self._shard[1] > 1:
             raise RequestError(
-                "an episode spans shards, so a LeRobot list is written unsharded only"
+                "--write-clean cannot go with --shard for a LeRobot dataset, since an episode's "
+                "files may fall into several shards"
             )
         if self._settings.repaired is not None:
             folder = Path(self._settings.repaired).resolve()
@@ -217,7 +222,7 @@ class CheckRun:
 
     @contextmanager
     def _reading_inputs(self) -> Iterator[None]:
-        """If an input has changed, that is the error, whatever else went wrong in reading it."""
+        """Blames any error in the block on an input that has changed, if one has."""
         try:
             yield
         finally:
@@ -289,7 +294,10 @@ def _report_header(
     shard: tuple[int, int],
     settings: CheckSettings,
 ) -> dict[str, Any]:
-    """A setting that is not in use is None, which matches a report that lacks it."""
+    """The settings that identify a run.
+
+    An unused one is None, which matches a report that lacks it.
+    """
     names = [str(path.resolve()) for path in inputs]
     trainer = settings.trainer
     header = {

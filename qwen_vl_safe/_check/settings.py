@@ -44,7 +44,11 @@ def trainer_for(host: str | None) -> Trainer:
 def trainer_and_inputs(
     host: str | None, paths: Sequence[PathLike], config: PathLike | None = None
 ) -> tuple[Trainer, list[Path]]:
-    """A training YAML may be among the paths. Alone, it stands for the datasets that it names."""
+    """The trainer and the datasets to check.
+
+    A training YAML may be among the paths. If it is the only one, the datasets that it names are
+    checked.
+    """
     trainer, inputs = trainer_for(host), list[Path]()
     configs = [] if config is None else [Path(config)]
     for path in map(Path, paths):
@@ -70,14 +74,14 @@ class CheckSettings:
 
     @property
     def model(self) -> Model | None:
-        """It imports transformers, which the parent of a check's workers has no need of."""
+        """The processor, loaded on first use, so that only the workers import transformers."""
         return None if self.processor is None else load_model(self.processor)
 
     def job(self, threads: int) -> Job:
         return replace(self.loader.job(threads), verifies_jpegs=self.depth != "quick")
 
     def as_trainer_loads(self) -> CheckSettings:
-        """With the processor's and the trainer's limits in the loader."""
+        """A copy whose loader has the processor's and the trainer's limits."""
         rules, factor, options = self.loader.rules, self.loader.factor, self.loader.options
         if (turns := self.trainer.turns_images) is not None:
             options = replace(options, exif_orientation=turns, appearance="stored")
@@ -101,7 +105,7 @@ def settings_for(
     repaired: PathLike | None,
     part_defaults: Mapping[str, Any],
 ) -> CheckSettings:
-    """From ``check_dataset``'s arguments, which it checks."""
+    """Validates ``check_dataset``'s arguments, and makes the settings from them."""
     if depth not in get_args(Depth):
         raise RequestError(f"depth must be one of {get_args(Depth)}, not {depth!r}")
     if repaired is not None and depth == "quick":

@@ -45,11 +45,11 @@ from qwen_vl_safe.errors import (
 
 _TOLERANCE_S = 1e-4  # LeRobot's default
 _ROUNDING_S = 1e-6
-_BLOCKS_ALL = "LeRobot opens no episode at all while this file is there"
+_BLOCKS_ALL = "LeRobot cannot open any episode until this file is mended"
 
 
 def serve(parent: Parent) -> None:
-    """Answers each task with a verdict, and a request without tasks with None once it is ready."""
+    """Answers each task with a verdict. An empty request gets None, to show that it has started."""
     logging.disable(logging.WARNING)  # this process is ours, and findings say the same
     for (settings, tasks), _ in parent.requests():
         try:
@@ -91,7 +91,7 @@ def _examine(task: Task, settings: CheckSettings) -> Verdict:
 
 
 def _examine_audio(task: AudioTask, settings: CheckSettings, job: Job) -> Verdict:
-    """Without the audio extra, and in a quick check, a file only has to be there."""
+    """Loads the sound. In a quick check, or without the audio extra, a file only has to exist."""
     if settings.depth != "quick" and find_spec("soxr") is not None:
         _, repairs = settings.loader.handler_for(Item("audio", task.part)).load(job)
         return Verdict([Problem("repaired", repair.kind, repair.detail) for repair in repairs])
@@ -160,7 +160,7 @@ def _examine_episodes(task: EpisodesTask, settings: CheckSettings, job: Job) -> 
 
 
 def _times(episode: Episode, fps: float) -> Seconds:
-    """Those that LeRobot asks for. It stores them in single precision."""
+    """The times that LeRobot asks for in an episode. It stores them in single precision."""
     offsets: Seconds = (np.arange(episode.length) / fps).astype(np.float32).astype(float)
     return episode.start_s + offsets
 
@@ -206,7 +206,7 @@ def _examine_data_file(task: DataFileTask, settings: CheckSettings, job: Job) ->
     listed, problems = [episode.number for episode in task.episodes], []
     if absent := tuple(number for number in listed if number not in worst):
         problems.append(
-            Problem("error", "episode_without_rows", "it has no rows of theirs", absent)
+            Problem("error", "episode_without_rows", "it has no rows for these episodes", absent)
         )
     if uneven := tuple(number for number in listed if worst.get(number, 0) > _TOLERANCE_S):
         detail = f"a row's timestamp is {_too_far(max(worst[number] for number in uneven))}"

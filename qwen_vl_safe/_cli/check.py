@@ -14,6 +14,11 @@ from qwen_vl_safe._cli.terminal import (
 )
 from qwen_vl_safe.errors import safe_line
 
+_DEPTHS = {
+    "quick": "read only the headers, which misses most damage",
+    "full": "decode every frame, and not only those that training samples",
+}
+
 
 def _shard(text: str) -> tuple[int, int]:
     index, _, count = text.partition("/")
@@ -31,29 +36,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a JSON, JSON Lines, CSV or Parquet file, a LeRobot folder, a folder of media, "
         "or LLaMA-Factory's training YAML",
     )
-    add_trainer_flags(parser, "judge by this trainer's own rules")
+    add_trainer_flags(parser, "judge each record as this trainer would")
     add("--root", metavar="DIR", help="the folder that relative media paths start from")
-    add("--report", metavar="FILE", help="write the findings here; an unfinished one is resumed")
+    add(
+        "--report",
+        metavar="FILE",
+        help="write the findings to this file; if it holds an unfinished check, resume that",
+    )
     add(
         "--write-clean",
         metavar="FILE",
-        help="write the usable records here; for several inputs, a folder",
+        help="copy the usable records to this file, or with several inputs to this folder",
     )
-    add("--write-repaired", metavar="DIR", help="write intact copies of damaged media here")
-    add("--max-tokens", type=positive_int, metavar="N", help="a longer record is unusable")
-    add("--lengths", metavar="FILE", help="write each record's count of tokens here")
+    add(
+        "--write-repaired",
+        metavar="DIR",
+        help="write repaired copies of damaged media to this folder",
+    )
+    add(
+        "--max-tokens",
+        type=positive_int,
+        metavar="N",
+        help="count a record of more than N tokens as unusable (needs --processor)",
+    )
+    add(
+        "--lengths",
+        metavar="FILE",
+        help="write each record's number of tokens to this file (needs --processor)",
+    )
     depth = parser.add_mutually_exclusive_group()
-    for name, text in (("quick", "read headers only"), ("full", "decode every frame")):
+    for name, text in _DEPTHS.items():
         depth.add_argument(f"--{name}", dest="depth", action="store_const", const=name, help=text)
     add(
         "--shard",
         type=_shard,
         default=(0, 1),
         metavar="I/N",
-        help="every Nth record from I, 0 first",
+        help="check only part I of N, counted from 0: the records I, I + N, I + 2N and so on",
     )
-    add("--workers", type=positive_int, help="local processes (default: the usable cores)")
-    add("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="run on Ray")
+    add(
+        "--workers",
+        type=positive_int,
+        help="how many processes to use (default: one for each core)",
+    )
+    add(
+        "--ray",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="ADDRESS",
+        help="run on a Ray cluster (default: the one that Ray finds, or a new local one)",
+    )
     add_part_flags(parser)
 
 
@@ -88,7 +121,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for flaw in run.flaws:
         if flaw.kind == UNREAD_REST:
             source = safe_line(str(flaw.source))
-            print(f"The rest of {source} went unread, so no clean copy or lengths are written.")
+            print(f"The rest of {source} cannot be read, so no copy or lengths are written.")
     kept = "usable and unchecked" if run.totals.unchecked else "usable"
     for path in run.clean_copies:
         print(f"The {kept} records are in {safe_line(str(path))}.")

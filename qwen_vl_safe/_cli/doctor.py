@@ -42,7 +42,7 @@ _LOSSY_ERROR = 6.0  # of 255; a neighbouring frame is further off
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command takes no arguments."""
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -24,7 +24,7 @@ _fonts_in_use = [_PILLOWS_OWN]
 
 
 def without_a_font(text: str) -> str:
-    """Those of its characters that no installed font has, each once."""
+    """The characters of the text that no installed font has, each listed once."""
     return "".join(each for each in dict.fromkeys(text) if _font_with(each) is None)
 
 

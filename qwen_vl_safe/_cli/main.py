@@ -11,7 +11,7 @@ from qwen_vl_safe import __version__
 from qwen_vl_safe._cli import bench, cache, check, doctor, preview, report, run
 from qwen_vl_safe.errors import MediaError, VisionError
 
-_COMMANDS = (preview, doctor, bench, check, report, run, cache)
+_COMMANDS = (run, check, report, preview, doctor, bench, cache)
 _INTERRUPTED = 130
 
 

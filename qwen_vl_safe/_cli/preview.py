@@ -14,7 +14,10 @@ from qwen_vl_safe.errors import RequestError, safe_line
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="a path or URL; several are frames; or a dataset"
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="an image or video, the frames of one video, or with --record a dataset",
     )
     parser.add_argument(
         "-o",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from qwen_vl_safe._check.report import finding_from, totals_from
 from qwen_vl_safe._cli.summary import Causes, place_of, problem_line, totals_lines
+from qwen_vl_safe._cli.terminal import counted, counted_media
 from qwen_vl_safe._datasets.findings import Totals
 from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe._ledger.ledger import STREAM
@@ -115,7 +116,7 @@ class _Tally:
 
 
 def _without_repeats(problems: Collection[_Problem]) -> list[_Problem]:
-    """``run`` writes a line for the file, and a skip helper another that names the record."""
+    """Drops the line that ``run`` wrote for a file, if a skip helper wrote one for its record."""
     numbered = [problem for problem in problems if problem.record >= 0]
     skipped = {problem.source for problem in numbered if problem.heading == "Skips"}
     repaired = {(problem.source, problem.kind) for problem in numbered}
@@ -134,8 +135,9 @@ def _report_lines(tally: _Tally, everything: bool) -> Iterator[str]:
     if not events["start"] or events["skip"] or events["repair"] or events["refusal"]:
         records = Counter(heading for heading, _ in {(p.heading, p.identity) for p in problems})
         shows_refusals = records["Refusals"] or tally.loaded
-        refusals = f"{records['Refusals']:,} refusals, " if shows_refusals else ""
-        yield f"{refusals}{records['Skips']:,} skips and {records['Repairs']:,} repairs."
+        refusals = f"{counted(records['Refusals'], 'refusal')}, " if shows_refusals else ""
+        skips, repairs = counted(records["Skips"], "skip"), counted(records["Repairs"], "repair")
+        yield f"{refusals}{skips} and {repairs}."
     causes = Causes()
     for problem in {(p.heading, p.identity, p.kind): p for p in problems}.values():
         causes.add(problem.heading, problem.kind, problem.cause, "")
@@ -148,14 +150,13 @@ def _report_lines(tally: _Tally, everything: bool) -> Iterator[str]:
     if events["start"] > events["end"]:
         yield "A check did not finish; run its command again to resume it."
     if count := events["unreadable"]:
-        yield f"{count} unreadable lines were left out, as a killed writer can leave them."
+        yield f"Left out {counted(count, 'unreadable line')}, such as a killed process can leave."
 
 
 def _load_lines(tally: _Tally, everything: bool) -> Iterator[str]:
     if tally.loaded:
-        processes = tally.events["loaded"]
-        where = "1 process" if processes == 1 else f"{processes:,} processes"
-        yield f"Loaded {tally.loaded.total():,} images and videos in {where}."
+        where = counted(tally.events["loaded"], "process", "processes")
+        yield f"Loaded {counted_media(tally.loaded.total())} in {where}."
         for (rank, worker), items in sorted(tally.loaded.items()) if everything else ():
             yield f"{items:>7,}  rank {rank}, {'main' if worker < 0 else f'worker {worker}'}"
     elif tally.events["run"] and not (tally.events["repair"] or tally.events["refusal"]):

@@ -1,4 +1,4 @@
-"""Run a command whose frameworks load images and video through this package."""
+"""Run a trainer or script unchanged, with its images and video loaded by this package."""
 
 from __future__ import annotations
 
@@ -24,25 +24,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ledger",
         metavar="DIR",
-        help=f"record what is loaded, repaired and refused there (default: ${LEDGER_VARIABLE})",
+        help=f"log repairs, skips and refusals in this folder (default: ${LEDGER_VARIABLE})",
     )
     parser.add_argument(
         "--hosts",
         default="all",
         metavar="A,B",
-        help=f"adapt only these of {', '.join([*HOOKS, *ALIASES])} (default: all)",
+        help=f"the frameworks to adapt (default: all): {', '.join([*HOOKS, *ALIASES])}",
     )
     parser.add_argument(
         "--skip",
         action="store_true",
-        help=f"in training, let a bad record give way to another (or ${SKIP_VARIABLE})",
+        help=f"train on another record in place of one that cannot load (or {SKIP_VARIABLE}=1)",
     )
     parser.add_argument(
         "--max-failure-rate",
         metavar="SHARE",
         help=f"with --skip, the share of records that may fail (default: ${RATE_VARIABLE} or 0.05)",
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="-- COMMAND ...",
+        help="your usual command, such as: -- torchrun train.py",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

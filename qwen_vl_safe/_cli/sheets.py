@@ -49,7 +49,7 @@ class Sheet(NamedTuple):
 
 
 def files_sheet(files: list[str], settings: CheckSettings) -> Sheet:
-    """Of one image or video, or of several files as the frames of one."""
+    """The sheet for one image or video. Several files are taken as the frames of one video."""
     task = MediaTask("video", {"video": files if len(files) > 1 else files[0]})
     if len(files) == 1:
         job = settings.job(1)
@@ -168,7 +168,7 @@ def _appearance_lines(item: Item, settings: CheckSettings) -> list[str]:
 def _draw_boxes(
     image: Image.Image, boxes: Sequence[Box], measure: Measure, factor: int
 ) -> list[str]:
-    """Returns a line for each, which says where it is."""
+    """Draws the boxes, and returns a line of text for each that says where it is."""
     pen, thickness, lines = ImageDraw.Draw(image), max(2, max(image.size) // 250), []
     for box in boxes:
         inside = [min(max(share, 0.0), 1.0) for share in as_shares(box, measure, factor)]

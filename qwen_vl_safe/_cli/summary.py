@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
+from qwen_vl_safe._cli.terminal import counted, counted_media
 from qwen_vl_safe._datasets.findings import MALFORMED_FILE, UNREAD_REST, Finding, Totals
 from qwen_vl_safe._ledger.ledger import cause_group
 from qwen_vl_safe.errors import safe_line
@@ -47,7 +48,8 @@ class Causes:
                 if with_examples:
                     yield from (f"           {example}" for example in self._examples[key])
             if most is not None and (rest := keys[most:]):
-                yield f"{sum(self._counts[key] for key in rest):>7,}  of {len(rest):,} other causes"
+                others = sum(self._counts[key] for key in rest)
+                yield f"{others:>7,}  of {counted(len(rest), 'other cause')}"
 
 
 def finding_line(finding: Finding) -> str:
@@ -80,11 +82,11 @@ def totals_lines(totals: Totals) -> Iterator[str]:
     usable = totals.records - totals.unusable - totals.unchecked
     unchecked = f", {totals.unchecked:,} unchecked" if totals.unchecked else ""
     yield (
-        f"\n{totals.records:,} records with {totals.items:,} images and videos: "
+        f"\n{counted(totals.records, 'record')} with {counted_media(totals.items)}: "
         f"{usable:,} usable, {totals.unusable:,} unusable{unchecked}."
     )
     if totals.unchecked:
-        yield "Unchecked records met a passing fault twice. They may be good; check again later."
+        yield "Unchecked records met a temporary fault twice. They may be good; check again later."
     for title, histogram in (
         ("Video seconds", totals.seconds),
         ("Vision tokens a record", totals.tokens),

@@ -1,4 +1,4 @@
-"""What several commands share: their arguments, and the display of progress."""
+"""What several commands share: their arguments, and the display of counts and progress."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ _HOSTS = ("swift", "llamafactory", "verl", "transformers", "qwen-vl-finetune", "
 _PART_FLAGS = {
     "fps": (float, "frames to sample each second (default: 2)"),
     "nframes": (int, "frames to sample in all, instead of --fps"),
-    "max_frames": (int, "most frames to sample"),
-    "min_pixels": (int, "fewest pixels in a frame"),
-    "max_pixels": (int, "most pixels in a frame"),
+    "max_frames": (int, "the most frames to sample from a video"),
+    "min_pixels": (int, "enlarge an image or frame that has fewer pixels"),
+    "max_pixels": (int, "shrink an image or frame that has more pixels"),
     "video_start": (float, "start of the time range, in seconds"),
     "video_end": (float, "end of the time range, in seconds"),
 }
@@ -31,6 +31,7 @@ def add_patch_size(parser: argparse.ArgumentParser) -> None:
         "--patch-size",
         type=positive_int,
         default=14,
+        metavar="N",
         help="14 for Qwen2-VL and Qwen2.5-VL (default), 16 for Qwen3-VL",
     )
 
@@ -38,22 +39,41 @@ def add_patch_size(parser: argparse.ArgumentParser) -> None:
 def add_part_flags(parser: argparse.ArgumentParser) -> None:
     add_patch_size(parser)
     for key, (kind, text) in _PART_FLAGS.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", type=kind, help=text)
+        parser.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar="N", help=text)
 
 
 def add_trainer_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
     # ``run`` and ``install`` call them hosts.
-    parser.add_argument("--for", "--hosts", dest="host", choices=_HOSTS, help=purpose)
     parser.add_argument(
-        "--config", metavar="YAML", help="the trainer's training YAML, from which budgets are read"
+        "--for",
+        "--hosts",
+        dest="host",
+        choices=_HOSTS,
+        metavar="TRAINER",
+        help=f"{purpose}: {', '.join(_HOSTS)}",
     )
     parser.add_argument(
-        "--processor", metavar="DIR", help="render and count records with this saved processor"
+        "--config",
+        metavar="YAML",
+        help="read the limits on pixels, frames and tokens from this training YAML",
+    )
+    parser.add_argument(
+        "--processor",
+        metavar="DIR",
+        help="apply the chat template and count tokens with the processor saved here",
     )
 
 
 def part_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key: value for key in _PART_FLAGS if (value := getattr(arguments, key)) is not None}
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def counted_media(count: int) -> str:
+    return counted(count, "image or video", "images and videos")
 
 
 class Progress:

@@ -63,13 +63,13 @@ def is_well_formed(box: Box) -> bool:
 
 
 def as_shares(box: Box, image: Measure, factor: int) -> list[float]:
-    """Its corners in shares of the image's width and height."""
+    """The box's corners, as fractions of the image's width and height."""
     sides = _sides(box, image, factor)
     return [value / side for value, side in zip(box.corners, sides, strict=False)]
 
 
 def oddities(box: Box, image: Measure, factor: int) -> Iterator[str]:
-    """What is wrong with a well-formed box, each as words that can follow "it"."""
+    """What is wrong with a well-formed box, in phrases such as "reaches outside the image"."""
     slack = 0.0005 if box.units == "shares" else 0.5  # labels are often rounded
     limits = zip(box.corners, _sides(box, image, factor), strict=False)
     if any(not -slack <= value <= side + slack for value, side in limits):

@@ -93,7 +93,7 @@ class TextFile:
         return sum(isinstance(e, Row) for e in (self.lines() if self.by_line else self.entries()))
 
     def write(self, out: IO[bytes], selection: CleanSelection, form: CopyFormat) -> None:
-        """The kept records with their text and line ends as they were, unless they get copies."""
+        """Writes the kept records as they were, unless a record names a repaired copy."""
         # Python's codecs write a BOM by themselves, but only in this machine's byte order.
         keeps_order = self._has_big_endian_bom and form.encoding is None
         order, mark = ("-be", _BOM) if keeps_order else ("", "")
@@ -161,7 +161,7 @@ def _read_document(text: str) -> Iterator[Row | Flaw]:
         except (ValueError, RecursionError) as error:
             end = _end_of_broken_record(text, start, previous)
             if end < 0:
-                yield Row(line=line, error=f"not valid JSON: {error}; the rest goes unread")
+                yield Row(line=line, error=f"not valid JSON: {error}; the rest cannot be read")
                 yield _unread(text, start, line)
                 return
             last = line + text.count("\n", start, end)
@@ -186,7 +186,7 @@ def _unread(text: str, position: int, line: int, reason: str = "") -> Flaw:
 
 
 def _end_of_broken_record(text: str, start: int, previous: Any) -> int:
-    """Where the indentation says that it ends, or -1 if that might skip another record too."""
+    """Where a broken record ends, going by its indentation; -1 if that might skip a good one."""
     indent = text[text.rfind("\n", 0, start) + 1 : start]
     if indent.strip():
         return -1

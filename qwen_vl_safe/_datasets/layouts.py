@@ -90,7 +90,7 @@ Layout = Callable[[Any], Reading]
 
 
 def is_record(value: Mapping[str, Any]) -> bool:
-    """As opposed to a message."""
+    """Whether a dict is a whole record, and not a single message."""
     has_turns = any(key in value for key in _TURN_KEYS) and "role" not in value
     return has_turns or (has_media_column(value) and not _is_turn(value))
 
@@ -179,14 +179,14 @@ def rejected_media(record: Mapping[str, Any], roots: Roots) -> Iterator[MediaTas
 
 
 def audios(record: Mapping[str, Any], key: str, roots: Roots) -> list[AudioTask]:
-    """Those that are named. Samples that the record holds itself cannot be missing."""
+    """The record's audio files. Samples that the record holds itself need no check."""
     sources = (source for _, source in entries(record.get(key), ()))
     named = (s for s in sources if isinstance(s, str) or (isinstance(s, Mapping) and s.get("path")))
     return [AudioTask({"audio": roots.resolve(source)}) for source in named]
 
 
 def part_task(part: Mapping[str, Any], kind: Kind, address: Address, roots: Roots) -> MediaTask:
-    """Its address is empty if the part has no source."""
+    """The task for one content part. The task's address is empty if the part has no source."""
     if (source := source_in(part, kind)) is not None:
         key = [key for key, value in part.items() if value is source][:1]
         return roots.task(kind, part, (*address, *key))
@@ -234,7 +234,7 @@ def _turns(record: Mapping[str, Any], is_bare: bool) -> list[tuple[Address, Any]
 
 
 def _missing_tags(record: Mapping[str, Any], query: str) -> str:
-    """ms-swift, whose layout this is, puts them in front."""
+    """The tags to put in front for media that has none, as ms-swift does in this layout."""
     kinds = [task.kind for task in _column_media(record, Roots("."))]
     return "".join(
         f"<{kind}>" * (kinds.count(kind) - query.count(f"<{kind}>")) for kind in VISION_KINDS

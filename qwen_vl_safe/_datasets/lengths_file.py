@@ -29,7 +29,7 @@ class _Line(NamedTuple):
 
 
 def digest_of(record: object) -> str:
-    """The same whatever the file's format, the order of the keys, or the keys that hold null."""
+    """A record's checksum. It ignores the file's format, the order of keys, and null values."""
     text = json.dumps(_comparable(record), sort_keys=True, default=str)
     return f"{zlib.crc32(text.encode()):08x}"
 
@@ -87,7 +87,7 @@ def _matched_by_digest(path: Path, dataset: str | None, records: Iterable[object
             raise _OtherRecordsError(f"record {number} is not the one that was checked")
         lengths.append(line.tokens)
     if any(each.usable for each in lines):
-        raise _OtherRecordsError(f"it goes on after the dataset's {len(lengths):,} records")
+        raise _OtherRecordsError(f"it has more records than the dataset's {len(lengths):,}")
     return lengths
 
 

@@ -99,7 +99,10 @@ class LeRobotFolder:
                 yield Record(number, tasks=(DataFileTask(path, episodes, self._fps),))
 
     def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
-        """LeRobot finds an episode by its row, so rows cannot go; it takes a list of episodes."""
+        """Writes the list of good episodes.
+
+        LeRobot finds an episode by its row, so rows cannot be removed from the dataset itself.
+        """
         listed = {episode.number for episodes in self._files.values() for episode in episodes}
         usable = {
             SELECTION_KEY: str(self._folder.absolute()),

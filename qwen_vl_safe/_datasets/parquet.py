@@ -74,7 +74,7 @@ class ParquetFile:
             writer.write_table(self._arrow.Table.from_batches(held, schema))
 
     def _with_copies(self, batch: Any, first: int, selection: CleanSelection) -> Any:
-        """Only the columns that change pass through Python's types."""
+        """The batch with its repaired copies put in. Columns that do not change stay in Arrow."""
         copies = [
             Copy((copy.address[0], row, *copy.address[1:]), copy.path)
             for row in range(len(batch))

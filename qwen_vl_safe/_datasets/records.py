@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
 
 class Flaw(NamedTuple):
-    """Other programs refuse the file for it, though it costs no record that was read."""
+    """A fault for which other programs refuse a file, though we can read its records."""
 
     line: int | None
     detail: str
@@ -180,7 +180,10 @@ def _put(value: Any, address: Address, path: str) -> Any:
 
 
 def _in_place_of(source: Any, path: str) -> Any:
-    """Media that the record held itself stays in it, since a table's column keeps its type."""
+    """The value that replaces a damaged source.
+
+    Media that the record held as bytes stays bytes, since a table's column must keep its type.
+    """
     if isinstance(source, bytes):
         return Path(path).read_bytes()
     if not isinstance(source, dict):

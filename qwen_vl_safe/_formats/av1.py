@@ -36,7 +36,7 @@ class Obu(NamedTuple):
 
 
 def obus(packet: bytes | memoryview) -> Iterator[Obu]:
-    """One that states no size takes the rest of the packet."""
+    """The packet's units. A unit that states no size takes the rest of the packet."""
     start = 0
     while start < len(packet):
         header = packet[start]
@@ -78,7 +78,11 @@ class _Bits:
 
 
 class Pruner:
-    """Sees every packet of a run in order, since a keyframe's says how to read the others."""
+    """Drops the frames that nothing refers to.
+
+    It must see every packet of a run in order, since a keyframe's packet says how to read the
+    others.
+    """
 
     def __init__(self) -> None:
         self._sequence: _Sequence | None = None
@@ -146,7 +150,7 @@ def _sequence(bits: _Bits) -> _Sequence:
 
 
 def _is_never_stored(bits: _Bits, sequence: _Sequence) -> bool:
-    """All that one AV1 frame hands on to another goes through the slots that it refreshes."""
+    """Whether the frame refreshes no reference slot, so that no later frame depends on it."""
     # show_existing_frame, frame_type, show_frame, error_resilient_mode
     if bits.take() or bits.take(2) != _INTER_FRAME or not bits.take() or bits.take():
         return False

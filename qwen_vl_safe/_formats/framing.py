@@ -84,7 +84,7 @@ def _whole(data: bytes) -> list[Span]:
 
 
 def _nal_units(data: bytes, codec: str, width: int) -> list[Span] | None:
-    """Messages and private units are left out: they may hold anything, and no pixel needs them."""
+    """The NAL units that pixels depend on. Messages and private units may hold any bytes."""
     syntax = NAL_SYNTAX[codec]
     units: list[Span] = []
     end = 0
@@ -103,7 +103,7 @@ def _nal_units(data: bytes, codec: str, width: int) -> list[Span] | None:
 
 
 def _annex_b_units(data: bytes, codec: str) -> list[Span] | None:
-    """Only the units that hold a run of zeros, since finding every start code takes long."""
+    """The units that hold a run of zeros. Finding all the units would take too long."""
     units: list[Span] = []
     end = 0
     while (start := data.find(_PADDING_START, end)) >= 0:

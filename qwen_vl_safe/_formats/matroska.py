@@ -97,7 +97,7 @@ def _fits(element: _Element, cluster: _Element | None) -> bool:
 
 
 def _element_at(blob: Readable, position: int) -> _Element:
-    """Both numbers are of variable length: the leading zero bits of each tell how long it is."""
+    """Reads an element's ID and size. The leading zero bits of each tell how long it is."""
     header = blob.read(position, _LONGEST_HEADER).ljust(2 * _LONGEST_HEADER, b"\0")
     id_end = 9 - header[0].bit_length()
     width = 9 - header[id_end].bit_length()

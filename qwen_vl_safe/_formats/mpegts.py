@@ -110,7 +110,10 @@ class TransportStream:
 
 
 def last_header(blob: Readable, last_position: int) -> bytes | None:
-    """That of the file's last TS packet, given a position before it. None if that packet is cut."""
+    """The header of the file's last TS packet, or None if that packet is cut.
+
+    ``last_position`` is where some earlier packet starts.
+    """
     for size, sync_at, from_sync in _VARIANTS:
         if (blob.size - from_sync - last_position - sync_at) % size == 0:
             return blob.read(blob.size - from_sync, 4).ljust(4, b"\0")
@@ -118,6 +121,6 @@ def last_header(blob: Readable, last_position: int) -> bytes | None:
 
 
 def is_unpadded(header: bytes, stream_id: int) -> bool:
-    """A frame's last TS packet is nearly always padded, and a cut frame's is not."""
+    """Whether it is a full TS packet of this stream. A frame's last one is usually padded."""
     is_ours = int.from_bytes(header[1:3], "big") & _NULL_PID == stream_id
     return is_ours and not header[3] & _HAS_ADAPTATION_FIELD

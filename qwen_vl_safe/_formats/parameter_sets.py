@@ -45,7 +45,10 @@ class Preamble(NamedTuple):
 
 
 class ParameterHistory:
-    """Is shown a stream's packets in order, and notes each change. It ignores other codecs."""
+    """Notes each change of parameter sets, as it is shown a stream's packets in order.
+
+    It does nothing for a codec that has no such sets.
+    """
 
     def __init__(self, codec: str, extradata: bytes) -> None:
         self._codec, self._syntax = codec, NAL_SYNTAX.get(codec)
@@ -59,7 +62,7 @@ class ParameterHistory:
         self._is_noted = True  # all that is held, in the last preamble
 
     def preambles(self) -> tuple[Preamble, ...]:
-        """Empty if the file's header says all that there is to know."""
+        """The preamble from each change on. Empty if the file's header has all the sets."""
         has_changed = len(self._preambles) > 1 or self._preamble() != self._preambles[0].data
         return tuple(self._preambles) if has_changed else ()
 
@@ -75,7 +78,7 @@ class ParameterHistory:
         return has_sets
 
     def _headers(self, data: Bytes) -> list[bytes]:
-        """Those before the first slice of the picture, where they belong."""
+        """The packet's parameter sets, which come before the picture's first slice."""
         if (syntax := self._syntax) is None:
             found = self._codec in _MPEG_HEADERS and _MPEG_HEADERS[self._codec].match(data)
             return [found[0]] if found else []
@@ -115,7 +118,7 @@ class ParameterHistory:
         return has_sets
 
     def _preamble(self) -> bytes:
-        """In order of type, since each set refers to one of the type before."""
+        """The current sets as bytes, in order of type, since each refers to the type before."""
         headers = [header for _, header in sorted(self._held.items())]
         if self._syntax is None:
             return b"".join(headers)
@@ -149,7 +152,10 @@ def _in_record(codec: str, record: bytes) -> Iterator[bytes]:
 
 
 def _id_of(unit: bytes, kind: int) -> int:
-    """A set replaces the one with its type and ID. See section 7.3.2 of H.264, and of H.265."""
+    """The ID of a set, which replaces any earlier set with the same type and ID.
+
+    See section 7.3.2 of H.264, and of H.265.
+    """
     unit = unit.replace(b"\0\0\3", b"\0\0").ljust(5, b"\0")
     if kind == _HEVC_VPS:
         return unit[2] >> 4

@@ -55,7 +55,7 @@ def is_indexed_container(head: bytes) -> bool:
 
 
 def is_plain_mp4(head: bytes) -> bool:
-    """Not a fragmented one, which says so in an index at its start."""
+    """Whether it is an MP4 that is not fragmented. A fragmented one says so at its start."""
     return bool(_MP4.match(head)) and b"mvex" not in head
 
 
@@ -92,7 +92,7 @@ def why_not_media(blob: Readable) -> str | None:
 
 
 def refuse_unindexed_mp4(blob: Readable) -> None:
-    """For a file that did not open: no decoder can do anything without the index."""
+    """Explains why an MP4 did not open, if it has no index. No decoder can read such a file."""
     if _MP4.match(blob.read(0, 8)) and not any(
         box.kind == b"moov" and box.end <= blob.size for box in mp4_boxes(blob, 0, blob.size)
     ):

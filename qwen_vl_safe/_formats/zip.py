@@ -67,7 +67,7 @@ def directory_of(blob: Readable) -> Directory | None:
 def central_names(
     blob: Readable, directory: Directory, deadline: Deadline
 ) -> Iterator[tuple[str, int]]:
-    """Each name of each member, with the offset of its record."""
+    """The members' names from the central directory, each with the offset of its record."""
     start = directory.start
     while start < directory.stop:
         deadline.check("listing the archive")
@@ -85,7 +85,7 @@ def central_names(
 
 
 def local_names(blob: Readable, deadline: Deadline) -> Iterator[tuple[str, int]]:
-    """The same from the local headers, for as long as the members are whole."""
+    """The members' names from their local headers, up to the first member that is cut."""
     if blob.read(0, 4) != _LOCAL_MARK:
         raise BadZipFile("it is not a zip file")
     start: int | None = 0
@@ -100,7 +100,7 @@ def local_names(blob: Readable, deadline: Deadline) -> Iterator[tuple[str, int]]
 
 
 def entry_at(blob: Readable, offset: int, shift: int, deadline: Deadline) -> Entry:
-    """From a central record or a local header."""
+    """Reads a member's central record or local header."""
     is_central = blob.read(offset, 4) == _CENTRAL_MARK
     layout = _CENTRAL if is_central else _LOCAL
     _, flags, method, crc, packed, size, named, extra, *rest = layout.unpack(
@@ -131,7 +131,7 @@ def _data_start(blob: Readable, header: int) -> int:
 def _descriptor(
     blob: Readable, data_start: int, is_wide: bool, deadline: Deadline
 ) -> tuple[int, int, int]:
-    """The CRC and sizes that a writer to a stream puts after the data."""
+    """Reads the CRC and sizes that follow the data in a zip that was written as a stream."""
     layout = struct.Struct("<4xIQQ" if is_wide else "<4xIII")
     for position in occurrences(blob, _DESCRIPTOR_MARK, data_start, deadline):
         crc, packed, size = layout.unpack(blob.read(position, layout.size))
@@ -141,7 +141,10 @@ def _descriptor(
 
 
 def _names(name: bytes, flags: int, fields: bytes) -> list[str]:
-    """Without the flag the format prescribes code page 437, but most tools write UTF-8 anyway."""
+    """The names that a member may go by.
+
+    Without the UTF-8 flag the format prescribes code page 437, but most tools write UTF-8 anyway.
+    """
     as_utf8 = name.decode(errors="surrogateescape")
     if name.isascii() or flags & _UTF8_NAME:
         return [as_utf8]

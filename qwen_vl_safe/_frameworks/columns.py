@@ -40,7 +40,7 @@ def _cells(value: Any, column: Column = ()) -> Iterator[tuple[Column, Any]]:
 
 
 def _typed_cells(record: Any) -> dict[tuple[Column, str], None]:
-    """A set that keeps its order."""
+    """The record's columns with their types, as the keys of a dict, which keeps their order."""
     cells = _cells(record) if isinstance(record, dict) else ()
     return {(at, _TYPE_NAMES[type(value)]): None for at, value in cells if value is not None}
 
@@ -126,7 +126,7 @@ class _FirstChunk:
 
 
 def late_columns(rows: Iterable[Row], keeps_mixed: bool) -> Iterator[Flaw]:
-    """Each column of a JSON Lines file that outgrows the type that it had at the file's start."""
+    """The columns of a JSON Lines file whose later values do not fit their first type."""
     first_chunk, offset, reported = _FirstChunk(keeps_mixed), 0, set[Column]()
     for number, row in enumerate(rows):
         record = row.value if isinstance(row.value, dict) else {}

@@ -80,7 +80,7 @@ def _as_image(frame: Image.Image | torch.Tensor) -> Image.Image:
 
 
 def _filled_from(donor: Frame, cut: Frame) -> Frame:
-    """Mending left grey lines. They are rows or columns, as the host may have turned the frame."""
+    """Fills the grey rows that mending left, or columns if the host has turned the frame."""
     if not isinstance(donor, (Image.Image, torch.Tensor)):
         return cut
     pixels = np.array(image := _as_image(cut))

@@ -117,7 +117,7 @@ class Call:
         return named
 
     def sets_only(self, *known: str) -> bool:
-        """False if it sets something that an adapter which replaces the function would ignore."""
+        """Whether the call sets only these parameters. An adapter would ignore any other."""
         for name, parameter in self._bound.signature.parameters.items():
             value = self[name]
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -156,7 +156,10 @@ class Hook:
         return next(filter(None, map(locate, self._module_names)), None)
 
     def misfit_in_source(self) -> str | None:
-        """Why it would not apply. It reads the source: hosts are slow to import, or need a GPU."""
+        """Why the hook would not apply, from the host's source.
+
+        Hosts are slow to import, or need a GPU.
+        """
         spec = self._locate()
         if spec is None or spec.origin is None:
             return self._misfit(None, ())
@@ -231,7 +234,7 @@ class Hook:
 
 
 def _rebind_everywhere(name: str, original: object, replacement: object) -> None:
-    """Modules imported before ``install`` have their own binding, by ``from ... import``."""
+    """Puts the hook in modules that took the function by ``from ... import`` before ``install``."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module

@@ -151,7 +151,7 @@ def _take_upstreams_name() -> None:
 
 
 def omni_audio_process() -> ModuleType:
-    """Ours. Without the audio extra it is upstream's, if that is installed and can be imported."""
+    """The module that loads sound: ours, or upstream's if we lack the audio extra and it works."""
     hidden = PathFinder.find_spec(OMNI, [folder for folder in sys.path if folder != _SHIM])
     if importlib.util.find_spec("soxr") is None and hidden is not None and hidden.origin:
         folder = Path(hidden.origin).with_name("v2_5")

@@ -54,7 +54,10 @@ def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str |
             raise _timestamp_error()(str(error)) from None
 
     def placeholder() -> Frames:
-        """A batch needs one size, so there is none for a file that cannot even be opened."""
+        """Grey frames of the video's size.
+
+        A file that cannot be opened has no size, so it raises.
+        """
         with open_video(path, options=Options(max_damage=1.0)) as video:
             return GreyVideo(video.height, video.width).read([0] * len(times))
 
@@ -70,7 +73,7 @@ def _timestamp_error() -> type[Exception]:
 
 
 def __getattr__(name: str) -> type[Exception]:
-    """A DataLoader worker sends its error's class by name."""
+    """Finds the error's class by name, which is how a DataLoader worker sends it."""
     if name == "FrameTimestampError":
         return _timestamp_error()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

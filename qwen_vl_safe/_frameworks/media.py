@@ -88,11 +88,11 @@ class WholeImage:
     kernel_decoded: bool | None = None  # False if it declined, which may mean a damaged scan
 
     def header(self) -> ImageFile.ImageFile:
-        """As Pillow opens it. Nothing is decoded yet."""
+        """The image as Pillow opens it. Nothing is decoded yet."""
         return Image.open(io.BytesIO(self.data))
 
     def open(self) -> Image.Image:
-        """As Pillow opens it, and already loaded if the kernel can do that."""
+        """The image as Pillow opens it, already decoded if the kernel can do that."""
         image = self.header()
         if image.format == "JPEG" and (decoded := self._by_kernel(UPRIGHT)) is not None:
             image.im, image.tile, image.readonly = decoded.im, [], 0  # as a plugin leaves them
@@ -203,7 +203,11 @@ def _hold_to_limits(data: bytes, baseline: BaselineJpeg | None, job: Job) -> Non
 
 
 def _mend(data: bytes, job: Job, name: str, hosts_failure: str) -> tuple[WholeImage, Repair]:
-    """It keeps its stored orientation and its EXIF tag, which the host obeys or not, as ever."""
+    """Makes an intact file.
+
+    It keeps the stored orientation and the EXIF tag, so that the host turns it exactly as it would
+    the original.
+    """
     as_stored = replace(job.options, exif_orientation=False, resize="exact")
     job = replace(job, options=as_stored, verifies_jpegs=True)
     picture = decode_image(data, job, lambda size: size)
@@ -272,7 +276,7 @@ def rendering_of(decoder: str) -> Rendering:
 
 @functools.cache
 def release_of(distribution: str) -> tuple[int, ...]:
-    """Its major and minor version, or nothing if it is not installed."""
+    """A package's major and minor version, or an empty tuple if it is not installed."""
     try:
         return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(distribution))[:2]))
     except importlib.metadata.PackageNotFoundError:

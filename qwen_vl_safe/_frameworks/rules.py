@@ -84,7 +84,10 @@ def with_pillow(data: bytes) -> None:
 
 
 def with_pyav(data: bytes | str) -> None:
-    """Not through ``open_container``: a trainer's own call is strict about tags."""
+    """Decodes a video as a trainer would.
+
+    It avoids our ``open_container``, which accepts tags that a trainer's own call refuses.
+    """
     with av.open(io.BytesIO(data) if isinstance(data, bytes) else data, "r") as container:
         promised = container.streams.video[0].frames
         if sum(1 for _ in container.decode(video=0)) < promised:
@@ -100,7 +103,7 @@ def with_torchcodec(data: bytes | str, frames: int) -> None:
 
 
 class Forms(NamedTuple):
-    """The ways in which a record may name each."""
+    """The forms in which a record may name an image, a video and a frame."""
 
     image: Collection[str] = ()
     video: Collection[str] = ()
@@ -112,7 +115,7 @@ class RejectedError(Exception):
 
 
 class Trainer:
-    """An instance holds only what it read from the environment and a YAML. It goes to workers."""
+    """One trainer's rules. An instance is sent to workers, so it holds only plain settings."""
 
     name: str | None = None
     title = "qwen-vl-safe"
@@ -140,11 +143,11 @@ class Trainer:
         return []
 
     def reads_by_line(self, file_name: str) -> bool | None:
-        """Whether it takes a file of this name for JSON Lines, or an array. None: it can tell."""
+        """Whether the trainer takes this file for JSON Lines. None if it goes by the content."""
         return None
 
     def objections_to_order(self, path: Path, table: TableFile) -> Iterator[Flaw]:
-        """Where it would fail on records that it can use in another order."""
+        """The faults that the trainer finds only because of the order of the records."""
         return iter(())
 
     def layout(self, path: Path, root: Path | None) -> Layout:
@@ -186,7 +189,7 @@ class Trainer:
         return layout
 
     def task(self, kind: Kind, part: Mapping[str, Any], at: Address, roots: Roots) -> MediaTask:
-        """As ``roots.task``, for a source in a form that the trainer reads."""
+        """Makes the task as ``roots.task`` does, but refuses a form that the trainer lacks."""
         source = source_in(part, kind)
         self._require_form(kind, source)
         for frame in source if isinstance(source, list) else ():
@@ -199,7 +202,7 @@ class Trainer:
 
 
 class OwnLoader(Trainer):
-    """For a check without ``--for``."""
+    """This package's own rules, for a check without ``--for``."""
 
     reads_packs = True
 

@@ -13,7 +13,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Without the keys that are null, which stand for the trainer's defaults."""
+    """The file's settings. Null ones are left out, since they stand for the trainer's defaults."""
     try:
         import yaml  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:

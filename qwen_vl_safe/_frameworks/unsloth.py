@@ -20,7 +20,7 @@ _DECODERS = ("decord", "torchcodec", "torchvision")
 
 
 def _decode_image(call: Call) -> Any:
-    """Both ``fetch_image`` and the collator come through here, in the releases that have it."""
+    """Loads an image for ``fetch_image`` and the collator, in releases that share this function."""
     return _load_image(call["image"], lambda image: call(image=image))
 
 

@@ -63,7 +63,7 @@ def changes_colours(image: Image.Image) -> bool:
 
 
 def in_srgb(image: Image.Image) -> Image.Image:
-    """Any transparency is kept, as alpha."""
+    """The image converted from its ICC profile to sRGB. Any transparency is kept, as alpha."""
     if (transform := _transform_for(image)) is None:
         return image
     converted = transform.apply(image.convert(transform.input_mode))
@@ -85,7 +85,7 @@ def _transform_for(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
 
 @functools.lru_cache(maxsize=16)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is sRGB already, or that a browser would pass over."""
+    """The conversion to sRGB. None if the profile is sRGB already, or a browser would ignore it."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if _MODE_OF_COLOUR_SPACE.get(source.profile.xcolor_space) != mode:

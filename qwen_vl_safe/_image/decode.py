@@ -85,7 +85,9 @@ def decode_image(
 
 
 def find_damage(data: bytes, job: Job, kernel_decoded: bool | None = None) -> Salvage | None:
-    """None for a sound JPEG or PNG, and for any other format. It must be within the limits.
+    """What can be saved of a damaged JPEG or PNG; None for any other file.
+
+    The caller must have checked the file against the limits.
 
     ``kernel_decoded`` says how the JPEG kernel fared on the file, or is None if it was not tried.
     The kernel checks a scan as it decodes. Other scans need a decode of their own for that, which
@@ -185,7 +187,10 @@ def image_differences(source: Any, job: Job) -> list[str]:
 
 
 def _turns_by_exif(source: Any, job: Job) -> bool:
-    """A host that has opened an image may have scaled box labels by its stored size."""
+    """Whether to apply the EXIF tag.
+
+    A host that opened the image may have scaled its boxes by the stored size.
+    """
     if job.hosted and isinstance(unwrap(source), Image.Image):
         return job.options.exif_orientation and is_chosen(job.options, "exif_orientation")
     return job.options.exif_orientation

@@ -85,7 +85,10 @@ def _decodes_in_place() -> bool:
 
 
 class _Reduction(NamedTuple):
-    """Fitted on photographs, rendered film, text and noise."""
+    """A size at which a JPEG can be decoded, with a model of the error that it causes.
+
+    The numbers were fitted on photographs, rendered film, text and noise.
+    """
 
     scale: int
     least_margin: float  # the pixels a side that must remain for each one of the output
@@ -109,7 +112,7 @@ _SAMPLED_ROWS = 48
 
 
 def decode_reduced(blob: Blob, stored: Size, target: Size) -> Image.Image | None:
-    """None if the picture has to be decoded in full to stay within fast mode's error.
+    """The picture at a reduced size, or None if that would exceed fast mode's error.
 
     A reduced decode that proves too coarse wastes more time than a good one saves. So one is begun
     only if the file's size says that it will pass.

@@ -31,7 +31,7 @@ _MAY_BE_SHIFTED = "if bytes were lost before its end, some of the other rows are
 
 
 def salvage(data: bytes) -> Salvage | None:
-    """None if the file reaches its end marker, and nothing shows damage before that."""
+    """What can be saved of a JPEG whose bytes show damage. None if they show none."""
     size = len(data)
     for _ in range(_MOST_RESTARTS):
         if not (restart := _restart(data)):
@@ -41,7 +41,7 @@ def salvage(data: bytes) -> Salvage | None:
 
 
 def verify(data: bytes, deadline: Deadline) -> Salvage | None:
-    """For a file that ``salvage`` passes. None if its scans hold just what the picture needs.
+    """Finds damage by decoding a file that ``salvage`` has passed. None if it finds none.
 
     Bytes that were dropped or repeated show only at the end of their interval, which without
     restart markers is the whole scan. So what lies before that interval can be trusted, and an

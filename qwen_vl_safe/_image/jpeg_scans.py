@@ -49,7 +49,7 @@ class ScanFault(NamedTuple):
 
 
 def scan_faults(data: bytes, scans: Sequence[JpegScan], deadline: Deadline) -> Iterator[ScanFault]:
-    """In the file's order. Only after "left over" can more follow."""
+    """The faults in the file's order. The search ends at any fault other than "left over"."""
     if not scans or not all(scan.intervals for scan in scans):
         return
     with closing(_Decoder(data)) as decoder:
@@ -78,7 +78,10 @@ def scan_faults(data: bytes, scans: Sequence[JpegScan], deadline: Deadline) -> I
 
 
 def has_bad_codes(data: bytes, scans: Sequence[JpegScan]) -> bool:
-    """Only for files without restart markers, since FFmpeg allows no spare bytes before one."""
+    """Whether FFmpeg finds a code that leads past the end of a block.
+
+    Files with restart markers are not tried, since FFmpeg allows no spare bytes before a marker.
+    """
     if not scans or any(scan.intervals != 1 for scan in scans):
         return False
     # FFmpeg is strict about metadata and quantisation steps too, and neither matters here.
@@ -113,7 +116,10 @@ def _intervals(data: bytes, scan: JpegScan) -> Iterator[tuple[int, int]]:
 
 
 def _before_spare_bytes(data: bytes, start: int, end: int) -> int:
-    """A place that a sound interval's blocks reach. A run of one value at its end is padding."""
+    """A position that an intact interval's blocks must reach.
+
+    A run of one value at the interval's end is padding.
+    """
     coded = data[start:end].rstrip(b"\xff")  # any number of these may precede a marker
     unpadded = coded.rstrip(_ONES if coded.endswith(_ONES) else coded[-1:])
     return start + len(unpadded[:-_MOST_SPARE_BYTES].rstrip(_ONES))

@@ -41,12 +41,12 @@ class _Span(NamedTuple):
 
 
 def find_white(values: NDArray[Any], type_limit: int | None) -> int:
-    """For a picture that stands alone. Floats that fit neither range are refused."""
+    """The value of white in a single picture. Floats that fit neither range are refused."""
     return _common_white([_span_of(values, type_limit)])
 
 
 def guess_white(values: NDArray[Any], type_limit: int | None) -> int:
-    """Refuses nothing, for a picture whose levels do not matter."""
+    """A guess at white that never raises, for a picture whose levels do not matter."""
     return _span_of(values, type_limit).white
 
 

@@ -38,7 +38,7 @@ _TIFF = (b"II", b"MM")  # Pillow reads only the page that it shows
 
 
 class DecodeError(errors.DecodeError, UnidentifiedImageError):
-    """Not an image at all. Code written for upstream catches that as Pillow's error.
+    """The file is not an image. Code written for upstream catches that as Pillow's error.
 
     It has its base's name because ledgers and reports give an error's kind by that.
     """

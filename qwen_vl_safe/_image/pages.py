@@ -15,7 +15,7 @@ _WITHOUT_PAGES = ("JPEG", "MPO", "PSD")  # their other pictures are previews, de
 
 
 def has_more_pages(image: Image.Image, blob: Blob, deadline: Deadline) -> bool:
-    """For an ``image`` that was just opened on the ``blob``. A page that is broken counts too."""
+    """Whether there is a second page, even a broken one. ``image`` was just opened on ``blob``."""
     if image.format in _WITHOUT_PAGES:
         return False
     if image.format not in ("TIFF", "GIF"):
@@ -41,7 +41,10 @@ def _has_second_page(image: Image.Image) -> bool:
 
 
 def refuse_paged_tiff(blob: Blob, deadline: Deadline) -> None:
-    """For a video. FFmpeg would read the first page alone, and pages have no frame rate."""
+    """Refuses a TIFF of several pages as a video.
+
+    FFmpeg would read the first page alone, and pages have no frame rate.
+    """
     if not blob.read(0, 4).startswith(_TIFF_SIGNATURES):
         return
     with opening.translating():

@@ -66,7 +66,10 @@ def without_large_metadata(data: bytes) -> bytes:
 
 
 def salvage(data: bytes) -> Salvage | None:
-    """None if the file is whole. Its header must have been held to the limits already."""
+    """What can be saved of a damaged PNG; None if it is whole.
+
+    The caller must have checked its header against the limits.
+    """
     chunks = list(_chunks(data))
     pixel_chunks = [chunk for chunk in chunks if chunk.kind == b"IDAT"]
     ended = chunks[-1].kind == b"IEND" and chunks[-1].whole
@@ -112,7 +115,7 @@ def _whole_rows(byte_count: int, passes: list[tuple[int, int]]) -> tuple[int, in
 
 
 def _trusted_bytes(pixel_chunks: list[_Chunk], data: bytes) -> bytes:
-    """Up to the first corrupt chunk. A chunk that is merely cut is good as far as it goes."""
+    """The pixel data up to the first corrupt chunk. A chunk that is only cut is kept."""
     trusted = []
     for chunk in pixel_chunks:
         if not chunk.checksum_matches:

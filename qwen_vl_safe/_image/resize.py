@@ -21,10 +21,10 @@ class ImageResizer(Protocol):
     """Resizes RGB images as Pillow does. Safe on any number of threads."""
 
     def resize(self, still: Still, size: Size) -> Image.Image:
-        """Always a new image."""
+        """The resized image, which is always a new object."""
 
     def resize_to_pixels(self, still: Still, size: Size) -> Pixels:
-        """For reading only. There may be a fourth channel, which means nothing."""
+        """The resized pixels, for reading only. A fourth channel, if any, means nothing."""
 
 
 class FrameResizer(Protocol):
@@ -44,7 +44,7 @@ def frame_resizer(options: Options) -> FrameResizer:
 
 
 def describe_resizing(options: Options) -> str:
-    """One line on which path is in use, and why."""
+    """One line that says what does the resizing, and why."""
     if reason := (why_unavailable() if options.kernels else "the kernels are turned off"):
         return f"torch and Pillow: {reason}"
     from qwen_vl_safe._kernels.resize import fastest_instruction_set

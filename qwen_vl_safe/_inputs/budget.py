@@ -140,7 +140,9 @@ def _sum(measured: Sequence[Measured], loader: Loader) -> int:
 
 
 def _shrunk(measured: list[Measured], room: int, loader: Loader) -> list[Measured]:
-    """All items keep the same share of their area. If none fits ``room``, they are at their least.
+    """Shrinks every item by the same share of its area, until they fit in ``room`` tokens.
+
+    If they cannot fit, they end at their least sizes.
 
     The search goes by the sizes that were measured, whose proportions are those of the sources only
     roughly. So its answer is measured again, and is lowered if it was too high.

@@ -87,7 +87,7 @@ def read_call(
 
 @lru_cache(maxsize=8)
 def _in_8_bits(options: Options) -> Options:
-    """The processor gives the same bits for 8-bit frames, which take a quarter of the memory."""
+    """Asks for 8-bit frames, which give the same inputs and take a quarter of the memory."""
     return replace(options, dtype="uint8")
 
 
@@ -118,7 +118,11 @@ def _checked(processor: Any, given: dict[str, Any]) -> tuple[dict[str, Any], boo
 
 
 def _grouped(keywords: dict[str, Any]) -> dict[str, Any]:
-    """We always pass the groups, and transformers 4 then ignores their flat keywords in silence."""
+    """Moves flat keywords into their groups.
+
+    transformers 4 silently ignores a flat keyword once its group is given, and we always give the
+    groups.
+    """
     from transformers.processing_utils import ImagesKwargs, VideosKwargs
 
     grouped = dict(keywords)

@@ -117,7 +117,7 @@ class Collator:
         )
 
     def _filler(self, like: Row, tokens: Mapping[str, torch.Tensor] | int) -> Row:
-        """Tokens that are neither seen nor learned: so many pads, or those of the blank image."""
+        """Tokens that are neither seen nor learned: either pads, or the blank image's tokens."""
         length = tokens if isinstance(tokens, int) else tokens["input_ids"].shape[-1]
         values = {"input_ids": self.processor.tokenizer.pad_token_id, "labels": IGNORED}
         row = {k: v.new_full((*v.shape[:-1], length), values.get(k, 0)) for k, v in like.items()}
@@ -204,7 +204,11 @@ def _split(value: Any) -> list[torch.Tensor]:
 
 
 def _split_positions(value: Any, rows: int) -> list[torch.Tensor]:
-    """M-RoPE's have their 3 or 4 axes in front of the rows, and may lack a lone row's dimension."""
+    """A sample's ``position_ids``, row by row.
+
+    M-RoPE positions have their 3 or 4 axes in front of the rows, and may lack the dimension of a
+    single row.
+    """
     positions = _tensor(value)
     if positions.ndim == 3:
         return list(positions.unbind(1))
@@ -212,7 +216,7 @@ def _split_positions(value: Any, rows: int) -> list[torch.Tensor]:
 
 
 def _with_alike_positions(rows: list[Row], samples: Sequence[Sample]) -> list[Row]:
-    """If any sample brings positions, all rows get them, with as many axes as the most have."""
+    """Gives every row positions with the same number of axes, if any sample has positions."""
     if not (shapes := [row[_POSITIONS].shape[:-1] for row in rows if _POSITIONS in row]):
         return rows
     if any(_has_media(sample) and sample.get(_POSITIONS) is None for sample in samples):
@@ -273,7 +277,7 @@ def _joined_pixels(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """In a worker, straight into the shared memory to which a batch would otherwise be copied."""
+    """Joins tensors. In a worker it writes straight into shared memory, which spares a copy."""
     first = tensors[0]
     are_alike = len({(each.dtype, each.shape[1:], each.device) for each in tensors}) == 1
     if get_worker_info() is None or not (are_alike and first.is_cpu and first.numel()):

@@ -39,7 +39,10 @@ _LAYERS = ("conv3d", "convolution", "linear", "matmul", "__matmul__", "mm", "add
 
 
 class CompactPixels(torch.Tensor):
-    """Refuses to enter a layer. A model would cast plain bytes to floats, and train on them."""
+    """A tensor that raises if it enters a layer.
+
+    A model would otherwise cast the bytes to floats, and train on them.
+    """
 
     @classmethod
     def __torch_function__(
@@ -54,7 +57,7 @@ class CompactPixels(torch.Tensor):
 
 
 def is_compact(values: torch.Tensor) -> bool:
-    """Also true of pixels that were stored as plain numbers, such as in a table."""
+    """Whether these are compact pixels, even ones that a table has stored as plain numbers."""
     return values.ndim > 2 and not values.is_floating_point()
 
 
@@ -98,7 +101,7 @@ def accept_compact(model: _Model, processor: Any) -> _Model:
 
 @dataclass(frozen=True, eq=False)
 class _Expansion:
-    """From the compact pixels of one kind to the processor's floats."""
+    """Turns the compact pixels of images, or of videos, into the processor's floats."""
 
     table: torch.Tensor
     is_video: bool
@@ -112,7 +115,10 @@ class _Expansion:
         return cls(table, usage.is_video, usage.side, usage.merge, usage.depth, _row_shape(usage))
 
     def __call__(self, pixels: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
-        """The model has cast the bytes to its own type. Even bfloat16 holds 0 to 255 exactly."""
+        """Expands the bytes, which the model has cast to its own type.
+
+        Even bfloat16 holds 0 to 255 exactly.
+        """
         pixels, sizes = pixels.as_subclass(torch.Tensor), grids.tolist()
         dtype = pixels.dtype if pixels.is_floating_point() else self.table.dtype
         table, counts = self.table.to(pixels.device, dtype), [math.prod(each) for each in sizes]
@@ -126,7 +132,11 @@ class _Expansion:
         return floats.flatten(1)
 
     def _patches(self, item: torch.Tensor, steps: int, rows: int, columns: int) -> torch.Tensor:
-        """Step, block row, block column, patch row, patch column; then channel, frame, y and x."""
+        """Cuts one item into patches.
+
+        The patches are ordered by step, block row, block column, patch row and patch column. The
+        values in a patch are ordered by channel, frame, y and x.
+        """
         merge, side = self.merge, self.side
         plane = (rows // merge, merge, side, columns // merge, merge, side)
         if self.is_video:
@@ -138,7 +148,7 @@ class _Expansion:
 
 @dataclass(frozen=True, eq=False)
 class _Hook:
-    """An object and no closure, so that a model that has it can still be pickled."""
+    """The vision tower's hook. It is a class, so that a model that has it can be pickled."""
 
     expansions: tuple[_Expansion, ...]
 
@@ -215,7 +225,10 @@ def _compacted(items: Sequence[Any], usage: Usage) -> tuple[CompactPixels, torch
 
 
 def _images_end_to_end(images: Sequence[Image.Image]) -> _Bytes:
-    """Straight from Pillow's memory, which ``np.asarray`` would copy twice more."""
+    """The images' bytes, read straight from Pillow's memory.
+
+    ``np.asarray`` makes two more copies.
+    """
     if why_unavailable():
         return np.concatenate([np.asarray(image).ravel() for image in images])
     from qwen_vl_safe._kernels.pillow_memory import pixels_of
@@ -230,6 +243,9 @@ def _images_end_to_end(images: Sequence[Image.Image]) -> _Bytes:
 
 
 def _frames_end_to_end(videos: Sequence[_Bytes], depth: int) -> _Bytes:
-    """The last frame fills an incomplete step in time. A lone video is not copied."""
+    """The videos' bytes.
+
+    The last frame fills an incomplete step, and a lone video is not copied.
+    """
     pieces = [piece for v in videos for piece in (v, *[v[-1]] * (-len(v) % depth))]
     return pieces[0] if len(pieces) == 1 else np.concatenate([each.ravel() for each in pieces])

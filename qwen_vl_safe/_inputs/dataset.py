@@ -174,7 +174,7 @@ class ChatDataset(Dataset[Any]):
         return None
 
     def _pack(self, members: list[int], capacity: int) -> list[BatchFeature]:
-        """Each record may use the room that those after it do not need.
+        """Loads a pack. Each record may use the room that the records after it do not need.
 
         One that was known to be bad or too long has none set aside, and gets no stand-in. It is
         still tried, so that it reaches the ledger and counts as a failure.
@@ -194,7 +194,7 @@ class ChatDataset(Dataset[Any]):
 
     @cached_property
     def _record_lengths(self) -> Numbers:
-        """0 stands for a record that is known to be bad."""
+        """Each record's tokens, with 0 for a record that is known to be bad."""
         numbers = tqdm(
             range(len(self._records)),
             "Counting tokens",

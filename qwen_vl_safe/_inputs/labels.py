@@ -67,7 +67,7 @@ def assistant_labels(
 
 
 def real_tokens(inputs: Any, row: int, tokenizer: Any) -> NDArray[np.bool_]:
-    """Those that are not padding."""
+    """A mask of the row's tokens that are not padding."""
     masks = inputs.get("attention_mask")
     values, padding = (inputs["input_ids"], tokenizer.pad_token_id) if masks is None else (masks, 0)
     real: NDArray[np.bool_] = np.asarray(values[row]) != padding
@@ -103,7 +103,7 @@ def _turns(template: Template, conversation: Conversation, text: str) -> list[_T
 
 
 def _is_marked(message: Mapping[str, Any]) -> bool:
-    """As not to be learned: by ms-swift's ``"loss": false``, or by OpenAI's ``"weight": 0``."""
+    """Whether ms-swift's ``"loss": false`` or OpenAI's ``"weight": 0`` marks it as not learned."""
     marks: tuple[Any, Any] = (message.get("loss"), message.get("weight"))
     return any(np.ndim(mark) == 0 and mark == 0 for mark in marks)
 
@@ -111,7 +111,7 @@ def _is_marked(message: Mapping[str, Any]) -> bool:
 def _with_only_the_templates_markers(
     template: Template, conversation: Conversation, text: str
 ) -> str:
-    """The text, with any marker that a message merely quotes spoilt, and all else in its place."""
+    """The text with any turn marker that a message quotes made harmless. Nothing else moves."""
     keywords = {
         name: value if name == "chat_template" else _without_bars(value)
         for name, value in template.keywords.items()

@@ -48,7 +48,7 @@ class Model:
         keywords: Mapping[str, Any],
         add_generation_prompt: bool = False,
     ) -> str:
-        """For trainers that write the pad tokens into the text themselves."""
+        """Renders the template alone, for trainers that write the pad tokens into the text."""
         template, _ = split_template(self.processor, keywords, add_generation_prompt)
         return blaming_the_record(
             "the chat template rejects it",

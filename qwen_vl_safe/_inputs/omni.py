@@ -28,7 +28,7 @@ def is_sound_of_video(item: Item) -> bool:
 
 
 def dropped_together(loaded: Sequence[Loaded[_Value]]) -> list[Loaded[_Value]]:
-    """A video and its sound are one part, which stays in the conversation or leaves it whole."""
+    """Drops a video and its sound together, if either of them was dropped."""
     gone = {each.item.place for each in loaded if each.value is None}
     return [replace(each, value=None) if each.item.place in gone else each for each in loaded]
 

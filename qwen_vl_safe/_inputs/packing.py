@@ -13,7 +13,7 @@ Numbers = NDArray[np.int64]
 
 
 class Packs(NamedTuple):
-    """Two arrays, since a worker's copy of a million Python lists would not stay shared."""
+    """The packs, as two arrays. A million Python lists would be copied into every worker."""
 
     records: Numbers  # pack after pack
     starts: Numbers  # of each pack in ``records``, and then the end
@@ -24,7 +24,10 @@ class Packs(NamedTuple):
 
 
 def pack(lengths: Numbers, capacity: int) -> Packs:
-    """Best fit, longest first. Records of length 0 are spread evenly, and some must be longer."""
+    """Packs by best fit, longest first.
+
+    Records of length 0 are spread evenly over the packs. At least one record must be longer than 0.
+    """
     # Neighbours in a file are often alike, so records of one length are taken in a mixed order.
     mixed = np.random.RandomState(0).permutation(len(lengths))
     order = mixed[np.argsort(-lengths[mixed], kind="stable")]

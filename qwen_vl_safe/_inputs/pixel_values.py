@@ -54,7 +54,7 @@ def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[
 def usage_of(
     part: Any, call: Callable[..., Any], form: Form | None, kwargs: Mapping[str, Any]
 ) -> Usage | None:
-    """None unless the processor seems only to normalise such items and cut them into patches."""
+    """How the processor is being called; None if it may do more than normalise and cut patches."""
     if form is None or not _only_normalises(part, form, kwargs):
         return None
     settings = {name: value for name, value in kwargs.items() if name not in _TIMING_KEYWORDS}
@@ -147,7 +147,7 @@ class Usage:
 
     @property
     def names(self) -> tuple[str, str]:
-        """Of the values and of the grids."""
+        """The keys under which the processor returns the values and the grids."""
         if self.is_video:
             return "pixel_values_videos", "video_grid_thw"
         return "pixel_values", "image_grid_thw"
@@ -157,7 +157,7 @@ class Usage:
             return self.call(items, **self.settings)
 
     def run_on_corners(self, videos: list[torch.Tensor], kwargs: Mapping[str, Any]) -> Any:
-        """One block of each video makes the processor check and return the metadata as it would."""
+        """Runs the processor on one block of each video, to get its checks and its metadata."""
         with serial_torch():
             return self.call([video[..., : self.block, : self.block] for video in videos], **kwargs)
 

@@ -111,7 +111,7 @@ def prepare_inputs(
 
 
 def row_lengths(inputs: Any, tokenizer: Any) -> list[int]:
-    """Without padding."""
+    """Each row's number of tokens, without padding."""
     return [int(real_tokens(inputs, n, tokenizer).sum()) for n in range(len(inputs["input_ids"]))]
 
 
@@ -176,7 +176,7 @@ def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]
 
 
 def _run_on_media_alone(processor: Any, keywords: dict[str, Any], loaded: list[Media]) -> None:
-    """Loaded media is always fit for the processor, so this fails only on wrong keywords."""
+    """Runs the processor without the record's text. Only a wrong keyword can make this fail."""
     kwargs = _with_media(keywords, loaded)
     for group in (kwargs, kwargs.get("text_kwargs", {})):
         for name in ("audio", "truncation", "max_length"):  # whether they fit is up to the record
@@ -192,7 +192,11 @@ def _metadata(clip: Clip) -> dict[str, Any]:
 
 
 def _set_grid_seconds(inputs: BatchFeature, per_video: list[float]) -> None:
-    """No one way of passing rates is right on both transformers lines, so set the result."""
+    """Sets each video's seconds per step in the result.
+
+    transformers 4 and 5 take frame rates in different ways, so passing the rates would be wrong on
+    one of them.
+    """
     for key in inputs.keys() & _GRID_SECONDS:
         seconds: Any = per_video
         if isinstance(inputs[key], torch.Tensor):

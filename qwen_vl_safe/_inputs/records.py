@@ -27,7 +27,7 @@ _AUDIO_TAG = "<audio>"
 
 
 def roots_for(root: Folder | None, *otherwise: Path) -> Roots:
-    """Without ``root``, relative paths are tried in these folders and then in the current one."""
+    """Where relative paths are tried: in ``root``, or else in these folders and the current one."""
     if root is None:
         return Roots(*otherwise, Path.cwd(), backslashes=True)
     if not (isinstance(root, (str, os.PathLike)) and os.path.isdir(root)):
@@ -36,7 +36,7 @@ def roots_for(root: Folder | None, *otherwise: Path) -> Roots:
 
 
 def chats_in(given: Any, root: Folder | None) -> list[Chat]:
-    """From a conversation or a record, or a list of either."""
+    """The chats in a conversation or a record, or in a list of either."""
     if isinstance(given, list) and given and all(isinstance(each, Chat) for each in given):
         return given
     if _is_record(given):
@@ -57,7 +57,7 @@ def chats_in(given: Any, root: Folder | None) -> list[Chat]:
 
 
 def chats_of_row(row: Any, roots: Roots) -> list[Chat]:
-    """A dataset's row is refused for all that ``check`` refuses. It may list several records."""
+    """The chats in a dataset's row, which may list several. It refuses what ``check`` refuses."""
     records = row if is_pack(row) else [row]
     return [_chat_of(each, roots, allow_stray_tags=False) for each in records]
 
@@ -74,7 +74,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _chat_of(record: Any, roots: Roots, allow_stray_tags: bool) -> Chat:
-    """Tags are stray in a record that has no column of media at all, not even an empty one."""
+    """A record's chat. Its tags count as stray only if it has no column of media at all."""
     reading = layouts.interpret(record, roots)
     are_stray = allow_stray_tags and not layouts.has_media_column(record)
     for kind, detail in reading.faults:

@@ -46,7 +46,10 @@ _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 
 def split_defaults(keywords: Mapping[str, Any]) -> tuple[Defaults, dict[str, Any]]:
-    """Each kind's defaults, and the other keywords. Those in a kind's group are for it alone."""
+    """Splits the keywords into each kind's defaults and the rest.
+
+    A keyword in a group, such as ``videos_kwargs``, applies to that kind alone.
+    """
     defaults: Defaults = {}
     rest = _without(keywords, _VIDEO_KEYS)
     for kind, group in GROUPS.items():
@@ -61,7 +64,7 @@ def split_defaults(keywords: Mapping[str, Any]) -> tuple[Defaults, dict[str, Any
 
 
 def checked(given: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
-    """A wrong default is the call's fault, and must not get every record skipped."""
+    """Validates defaults up front. A wrong one would otherwise get every record skipped."""
     if not given:
         return {}
     try:
@@ -165,7 +168,7 @@ def _with_arithmetic(
 
 
 def pixel_range(size: Any) -> PixelRange:
-    """From a processor's ``size``, whose "edges" are really areas."""
+    """The range in a processor's ``size``, whose "edges" are really areas."""
     edges = size if isinstance(size, Mapping) else getattr(size, "__dict__", {})
     return PixelRange(edges.get("shortest_edge") or 0, edges.get("longest_edge") or math.inf)
 

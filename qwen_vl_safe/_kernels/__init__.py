@@ -12,7 +12,7 @@ import functools
 
 @functools.cache
 def why_unavailable() -> str | None:
-    """None if ``_native`` can be imported."""
+    """Why the extension cannot be imported, or None if it can."""
     try:
         import qwen_vl_safe._kernels._native  # noqa: F401
     except ModuleNotFoundError:

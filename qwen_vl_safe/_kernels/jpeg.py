@@ -70,17 +70,17 @@ class BaselineJpeg(NamedTuple):
         return pixels.shape[:2] == self.size and matches_pillow() and _run_kernel(self, pixels)
 
     def resize_into(self, rgbx: Pixels, down_first: bool) -> bool:
-        """As decoding and then the resize kernel, but the rows between them stay in the cache."""
+        """Decodes and resizes in one pass, so that the rows stay in the processor's cache."""
         return matches_pillow() and _run_kernel(self, rgbx, down_first)
 
     def may_be_turned(self) -> bool:
-        """False only if no reader of EXIF would turn it."""
+        """Whether any reader of EXIF might turn the picture."""
         return _TURNING_TAG.search(self.exif) is not None
 
 
 @functools.cache
 def matches_pillow() -> bool:
-    """Not so if Pillow is built on another libjpeg."""
+    """Whether the kernel gives Pillow's pixels. It does not if Pillow uses another libjpeg."""
     return matches(lambda data: np.asarray(Image.open(io.BytesIO(data))))
 
 
@@ -104,7 +104,7 @@ def _run_kernel(jpeg: BaselineJpeg, pixels: Pixels, down_first: bool = False) ->
 
 
 def baseline_jpeg(data: bytes) -> BaselineJpeg | None:
-    """None for any other kind of file."""
+    """The file's parsed header, or None if it is not a baseline JPEG that the kernel can take."""
     if not data.startswith(SIGNATURE):
         return None
     steps: dict[int, bytes] = {}

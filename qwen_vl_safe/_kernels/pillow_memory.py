@@ -46,7 +46,7 @@ def _in_one_block(size: Size) -> Image.Image:
 
 
 def pixels_of(image: Image.Image) -> Pixels:
-    """For reading only."""
+    """The image's RGBX pixels. They may be its own memory, so they must not be written to."""
     if (shared := shared_pixels(image)) is not None:
         return shared
     if _lends_correctly():  # one copy, where going through bytes makes two

@@ -41,23 +41,26 @@ def fastest_instruction_set() -> str:
 
 
 def copy_pixels(source: Pixels, target: NDArray[Any]) -> None:
-    """From any layout to RGBX or planes. NumPy takes several times as long over a turned view."""
+    """Copies pixels from any layout to RGBX or planes.
+
+    NumPy is several times slower on a turned view.
+    """
     band = (0, len(source), 0, len(target))
     _native.resize_as_pillow(fastest_instruction_set(), source, target, band, False)
 
 
 def _never_down_first(source: Size, target: Size) -> bool:
-    """Up to Pillow 12.1."""
+    """The rule of Pillow 12.1 and earlier."""
     return False
 
 
 def _down_first_if_very_tall(source: Size, target: Size) -> bool:
-    """Pillow 12.2 and 12.3."""
+    """The rule of Pillow 12.2 and 12.3."""
     return source.height > 100 * source.width and target.height < source.height
 
 
 def _down_first_if_height_shrinks_most(source: Size, target: Size) -> bool:
-    """Pillow 13."""
+    """The rule of Pillow 13."""
     return source.height - target.height > max(0, 2 * (source.width - target.width))
 
 
@@ -199,7 +202,10 @@ class FrameKernel:
         _native.resize_as_torch(self.instruction_set, pixels, planar, self.unfused_block, rounded)
 
     def serves(self, source: Size, target: Size) -> bool:
-        """Tries these very lengths on a few lines, since torch's loops vary with the window."""
+        """Whether the kernel matches torch at these sizes, tried on a few lines.
+
+        torch's loops vary with the width of the filter.
+        """
         sides = (*source, *target)
         # A side of one pixel drops out of torch's loops, which then take another path.
         if min(sides) == 1 or max(sides) > _native.LONGEST_SIDE:

@@ -45,7 +45,7 @@ def prepare_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 class Ledger:
-    """A file of one process's own. Ranks need no lock, and a kill can tear only its last line."""
+    """One process's ledger file. Ranks need no lock, and a kill can tear only the last line."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -95,7 +95,10 @@ def sounds_in(conversations: Any, of_videos: bool) -> list[Item]:
 
 
 def warn_of_false_times(loaded: Iterable[Loaded[Any]]) -> None:
-    """For a call that hands on indices and rates. ``prepare_inputs`` passes the real times."""
+    """Warns of each video in which index / fps is not a frame's real time.
+
+    ``prepare_inputs`` does not call this, since it passes the real times on.
+    """
     for each in loaded:
         if isinstance(each.value, Clip) and not each.value.evenly_timed:
             warn_of_false_labels(each.value, each.item.source)
@@ -243,7 +246,9 @@ def grey_clip(sizing: Sizing, job: Job) -> Clip:
 
 
 def differences(item: Item, job: Job) -> list[str]:
-    """Any of "turned by EXIF", "ICC profile", "HDR", "non-square pixels" and "alpha".
+    """How the item would look different in a viewer.
+
+    The reasons are "turned by EXIF", "ICC profile", "HDR", "non-square pixels" and "alpha".
 
     A frame list is judged by its first frame. An unreadable item raises its ``MediaError``.
     """

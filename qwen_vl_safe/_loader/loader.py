@@ -107,7 +107,7 @@ class Loader:
 
     @contextmanager
     def single(self, item: Item, job: Job | None = None) -> Iterator[tuple[Job, list[Repair]]]:
-        """For a caller that reads an item itself, and adds its repairs to the list.
+        """Opens one item for a caller that reads it itself, and adds its repairs to the list.
 
         Errors are named and always raised. Pass the ``job`` of an earlier use to go on with the
         same item, which gets ``timeout_s`` anew. Enter ``keeping_interrupts`` first: a generator

@@ -77,7 +77,7 @@ class Video:
 
     @property
     def duration_s(self) -> float:
-        """From the start of the first frame to the end of the last."""
+        """The seconds from the start of the first frame to the end of the last."""
         return self._timeline.duration
 
     @property
@@ -88,12 +88,12 @@ class Video:
 
     @property
     def height(self) -> int:
-        """Of the frames that ``read`` gives."""
+        """The height of the frames that ``read`` gives."""
         return self._frame_size().height
 
     @property
     def width(self) -> int:
-        """Of the frames that ``read`` gives."""
+        """The width of the frames that ``read`` gives."""
         return self._frame_size().width
 
     def read(self, indices: Iterable[SupportsIndex]) -> Frames:
@@ -122,7 +122,7 @@ class Video:
         self.close()
 
     def _look(self) -> None:
-        """Decoding can correct the count, or show a frame to be lost."""
+        """Takes the reader's latest timeline. Decoding can correct the count, or find damage."""
         self._timeline, _ = self._file.inspect(no_frames)
         if self._by_time and self._timeline.is_variable_rate:
             self._timeline, _ = resampled(self._timeline)

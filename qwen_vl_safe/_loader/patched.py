@@ -67,7 +67,7 @@ class Replacements:
 
     @property
     def allow_threads(self) -> bool:
-        """Nothing says that a replacement is safe on threads."""
+        """Whether nothing is replaced. A host's replacement may not be safe on threads."""
         return self.reader is None and not self.fetchers
 
     def frame_fetcher(self, request: FrameListRequest) -> FrameFetcher | None:
@@ -80,7 +80,10 @@ class Replacements:
 
 @dataclass(frozen=True)
 class ReplacedFetcher:
-    """It gets the part unparsed, since it may know forms that we do not."""
+    """Loads through a host's own function, which gets the part unparsed.
+
+    It may know forms that we do not.
+    """
 
     fetch: Fetcher
     item: Item

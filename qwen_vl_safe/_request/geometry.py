@@ -31,7 +31,7 @@ class PixelRange:
     most: float = math.inf
 
     def overridden(self, least: float | None, most: float | None) -> PixelRange:
-        """With the bounds that were asked for. A bound of our own gives way to them."""
+        """The range with the caller's bounds. A default bound moves if it would contradict one."""
         if least is not None and most is not None and least > most:
             raise InvalidElementError(f"min_pixels ({least:g}) is above max_pixels ({most:g})")
         if most is None:
@@ -200,7 +200,7 @@ class Rules:
     video_total_pixels: float | None = None
 
     def without_functions(self) -> Rules:
-        """Only the constants, which can be stored or sent to another process."""
+        """A copy with only the constants, which can be stored or sent to another process."""
         return replace(
             self,
             smart_resize=None,
@@ -267,7 +267,7 @@ def fit_to_grid(
 def _pixel_budget(
     rules: Rules, factor: int, least: float | None, most: float | None
 ) -> tuple[float, float]:
-    """Fill in the image defaults, each of which gives way to a bound that was asked for."""
+    """The least and most pixels for an image. A default moves if it contradicts a given bound."""
     if most is None:
         most = max(rules.image_max_token_num * factor**2, least or 0)
     if least is None:

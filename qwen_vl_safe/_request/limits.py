@@ -33,13 +33,17 @@ def check_source_size(size: Size, options: Options) -> None:
 
 
 def check_image_file(byte_count: int, options: Options) -> None:
-    """Most formats are read into memory whole."""
+    """Refuses an image file that is too large to read. Most formats are read into memory whole."""
     limit = _MOST_BYTES_A_PIXEL * _most_pixels(options)
     _check(byte_count, "bytes", "what an image within max_source_pixels can need", limit)
 
 
 def _most_pixels(options: Options) -> int:
-    """Lowering the option refuses large sources. It does not stop a small one from growing."""
+    """The most pixels in an output.
+
+    Lowering ``max_source_pixels`` refuses large sources, but does not stop a small one from being
+    enlarged.
+    """
     return max(options.max_source_pixels, DEFAULT_MAX_PIXELS)
 
 
@@ -108,7 +112,7 @@ def list_frame_factor(job: Job) -> int:
 def warn_of_overrun(sizing: Sizing, size: Size, frames: int, source: str, job: Job) -> None:
     if geometry.overruns_total(job.rules, sizing, size, job.factor, frames):
         _logger.warning(
-            "%s: %d frames of %dx%d pass total_pixels, because min_pixels outranks it; "
+            "%s: %d frames of %dx%d exceed total_pixels, because min_pixels comes first; "
             "lower min_pixels or the number of frames",
             *(source, frames, size.width, size.height),
         )

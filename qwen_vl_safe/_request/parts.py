@@ -48,7 +48,7 @@ def is_pair(value: object) -> bool:
 
 
 def is_given(source: Any) -> bool:
-    """Tables fill a column that a row lacks with an empty string or list."""
+    """Whether a value names something. Tables fill an unused column with "" or an empty list."""
     is_empty = (isinstance(source, str) or is_sequence(source)) and len(source) == 0
     return source is not None and not is_empty
 
@@ -97,7 +97,7 @@ def placed_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
 
 
 def kind_of(part: object) -> Kind | None:
-    """Of an image or video. Sound is loaded only where a caller asks for it."""
+    """Whether the part is an image or a video; None otherwise. Sound is loaded only on request."""
     if not isinstance(part, Mapping):
         return None
     for key, kind in _MEDIA_KEYS.items():

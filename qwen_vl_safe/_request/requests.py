@@ -182,7 +182,7 @@ def parse_time_range(part: Mapping[str, Any]) -> Sampling:
 
 
 def _sizing(part: Mapping[str, Any], kind: Kind) -> Sizing:
-    """As upstream, it reads only the keys that count, so a bad value elsewhere does no harm."""
+    """The part's size keys. Like upstream, it ignores unused ones, even if their values are bad."""
     if all(part.get(key) is not None for key in _NAMED_SIZE_KEYS):
         return Sizing(**_numbers(part, _NAMED_SIZE_KEYS))
     return Sizing(**_numbers(part, KINDS[kind].budget_keys))

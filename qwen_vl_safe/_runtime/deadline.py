@@ -27,7 +27,10 @@ class Deadline:
         return copy.copy(self if self._end <= outer._end else outer)
 
     def end_with(self, other: Deadline) -> None:
-        """For an open reader, which keeps its deadline from one use to the next."""
+        """Takes over another deadline.
+
+        An open reader keeps one object from each use to the next.
+        """
         self.seconds, self._end = other.seconds, other._end
 
     def postpone(self, seconds: float) -> None:
@@ -41,7 +44,10 @@ class Deadline:
         return time.monotonic() >= self._end
 
     def error(self, doing: str) -> MediaTimeoutError:
-        """A server may be quicker next time. A decoder that hangs on a file will hang again."""
+        """The timeout's error.
+
+        It counts as passing for a download, and as lasting for a decoder.
+        """
         error = MediaTimeoutError(f"timeout_s ({self.seconds:g} s) ran out while {doing}")
         return mark_passing(error) if doing == DOWNLOADING else error
 

@@ -10,7 +10,7 @@ _given: set[Hashable] = set()
 
 
 def warn_once(message: str, topic: Hashable = None) -> None:
-    """Once in this process for each topic. Without one, the message is its own topic."""
+    """Warns once in this process for each topic. Without a topic, once for each message."""
     if (topic := topic or message) not in _given:
         _given.add(topic)
         _logger.warning("%s (This is shown once.)", message)

@@ -42,7 +42,7 @@ class BoundedCache(Generic[_Value]):
         return sum(size for _, size in self._entries.values())
 
     def get(self, key: Hashable) -> _Value | None:
-        """For a value that threads can share."""
+        """Returns a value and keeps it, for values that threads can share."""
         with self._lock:
             if key not in self._entries:
                 return None
@@ -50,7 +50,7 @@ class BoundedCache(Generic[_Value]):
             return self._entries[key][0]
 
     def take(self, key: Hashable) -> _Value | None:
-        """For a value that one thread uses at a time, and then puts back."""
+        """Removes a value and returns it, for values that one thread uses at a time."""
         with self._lock:
             return self._entries.pop(key)[0] if key in self._entries else None
 

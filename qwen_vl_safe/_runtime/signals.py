@@ -51,7 +51,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def uninterrupted(function: _Function) -> _Function:
-    """While a guard is up, no handler raises in this function's own lines. Its callees differ."""
+    """Marks a function in whose own lines no signal handler may raise while a guard is up.
+
+    A handler may still raise in the functions that it calls.
+    """
     _UNINTERRUPTED.add(function.__code__)
     return function
 
@@ -72,7 +75,10 @@ class _WrappedHandler:
 
 
 class InterruptGuard:
-    """A class, because a handler can raise between a generator and its ``with`` block."""
+    """The guard of ``keeping_interrupts``.
+
+    It is a class, because a handler can raise between a generator and its ``with`` block.
+    """
 
     _wrappers: dict[int, _WrappedHandler] | None = None  # only the outermost guard has them
 

@@ -108,7 +108,11 @@ class BatchGuard:
         return is_new or counts_as_failure(heard)
 
     def _probe(self, together: Callable[[list[_Record]], object], record: _Record) -> None:
-        """Some collators refuse a batch of one. If it is a bug, the whole batch will raise it."""
+        """Loads one record alone, to see whether it is bad.
+
+        Other errors are left for the whole batch to raise, since some collators refuse a batch of
+        one.
+        """
         try:
             together([record])
         except Exception as error:

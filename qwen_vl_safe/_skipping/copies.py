@@ -85,12 +85,12 @@ class _Copier:
 
 
 def _copy_of_image(image: Image.Image) -> Image.Image:
-    """One that is not decoded yet stays shared: decoding may fail, and is the loader's job."""
+    """A copy of a decoded image. An undecoded one is shared, since copying it might fail."""
     return image if getattr(image, "tile", None) else image.copy()
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Only the public ones: a private tensor may be a handle, as in torchcodec's decoders."""
+    """The object's public attributes. A private tensor may be a handle, as in torchcodec."""
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
     in_slots = {n: getattr(value, n) for n in slots if hasattr(value, n)}
     attributes = {**in_slots, **getattr(value, "__dict__", {})}

@@ -58,7 +58,7 @@ def stand_in_order(index: int, count: int, seed: int) -> Iterator[int]:
 
 
 def shuffled_for(index: int, count: int, seed: int = 0) -> Iterator[int]:
-    """Each number below ``count`` once, in an order of the index's own that needs no table."""
+    """The numbers below ``count``, in an order that depends on ``index`` and needs no table."""
     chooser = random.Random(f"{seed}:{index}")
     start, stride = chooser.randrange(count), chooser.randrange(1, count + 1)
     while math.gcd(stride, count) != 1:

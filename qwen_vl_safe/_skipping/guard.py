@@ -60,7 +60,7 @@ class _Failure(NamedTuple):
 
 
 class _Canary(NamedTuple):
-    """A record that once loaded. If it no longer does, the records are not what is wrong."""
+    """A record that once loaded. If it now fails too, the storage is at fault and not the data."""
 
     load: Callable[[Any], object]
     record: Any
@@ -86,7 +86,10 @@ class _Tally:
     chooser: random.Random = field(default_factory=lambda: random.Random(0))
 
     def canary_slot(self) -> int | None:
-        """Where to keep the next record, if at all: each of the run's has an equal chance."""
+        """Where to keep the next record as a canary, if at all.
+
+        Every record has an equal chance.
+        """
         if len(self.canaries) < _CANARIES:
             return len(self.canaries)
         slot = self.chooser.randrange(self.budget.attempts + 1)
@@ -158,7 +161,7 @@ class Guard:
     def count_success(
         self, load: Callable[[_Record], object], record: _Record, position: int
     ) -> None:
-        """For a record that has loaded as part of a batch. ``load`` would load it alone."""
+        """Counts a record that loaded as part of a batch. ``load`` would load it alone."""
         tally = self._tally
         with tally.lock:
             if (slot := tally.canary_slot()) is not None:
@@ -241,7 +244,7 @@ class Guard:
             if tally.budget.is_spent(dataset_size):
                 return (
                     f"{tally.budget.failures} of {tally.budget.attempts} records failed in this "
-                    f"process, which is past max_failure_rate ({self._rate:g})"
+                    f"process, which is above max_failure_rate ({self._rate:g})"
                 )
             canaries = list(tally.canaries.values()) if tally.budget.take_alarm() else []
         dead = 0
@@ -256,7 +259,7 @@ class Guard:
         return None
 
     def _retry(self, canary: _Canary) -> _Failure | None:
-        """It is neither counted nor written down, since no model gets the result."""
+        """Loads a canary again. It is not counted or written down, since no model gets it."""
         try:
             outcome, opened = self.try_unreported(canary.load, snapshot(canary.record))
         except Exception as error:  # it loaded once, so it may be of a kind that loads only once
@@ -306,7 +309,10 @@ def _id_without_secrets(record_id: object) -> str | None:
 
 
 def _if_fit_to_show(error: Exception | None) -> Exception | None:
-    """A cause is printed with the traceback as it stands, secrets and escape codes included."""
+    """The error, if its text is safe to show.
+
+    A traceback prints a cause as it stands, with any secrets and escape codes.
+    """
     if error is None:
         return None
     lines = "".join(traceback.format_exception(error)).split("\n")
@@ -342,7 +348,7 @@ class Budget:
         self._recent.append(failed)
 
     def follow_stretch(self, skipped: bool) -> None:
-        """For a record that a map-style dataset was asked for, as opposed to a stand-in."""
+        """Tracks runs of bad neighbours. Call it for requested records, and not for stand-ins."""
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         self._skips_in_stretches += self._skips_in_a_row > _SKIPS_THAT_START_A_STRETCH
 

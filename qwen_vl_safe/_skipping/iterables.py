@@ -128,7 +128,10 @@ def _count_media(value: object) -> int:
 
 
 def _forced_placeholder(opened: OpenRecord) -> Repair | None:
-    """One that a skip helper inside the dataset has already dealt with does not count."""
+    """The placeholder that we forced into a sample, if any.
+
+    One that a skip helper inside the dataset has dealt with does not count.
+    """
     own = (heard.repair for heard in opened.heard if heard.is_own and not heard.written_to)
     placeholders = (repair for repair in own if repair.kind == "placeholder")
     return next(placeholders, None) if opened.forced_placeholders else None

@@ -97,7 +97,7 @@ class RecentSamples(Generic[_Sample]):
             self._bytes -= self._kept.pop()[1]
 
     def take(self) -> _Sample:
-        """The newest, then the one before it, and so on round."""
+        """A copy of the newest sample, next time of the one before it, and so on in a cycle."""
         sample, _ = self._kept[self._turn % len(self._kept)]
         self._turn += 1
         return duplicate(sample)

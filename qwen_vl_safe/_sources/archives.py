@@ -68,7 +68,7 @@ def member_in(url: str) -> Member | None:
 
 def open_member(member: Member, options: Options, deadline: Deadline) -> Blob:
     if options.allowed_hosts is not None or options.allowed_folders is not None:
-        raise LimitError("a chained URL cannot be held to allowed_hosts or allowed_folders")
+        raise LimitError("a chained URL cannot be checked against allowed_hosts or allowed_folders")
     with local.open_file(os.path.expanduser(member.archive), options) as blob:
         opener = _zip_member if member.format == "zip" else _tar_member
         try:
@@ -99,7 +99,7 @@ class _Listing:
         self.size_bytes = self._hashes.nbytes + self._offsets.nbytes + _BYTES_PER_LISTING
 
     def candidates(self, name: str) -> list[int]:
-        """The last in the archive comes first, since it replaces earlier members of its name."""
+        """The members that may have this name. The last comes first, since it is the newest."""
         wanted = np.uint32(_hash_of(name))
         first, stop = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
         offsets: list[int] = self._offsets[first:stop].tolist()

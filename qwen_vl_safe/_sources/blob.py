@@ -59,7 +59,7 @@ class Blob(ABC):
         """Fetch now whatever any use of it will need."""
 
     def expect_full_read(self) -> None:  # noqa: B027
-        """All of it is about to be read, so a remote source is best fetched in one go."""
+        """Says that all of it will be read, so that a remote source is fetched in one go."""
 
     def cursor(self) -> Cursor:
         return Cursor(self)
@@ -207,7 +207,7 @@ class Cursor(io.RawIOBase):
 
 
 class DeferringCursor(Cursor):
-    """For a library that would lose a read's error, or take it for damage.
+    """A cursor for a library that would lose a read's error, or take it for damage.
 
     A read that fails looks like the end of the file. Call ``raise_failure`` once the library has
     returned, and before believing anything that it says.

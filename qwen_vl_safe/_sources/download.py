@@ -178,7 +178,7 @@ def sole_use_of(shared: object, deadline: Deadline) -> Iterator[None]:
 
 
 def copy_stream(stream: Any, options: Options, deadline: Deadline) -> Blob:
-    """All of a file object. Its position is put back, so that it loads the same each time."""
+    """Copies a whole file object, and restores its position so that it loads the same next time."""
     try:
         with sole_use_of(stream, deadline):
             if not isinstance(stream.read(0), bytes):

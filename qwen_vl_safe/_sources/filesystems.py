@@ -102,7 +102,7 @@ class _StoredObject:
         self._idle_files: list[Any] = []
 
     def open_by_ranges(self, whole_up_to: int) -> Blob | None:
-        """None if the driver cannot tell versions apart, or cannot read a range."""
+        """A blob that fetches ranges; None if the driver cannot, or cannot tell versions apart."""
         if self.size <= HEAD_BYTES or self.identity is None:
             return None
         is_small = self.size <= min(whole_up_to, self._options.max_download_bytes)
@@ -149,7 +149,11 @@ class _StoredObject:
         return data[: stop - start]
 
     def _read(self, start: int, stop: int) -> bytes:
-        """An asynchronous driver builds its files on ``cat_file``, and the others the reverse."""
+        """Reads a range by the driver's most direct call.
+
+        An asynchronous driver builds its files on ``cat_file``, and the others build ``cat_file``
+        on their files.
+        """
         if self._filesystem.async_impl:
             return bytes(self._filesystem.cat_file(self._path, start=start, end=stop))
         try:
@@ -216,7 +220,7 @@ def _within_the_cap(cache: Any, path: str, options: Options) -> Any:
 
 
 def _call(work: Callable[[], _Result], url: str, deadline: Deadline) -> _Result:
-    """On a thread of its own, since fsspec has no timeout that all its drivers honour."""
+    """Calls the driver on a thread, since fsspec has no timeout that all its drivers honour."""
     try:
         return result_by(in_background(work), deadline, DOWNLOADING)
     except (VisionError, PassingFaultError, RangesInDoubtError):
@@ -273,7 +277,7 @@ def _locate(url: str, options: Options) -> tuple[Any, str]:
         raise InvalidElementError(f"the scheme {scheme}:// is not known")
     restricted = options.allowed_hosts is not None or options.allowed_folders is not None
     if restricted and "::" in url:
-        raise LimitError("a chained URL cannot be held to allowed_hosts or allowed_folders")
+        raise LimitError("a chained URL cannot be checked against allowed_hosts or allowed_folders")
     if issubclass(fsspec.get_filesystem_class(scheme), LocalFileSystem):
         filesystem, path = fsspec.core.url_to_fs(url)
         return filesystem, permitted_path(path, options)

@@ -31,7 +31,7 @@ _NUMBERED_WORD = re.compile(r"[^0-9]*[A-Za-z][0-9]+[^0-9.]")
 
 
 def frames_in_folder(source: Any, options: Options) -> list[str] | None:
-    """Its images in order of time, or None if it is no folder of images."""
+    """The folder's images in order of time, or None if the source is not a folder of images."""
     source = unwrap(source)
     if not isinstance(source, str) or is_remote(source) or is_inline(source):
         return None
@@ -44,7 +44,7 @@ def frames_in_folder(source: Any, options: Options) -> list[str] | None:
 
 
 def _in_order_of_time(names: list[str]) -> list[str]:
-    """By the numbers in them. Names that are not of one series are refused."""
+    """Sorts names by the numbers in them. Names that are not of one series are refused."""
     stems = {name: os.path.splitext(name)[0].lower() for name in sorted(names)}
     if len(stems) < 2 or not any(map(_DIGITS.search, stems.values())):
         if len(stems) > 1:
@@ -74,13 +74,19 @@ def _in_order_of_time(names: list[str]) -> list[str]:
 
 
 def _has_decimals(stems: Iterable[str]) -> bool:
-    """Whether 1.25 is a time, or frame 25 of shot 1. A count passes 1.10, and never 1.05."""
+    """Whether 1.25 is a time, and not frame 25 of shot 1.
+
+    A count may reach 1.10, but never 1.05.
+    """
     fractions = [each for stem in stems for each in _FRACTION.findall(stem) if len(each) > 1]
     return any(f.startswith("0") for f in fractions) or not any(f.endswith("0") for f in fractions)
 
 
 def _counts_again(order: list[str], numbers: dict[str, tuple[Decimal, ...]]) -> bool:
-    """As in cam0_001 and cam1_001, which may be two views, or two parts of one recording."""
+    """Whether the numbering restarts, as in cam0_001 and cam1_001.
+
+    Those may be two views, or two parts of one recording.
+    """
     counts = [each[1:] for each in numbers.values() if len(each) > 1]
     return bool(_NUMBERED_WORD.match(order[0])) and len(set(counts)) < len(counts)
 

@@ -158,7 +158,7 @@ class _WebObject:
 def _range_of(
     client: Client, start: int, stop: int, size: int, validator: str | None
 ) -> Iterator[Iterable[bytes]]:
-    """These bytes, or the first of them, from the version that has this size and validator."""
+    """Requests a range, and raises unless the answer has this size and validator."""
     with client.answer((start, stop)) as response:
         extent = _extent(response, start)
         if extent.stop > stop or (extent.size, _validator(response)) != (size, validator):
@@ -172,7 +172,7 @@ def _stated_extent(response: requests.Response) -> _Extent | None:
 
 
 def _extent(response: requests.Response, start: int) -> _Extent:
-    """Of a partial response that starts where it was asked to, and adds up."""
+    """The range that a partial response holds. It raises unless that starts at ``start``."""
     extent = _stated_extent(response)
     if response.status_code != _PARTIAL or extent is None or is_encoded(response):
         raise RangesInDoubtError
@@ -183,7 +183,7 @@ def _extent(response: requests.Response, start: int) -> _Extent:
 
 
 def _is_all_of_it(response: requests.Response) -> bool:
-    """Some servers send a part under status 200, and only ``Content-Range`` shows it."""
+    """Whether the response is the whole object. Some servers send a part under status 200."""
     if "Range" in response.request.headers:
         return response.status_code != _PARTIAL and "Content-Range" not in response.headers
     extent = _stated_extent(response)
@@ -199,7 +199,7 @@ def _validator(response: requests.Response) -> str | None:
 
 
 def _unsigned(url: str) -> tuple[str, list[str]]:
-    """What names the object, however often the URL is signed anew."""
+    """The URL without its signature, which names the object however often it is signed anew."""
     parts = urlsplit(url)
     parameters = parts.query.split("&")
     naming = [each for each in parameters if not _SIGNING_PARAMETER.fullmatch(each.split("=")[0])]

@@ -131,7 +131,10 @@ def _default_trust(certificate_file: str | None, certificate_folder: str | None)
 
 class _Adapter(requests.adapters.HTTPAdapter):
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """The one hook that is shown the pool of every request, direct or through a proxy."""
+        """Sets what a pool trusts.
+
+        requests shows this hook every pool, direct or through a proxy.
+        """
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call, unused-ignore]
         if not hasattr(conn.ConnectionCls, "is_watched"):
             conn.ConnectionCls = _watched(conn.ConnectionCls)
@@ -147,7 +150,7 @@ def _adapter_of(pid: int) -> _Adapter:
 
 
 class Client(requests.Session):
-    """For one source. Its cookies are its own, as with ``requests.get``; connections are shared.
+    """Makes the requests for one source. It has its own cookies, and shares connections.
 
     Redirects are followed once. Later requests go straight to their target, until it refuses one,
     as it does when its signature has expired.
@@ -165,7 +168,7 @@ class Client(requests.Session):
         self._has_ranges, self._crashes = False, 0
 
     def get_adapter(self, url: str) -> requests.adapters.BaseAdapter:
-        """It is asked before the first request and before each redirect."""
+        """Checks the host. requests calls this before the first request and each redirect."""
         scheme = url.partition(":")[0].lower()
         if scheme not in ("http", "https"):
             raise DownloadError(f"it redirects to a {scheme}: address, which is not followed")
@@ -174,7 +177,7 @@ class Client(requests.Session):
 
     @contextmanager
     def answer(self, span: tuple[int, int] | None = None) -> Iterator[requests.Response]:
-        """One attempt, at all of it or from a start to a stop.
+        """Makes one request, for the whole object or for a range.
 
         Read the body inside the block, where the deadline still holds.
         """
@@ -221,7 +224,10 @@ def is_encoded(response: requests.Response) -> bool:
 
 
 def _skip_body_of_redirect(response: requests.Response, **_: Any) -> None:
-    """requests would read it into memory, however large. A short one saves the connection."""
+    """Skips a redirect's body, which requests would read into memory however large it is.
+
+    A short body is read, so that the connection can be used again.
+    """
     length = response.raw.length_remaining
     if response.is_redirect and (length is None or length > CHUNK_BYTES or is_encoded(response)):
         response.raw.length_remaining = 0
@@ -264,7 +270,7 @@ def _translating() -> Iterator[None]:
 
 
 def _innermost(error: BaseException) -> BaseException:
-    """Down to the first error that is not a wrapper of requests or urllib3."""
+    """The first error behind this one that is not a wrapper from requests or urllib3."""
     while isinstance(error, _WRAPPERS):
         wrapped = (error.__cause__, getattr(error, "reason", None), *error.args)
         inner = next((each for each in wrapped if isinstance(each, BaseException)), None)

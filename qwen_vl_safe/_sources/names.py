@@ -59,7 +59,11 @@ def inline_bytes(text: str, options: Options) -> bytes:
 
 
 def _without_the_gil(text: str) -> bytes:
-    """``binascii`` holds it, and takes a fifth as long as the JPEG inside, so threads queue up."""
+    """Decodes base64 in the kernel.
+
+    ``binascii`` holds the GIL for a fifth as long as the JPEG inside takes to decode, so threads
+    would queue up.
+    """
     from qwen_vl_safe._kernels import _native
 
     last_group = max(0, len(text) - 1) // 4 * 4  # it may be padded, or cut

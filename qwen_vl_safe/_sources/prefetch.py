@@ -36,7 +36,7 @@ class _Started(NamedTuple):
 
 
 class _Downloads:
-    """At most ``width`` are under way, or finished and not yet taken."""
+    """A queue of downloads, of which at most ``width`` are under way or waiting to be taken."""
 
     def __init__(
         self, wanted: Iterable[Wanted], open_url: Opener, options: Options, width: int

@@ -52,7 +52,7 @@ class Remote(Protocol):
         """One attempt at these bytes, in chunks. They may end early."""
 
     def download(self) -> Blob:
-        """All of it as it is now, in the plain way."""
+        """Downloads the whole object as it is now, without ranges."""
 
     def check_unchanged(self) -> None: ...
 
@@ -97,7 +97,7 @@ class RangedBlob(Blob):
         self.extend_head([head])
 
     def extend_head(self, chunks: Iterable[bytes]) -> None:
-        """Takes more of the answer that brought the head."""
+        """Reads on in the response that brought the first bytes."""
         transfer = _Transfer(self._head_bytes, self.size)
         try:
             self._receive(transfer, chunks)

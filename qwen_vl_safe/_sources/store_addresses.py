@@ -17,7 +17,10 @@ _SIGNED_FOR_S = 7 * 24 * 3600  # a video may be kept open; the signature stays i
 
 
 def web_address(filesystem: Any, path: str) -> Address | None:
-    """None for any other driver, a subclass included, which may read in a way of its own."""
+    """The object's address on the Hub or in OSS; None for any other driver.
+
+    A subclass counts as another driver, since it may read in a way of its own.
+    """
     driver = (type(filesystem).__module__.partition(".")[0], type(filesystem).__name__)
     if driver == ("huggingface_hub", "HfFileSystem"):
         return _on_the_hub(filesystem, path)

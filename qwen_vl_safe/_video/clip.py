@@ -51,7 +51,7 @@ class Canvas:
             self.array[slot] = self.array[slots[0]]
 
     def take(self, slots: list[int], pixels: Pixels) -> None:
-        """As ``paint``, for pixels that no one else needs. A lone frame may be kept as it is."""
+        """Paints pixels that the caller gives up. A lone frame may be kept without a copy."""
         whole = pixels.transpose(2, 0, 1)[None]
         is_alike = (whole.shape, whole.dtype) == (self.array.shape, self.array.dtype)
         if is_alike and whole.flags.carray:

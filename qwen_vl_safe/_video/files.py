@@ -65,7 +65,7 @@ def _tells_more(now: Timeline, before: Timeline) -> bool:
 
 
 def _plan_on_final_count(reader: Reader, plan: Planner) -> Selection:
-    """A refusal must not rest on a count that decoding could still correct."""
+    """Plans the read. Before it refuses, it makes sure of the count, which decoding may correct."""
     try:
         return plan(reader.timeline)
     except MediaError:

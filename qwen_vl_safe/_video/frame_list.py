@@ -135,7 +135,7 @@ def measure_frame_list(
 def read_frames(
     frames: Sequence[Any], job: Job, read: Callable[[int], _Result]
 ) -> tuple[dict[int, _Result], list[Repair]]:
-    """For a host that decodes frames itself: what ``read`` gives for each good one, by position."""
+    """What ``read`` gives for each good frame, by position, for a host that does the decoding."""
     _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
     results = {at: _attempt(frames, at, failures, read) for at in range(len(frames))}
@@ -188,7 +188,7 @@ def _attempt(
 def _head_start(
     frames: Sequence[Any], workers: int, decode: Callable[[int], Picture]
 ) -> dict[int, Picture]:
-    """A frame for each thread, as if each were the first, so that none waits for the size."""
+    """Starts one frame on each thread at once, so that none waits for the first frame's size."""
     positions = range(min(workers, len(frames)))
     sources = [frames[position] for position in positions]
     if workers == 1 or not all(

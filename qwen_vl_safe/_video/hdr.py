@@ -48,7 +48,7 @@ def to_srgb(signal: NDArray[np.uint16], transfer: Transfer, wide_gamut: bool) ->
 
 @functools.cache
 def _linear(transfer: Transfer) -> NDArray[np.float32]:
-    """For PQ, light as a multiple of paper white. For HLG, the scene's light from 0 to 1."""
+    """The light for each signal level: in multiples of paper white for PQ, and 0 to 1 for HLG."""
     signal = np.linspace(0, 1, _LEVELS)
     if transfer == "PQ":
         power = signal ** (1 / 78.84375)

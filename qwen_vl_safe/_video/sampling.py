@@ -92,7 +92,10 @@ def _is_range(sampling: Sampling) -> bool:
 
 
 def counted_from_first_frame(sampling: Sampling, timeline: Timeline, options: Options) -> Sampling:
-    """With ``sample_by="time"`` a range is given on a player's clock, which may start earlier."""
+    """Moves a range from a player's clock to ours, which starts at the first frame.
+
+    Only with ``sample_by="time"`` are ranges given on a player's clock.
+    """
     is_late = timeline.delay_s > _USUAL_DELAY_S
     if not (options.sample_by == "time" and is_late and _is_range(sampling)):
         return sampling
@@ -206,7 +209,7 @@ def move_to_cheaper(
 
 
 def known_damage(timeline: Timeline, options: Options) -> list[Note]:
-    """Frames are asked for one by one, so the share that counts is the whole video's."""
+    """Refuses or notes damage by its share of the whole video, for frames asked for one by one."""
     return damage_in_range(timeline, 0, len(timeline) - 1, timeline.missing_tail, options)
 
 
@@ -250,7 +253,7 @@ def _nearest(timeline: Timeline, time: float) -> int:
 
 
 def _intact(timeline: Timeline, indices: list[int]) -> Selection:
-    """These frames or their stand-ins. For a few intact ones, plain Python is the faster."""
+    """Selects these frames, with the nearest intact one in the place of each that is lost."""
     count = len(timeline)
     if not any(map(timeline.lost.item, indices)):
         return Selection(indices, count, timeline.fps, (), frozenset())

@@ -37,7 +37,7 @@ _LOST_WITH_A_CUT = 8  # B-frames, which are stored after the frame that they are
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """Each array has one entry for each frame, in display order."""
+    """The frames of a video. Each array has one entry for each frame, in display order."""
 
     seconds: Seconds  # when each frame starts, counted from the first
     duration: float  # from the first frame's start to the last frame's end
@@ -73,7 +73,7 @@ def nearest_in(ascending: NDArray[Any], values: NDArray[Any]) -> Indices:
 
 
 def in_order_timeline(seconds: Seconds, duration: float) -> Timeline:
-    """For a file that can be read only from its start."""
+    """The timeline of a file that can be read only from its start."""
     count = len(seconds)
     return Timeline(seconds, duration, np.zeros(count, bool), np.arange(count))
 
@@ -130,7 +130,7 @@ def replacement_notes(
 
 
 def loss_notes(timeline: Timeline, first: int, last: int) -> list[Note]:
-    """For known damage in a range that no sample fell into."""
+    """The notes on known damage in a range, where no sampled frame was damaged."""
     lost = timeline.lost[first : last + 1]
     # The last few frames before a cut are often lost with it, and the cut has a note of its own.
     at_the_cut = max(0, last + 1 - len(timeline) + _LOST_WITH_A_CUT) if timeline.truncated else 0

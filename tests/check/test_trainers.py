@@ -245,7 +245,7 @@ def test_a_pack_is_kept_or_left_out_whole(folder):
     ("keywords", "message"),
     [
         ({"host": "axolotl"}, "host must be one of"),
-        ({"host": "lerobot"}, "no LeRobot dataset"),
+        ({"host": "lerobot"}, "not a LeRobot dataset"),
         ({"host": "llamafactory", "video_start": 1}, "no setting like video_start"),
         ({"max_tokens": 5}, "needs a processor"),
         ({"lengths": "lengths.jsonl"}, "come from a processor"),

@@ -73,7 +73,7 @@ def test_workers_and_threads_are_counted(ledger, paths, report):
         safe.fetch_image({"image": paths["absent"]})
     out = report(ledger, "--all")
     assert "Loaded 11 images and videos in 3 processes" in out and "5  rank 0, worker 1" in out
-    assert "1 refusals, 0 skips and 1 repairs" in out
+    assert "1 refusal, 0 skips and 1 repair" in out
     assert f"  {paths['absent']}: no such file [MediaNotFoundError]" in out
 
 
@@ -95,7 +95,7 @@ def test_a_skip_helper_on_the_same_folder_doubles_nothing(ledger, paths, on_a_th
     for _ in range(3):
         guarded[1], guarded[2], dataset[1]
     out = report(ledger)
-    assert "0 refusals, 1 skips and 1 repairs" in out and "  1  MediaNotFoundError" in out
+    assert "0 refusals, 1 skip and 1 repair" in out and "  1  MediaNotFoundError" in out
     assert out.count("cut.jpg") == out.count("absent.jpg") == 1
     assert f"record 2: {paths['absent']}" in out
     assert (f"record 1: {paths['cut']}" in out) != on_a_thread
@@ -114,7 +114,7 @@ def test_records_are_counted_and_placed(tmp_path, report):
     same_index = [{"record": 3, "dataset": "evaluation"}, {"record": 3}, {"record": 3}]
     write_lines(tmp_path, *frames, *in_a_stream, *same_index, {"record": 3, "record_id": "x"})
     out = report(tmp_path)
-    assert "3 skips and 1 repairs" in out and "record 4: 1.jpg" in out
+    assert "3 skips and 1 repair" in out and "record 4: 1.jpg" in out
     assert (
         "record 7: s.jpg: b [DecodeError] in the stream of rank 0" in out and "record 8" not in out
     )
@@ -168,7 +168,7 @@ def test_lines_with_missing_fields_are_left_out(tmp_path, report):
     write_lines(tmp_path, {}, {"record": [1]})
     (tmp_path / "b.jsonl").write_text(json.dumps({"format": "qwen-vl-safe-ledger", "version": 1}))
     out = report(tmp_path)
-    assert "1 skips" in out and "2 unreadable lines" in out
+    assert "1 skip" in out and "2 unreadable lines" in out
 
 
 @pytest.mark.parametrize("room", [0, 50, 300])
@@ -192,4 +192,4 @@ def test_a_full_disk_leaves_no_empty_files_or_torn_lines(tmp_path, caplog, room)
 def test_stored_version_2(report):
     out = report(STORED / "ledger-v2.jsonl")
     assert "Loaded 3 images and videos in 1 process" in out
-    assert "1 refusals, 0 skips and 1 repairs" in out and "  cut.jpg: the JPEG is cut off" in out
+    assert "1 refusal, 0 skips and 1 repair" in out and "  cut.jpg: the JPEG is cut off" in out

@@ -296,7 +296,7 @@ def test_the_command(cache, videos, capsys, monkeypatch):
         for each in (cache.path, cache.path.parent)
     ]
     assert main(["cache"]) == 0
-    assert "in 1 clips\nHit rate: 75% (3 hits, 1 misses)" in capsys.readouterr().out
+    assert "in 1 clip\nHit rate: 75% (3 hits, 1 miss)" in capsys.readouterr().out
     assert main(["cache", "--clear"]) == 0 and "Size: 0.0 MB" in capsys.readouterr().out
     assert all(map(os.path.exists, mine))
     monkeypatch.delenv("QWEN_VL_SAFE_CACHE_DIR")

@@ -113,7 +113,7 @@ def test_bad_records_give_way_and_are_named(ledger, records, way, size, workers,
     assert len(seen) == COUNT and flat(loader) == seen
     assert numbered(ledger, "skip") == set(DEAD) and numbered(ledger, "repair") == {CUT}
     assert main(["report", str(ledger)]) == 0
-    assert "0 refusals, 3 skips and 1 repairs" in capsys.readouterr().out
+    assert "0 refusals, 3 skips and 1 repair" in capsys.readouterr().out
     assert {line["kind"] for line in media.ledger_lines(ledger, "repair")} == {"truncated"}
 
 
@@ -165,7 +165,7 @@ def test_a_bug_propagates(ledger, records, way, size):
 @every_way
 def test_the_budget_holds_and_can_be_raised(ledger, records, way, monkeypatch):
     mostly_dead = [records[2], *[records[0]] * 3] * 12
-    with pytest.raises(safe.TooManyFailuresError, match="past max_failure_rate"):
+    with pytest.raises(safe.TooManyFailuresError, match="above max_failure_rate"):
         flat(loader_of(way, mostly_dead, batch_size=4))
     monkeypatch.setenv("QWEN_VL_SAFE_MAX_FAILURE_RATE", "0.9")
     assert flat(loader_of(way, mostly_dead, batch_size=4)) == [2] * 48

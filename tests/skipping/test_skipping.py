@@ -112,4 +112,4 @@ def test_the_ledger_survives_a_kill(tmp_path):
         file.write('{"format": "qwen-vl-safe-ledger", "ver')
     report = command("report", tmp_path).stdout
     assert "3  MediaNotFoundError: no such file" in report and "record 2: 2.jpg" in report
-    assert "1 unreadable lines" in report
+    assert "1 unreadable line" in report

@@ -87,7 +87,7 @@ def test_the_budget_allows_for_chance():
 def test_the_budget_through_the_helpers(helper, quietly):
     draws = np.random.default_rng(0).random(2000)
     assert len(list(helper(failing_if(lambda i: draws[i] < 0.04), 2000))) == 2000
-    with pytest.raises(safe.TooManyFailuresError, match="past max_failure_rate"):
+    with pytest.raises(safe.TooManyFailuresError, match="above max_failure_rate"):
         list(helper(failing_if(lambda i: draws[i] < 0.12), 2000))
 
 

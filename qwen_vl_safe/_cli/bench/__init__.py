@@ -1,4 +1,4 @@
-"""Measure your own videos with this package, upstream and hand-written loaders, as installed."""
+"""Time this package on your own videos, beside the other loaders that are installed."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from qwen_vl_safe.errors import BackendUnavailableError, MediaError, RequestErro
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="video files")
-    add("--threads", type=positive_int, default=1, help="for every contender (default: 1)")
-    add("--rounds", type=positive_int, default=3, help="timed runs of each (default: 3)")
+    add("--threads", type=positive_int, default=1, help="threads for each loader (default: 1)")
+    add("--rounds", type=positive_int, default=3, help="timed runs of each loader (default: 3)")
     add("--dataloader", action="store_true", help="also measure a DataLoader on the first file")
     add("-o", "--output", type=Path, metavar="DIR", help="write the table, JSON and chart here")
     add_part_flags(parser)

@@ -68,7 +68,7 @@ def processor_from(make: Callable[[], Any] | None) -> Any:
 
 
 def variants(name: str, workload: Workload, plan: Plan, threads: int) -> dict[str, Call]:
-    """The ways of writing a contender; the fastest one that is right stands for it."""
+    """The ways of writing a contender. The fastest one that gives the right frames is timed."""
     if name.endswith(ONE_THREAD):
         return variants(name.removesuffix(ONE_THREAD), workload, plan, 1)
     if name.startswith(INPUTS):
@@ -127,7 +127,7 @@ def load_upstream(workload: Workload, reader: str | None, threads: int) -> Outpu
 
 @contextlib.contextmanager
 def _upstream(reader: str | None, threads: int) -> Iterator[Any]:
-    """Only for a process that exists to measure, since it sets upstream's globals."""
+    """Upstream, with its globals set for this reader. Use it only in a benchmark's own process."""
     upstream: Any = importlib.import_module("qwen_vl_utils.vision_process")
     if upstream is vision_process:
         raise ImportError("qwen_vl_utils is this package here, not upstream")
@@ -178,7 +178,7 @@ def inputs_by_upstream(processor: Any, workload: Workload, upstream: Any) -> tor
 
 
 def inputs_by_transformers(processor: Any, workload: Workload, plan: Plan) -> torch.Tensor:
-    """Its own loading and 8-bit resize, given the budget that yields the others' shape."""
+    """Lets transformers load and resize, with the budget that gives the other contenders' shape."""
     source, frames = plan.source_size, len(plan.indices)
     scale = max(plan.size.height / source.height, plan.size.width / source.width)
     most_pixels = math.ceil(source.height * source.width * scale**2 + 1) * frames

@@ -60,7 +60,7 @@ class _Runner:
         return reply
 
     def set_up(self, *request: Any) -> Any:
-        """As ``ask``, and again in any process that replaces this one."""
+        """Sends a request now, and again to any process that replaces this one."""
         reply = self.ask(*request)
         self._setup.append(request)
         return reply
@@ -156,7 +156,10 @@ class _Repeated(Dataset[Any]):
 
 
 def throughputs(workload: Workload, result: Result, cores: int) -> list[Throughput]:
-    """For us and the faster upstream reader, at powers of two up to twice the cores."""
+    """Samples a second, for us and for upstream's faster reader.
+
+    Workers and threads go up in powers of two, to twice the cores in all.
+    """
     upstream = result.fastest("upstream")
     names = [contenders.OURS, contenders.FAST_UINT8, *([upstream.contender] if upstream else [])]
     counts = [2**power for power in range(cores.bit_length()) if power < 4]
@@ -177,7 +180,7 @@ def throughputs(workload: Workload, result: Result, cores: int) -> list[Throughp
 
 
 def _rate(dataset: _Repeated, workers: int) -> float:
-    """The second epoch is timed: the first pays for starting the workers."""
+    """Samples a second in the second epoch. The first epoch pays for starting the workers."""
     indices = list(range(workers))
     loader = DataLoader(
         dataset,

@@ -179,7 +179,7 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
 
 
 def _speed_ups(result: Result, against_upstream: bool) -> dict[str, float]:
-    """At most three, which is what a row has room for. Fast mode gives way."""
+    """The bars for one row of the chart. Only three fit, so fast mode's is the first to go."""
     found = {}
     for name in _SERIES:
         entry = result.fastest(name) if name == _PEER else result.entry(name)

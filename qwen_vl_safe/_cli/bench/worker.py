@@ -173,7 +173,7 @@ class _Bench:
 
 
 def cpu_seconds() -> float:
-    """Ours and, on Linux, that of the children in which some backends run."""
+    """The CPU time of this process and, on Linux, of the children in which some backends run."""
     ticks = 0
     for pid in child_pids():
         if (stat := _PROC / str(pid) / "stat").exists():
@@ -216,7 +216,7 @@ class Peak:
 
 @contextmanager
 def watching_peak() -> Iterator[Peak]:
-    """Starts cold: whatever is free is first handed back."""
+    """Measures how far resident memory rises in the block. Free memory is handed back first."""
     peak = Peak()
     if not os.access(_SELF / "clear_refs", os.W_OK):
         yield peak

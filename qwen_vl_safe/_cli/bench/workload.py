@@ -32,7 +32,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Plan:
-    """What the default mode loads. The peers and the floor are handed it for free."""
+    """The frames and size that the default mode loads. The peers and the floor are given them."""
 
     indices: list[int]
     source_size: Size
@@ -87,14 +87,14 @@ class Result:
         return self.fastest(INPUTS * contender.startswith(INPUTS) + "upstream")
 
     def speed_up(self, contender: str, over: str | None = None) -> float | None:
-        """In CPU time, over the baseline or the fastest whose name starts with ``over``."""
+        """The gain in CPU time over the baseline, or over the fastest of the family ``over``."""
         entry = self.entry(contender)
         base = self.baseline(contender) if over is None else self.fastest(over)
         return base.cpu / max(entry.cpu, 1e-9) if entry and base else None
 
 
 def options_for(threads: int, **settings: Any) -> Options:
-    """Spelled out, so that the environment cannot change what a name stands for."""
+    """Options with every field that matters set, so that the environment cannot change a run."""
     defaults: dict[str, Any] = {"resize": "exact", "dtype": "float32", "frame_tolerance_s": 0.0}
     defaults.update(backends="pyav", isolate=False, on_unreadable="raise", kernels=True)
     defaults.update(cache_dir=None, appearance="stored", sample_by="index", frame_list_sizes="pypi")

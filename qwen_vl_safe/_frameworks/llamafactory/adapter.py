@@ -72,7 +72,7 @@ def _get_video_sample_indices(call: Call) -> Any:
 
 
 def _get_mm_token_metadata(call: Call) -> Any:
-    """To tokenise, the host processes each image in full, and uses only its grid."""
+    """Gives the host each image's grid from its header. The host would process every pixel."""
     from qwen_vl_safe._frameworks.llamafactory.images import image_grids
 
     plugin, images = call["self"], call["images"]
@@ -96,7 +96,7 @@ def _get_mm_inputs(call: Call) -> Any:
 
 
 class _PyAV:
-    """Takes the place of ``av`` in that one module."""
+    """Takes the place of ``av`` in LLaMA-Factory's ``mm_plugin`` module alone."""
 
     def __init__(self, av: ModuleType) -> None:
         self._av = av

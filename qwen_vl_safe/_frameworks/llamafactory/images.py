@@ -54,7 +54,7 @@ class Regularizer:
         return resizes if all(map(min, resizes)) else None
 
     def load(self, image: object, by_host: HostsWay) -> Image.Image:
-        """One entry of a list of images or frames."""
+        """Loads and resizes one entry of a list of images or frames."""
         if isinstance(image, Image.Image) and hasattr(image, _FINISHED):
             return image
         if (stored := stored_image(image)) is None:
@@ -102,7 +102,7 @@ class Regularizer:
 
 
 def finished(image: Image.Image) -> Image.Image:
-    """Mark a frame as regularized. The plugin passes it in again, and twice may not equal once."""
+    """Marks a frame as regularized, since a second pass by the plugin could resize it again."""
     setattr(image, _FINISHED, True)
     return image
 

@@ -69,7 +69,7 @@ def _token_counts(texts: Sequence[str], kind: Kind, plugin: Any) -> list[list[in
 
 
 def _replace_with_grey(kind: Kind, source: object, processor: Any) -> torch.Tensor:
-    """One grey patch for an item that loads, and a record of that."""
+    """One grey patch, for an item that loads but no longer fits its tokens. It is reported."""
 
     def refuse(*_: object) -> NoReturn:
         raise DecodeError("it has changed since it was tokenised; set overwrite_cache: true")

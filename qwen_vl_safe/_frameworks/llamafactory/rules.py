@@ -136,7 +136,9 @@ class LlamaFactory(Trainer):
         return Path(self.config.get("dataset_dir", path.parent)), None
 
     def objections_to_order(self, path: Path, table: TableFile) -> Iterator[Flaw]:
-        """Each of its workers converts one stretch of the file, and takes types from its start.
+        """Finds the media columns that are empty where one of the host's workers starts to read.
+
+        Each worker converts one stretch of the file, and takes the columns' types from its start.
 
         A column of media that is empty there gets Arrow's null type, which no later record fits.
         """
@@ -344,7 +346,7 @@ def _system(text: Any) -> list[dict[str, Any]]:
 
 
 def _stored_size(frames: list[Any], job: Job) -> Size:
-    """Of the first that opens. Loading has shown that one does."""
+    """The size of the first frame that opens. Loading has shown that one does."""
     for frame in frames[:-1]:
         try:
             return image_header_size(frame, job)
@@ -379,7 +381,10 @@ def _sampled_frames(header: VideoHeader, fps: float, most: int) -> list[int]:
 
 
 def _check_timed_videos(turns: list[dict[str, Any]], videos: list[Measure], tag: str) -> None:
-    """For Qwen3-VL it takes video N's times for turn N, and the first one's length for all."""
+    """Refuses the videos that LLaMA-Factory gets wrong for Qwen3-VL.
+
+    It takes video N's times for turn N, and the first video's length for all of them.
+    """
     if any(tag in turn["content"] for turn in turns[len(videos) :]):
         raise InvalidElementError("LLaMA-Factory fails on a video in a later turn, for this model")
     if len({video.shape.frames for video in videos}) > 1:

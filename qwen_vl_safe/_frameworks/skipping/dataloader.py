@@ -25,7 +25,7 @@ _STATE = "_qwen_vl_safe"  # the attribute of a fetcher in which its guard is kep
 
 @dataclass(frozen=True)
 class _SkippingCollator:
-    """Marks the fetchers of one pass over a DataLoader: the collator reaches them in any worker."""
+    """Marks a DataLoader's fetchers as skipping. Its collator reaches them in every worker."""
 
     collate: Callable[[Any], Any]
     dataset_name: str | None
@@ -48,7 +48,11 @@ def _start_a_pass(call: Call) -> None:
 
 
 def _subset(loader: Any) -> Sequence[int] | None:
-    """Where a sampler splits one dataset, no record may stand in on the other side of the split."""
+    """The indices that may stand in.
+
+    If a sampler splits one dataset into training and validation, a stand-in must come from the same
+    side.
+    """
     from torch.utils.data import SubsetRandomSampler
 
     sampler = loader

@@ -53,7 +53,10 @@ def _shadow_next(module: ModuleType) -> None:
 
 
 def let_trl_look_at_a_bad_first_record() -> None:
-    """Its trainers learn the columns' names from ``next(iter(dataset))``, which decodes images."""
+    """Keeps a bad first image from stopping TRL's trainers as they start.
+
+    They learn the columns' names from ``next(iter(dataset))``, which decodes images.
+    """
     for name in _TRL_TRAINERS:
         when_imported(f"trl.trainer.{name}_trainer", _shadow_next)
 

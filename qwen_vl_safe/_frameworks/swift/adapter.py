@@ -43,7 +43,7 @@ def _resolved(source: object) -> str | bytes | None:
 
 
 def _wrap_reader(call: Call) -> Any:
-    """Its wrapper only swaps a video's name for the bytes, and returns what our reader does."""
+    """Marks ms-swift's wrapper of our reader as one that returns the reader's result unchanged."""
     from qwen_vl_safe import vision_process
     from qwen_vl_safe._loader.patched import PassThroughReader
 

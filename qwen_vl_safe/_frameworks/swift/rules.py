@@ -314,7 +314,7 @@ def _objects(record: Mapping[str, Any], reading: Reading) -> Mapping[str, Any] |
 
 
 def _scaled_boxes(objects: Mapping[str, Any], images: list[Measure], in_pixels: bool) -> list[Any]:
-    """In thousandths of the image's sides; for Qwen2.5-VL, in pixels of the resized image."""
+    """The boxes in thousandths of the image's sides, or for Qwen2.5-VL in its resized pixels."""
     if not images:
         return list(objects["bbox"])
     owners, boxes = iter(objects.get("image_id") or []), []

@@ -125,7 +125,7 @@ def _decode_and_sample_videos(call: Call) -> Any:
 
 
 def _fetch_videos(call: Call) -> Any:
-    """A processor's way in. The host's refuses to work without a decoder that it knows."""
+    """Loads a processor's videos. The host's own method fails without a decoder that it knows."""
     from transformers import video_utils
 
     from qwen_vl_safe._frameworks.media import release_of

@@ -237,7 +237,10 @@ class QwenVlFinetune(Transformers):
         return super().measure(task._replace(part=part), job, load)
 
     def _video_budget_as_part(self, factor: int) -> dict[str, float]:
-        """Near enough for a count without a processor. Qwen3-VL's pixels are for all frames."""
+        """The trainer's video budgets as a part's keys, for a rough count without a processor.
+
+        Qwen3-VL's pixel budgets cover all the frames together.
+        """
         frames = self.budgets["video_max_frames"] if factor == _QWEN_3_FACTOR else 1
         return {
             **{key: self.budgets[f"video_{key}"] for key in ("fps", "min_frames", "max_frames")},

@@ -44,7 +44,10 @@ _logger = logging.getLogger("qwen_vl_safe")
 
 
 def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
-    """None for an animation, which the host loads whole and its processor then refuses."""
+    """The tensor that the host's decoder would give.
+
+    It is None for an animation, which the host loads whole and its processor then refuses.
+    """
     orientation = _certain_orientation(file.baseline) if file.baseline else None
     if file.baseline and orientation is not None and _kernel_matches(hosts_decoder):
         channels = 3 if orientation == UPRIGHT else 4  # the former is the host's own layout
@@ -56,7 +59,7 @@ def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
 
 
 def _certain_orientation(jpeg: BaselineJpeg) -> Orientation | None:
-    """None if the tag is written so oddly that the host's reader of EXIF may differ from ours."""
+    """The JPEG's orientation, or None if the host's reader of EXIF might see another one."""
     if not jpeg.may_be_turned():
         return UPRIGHT
     entry = _EXIF_ORIENTATION.search(jpeg.exif)

@@ -105,7 +105,7 @@ def _numbers(name: str, keywords: Mapping[str, object], known: Collection[str]) 
 
 
 def _charge(frames: int, size: Size) -> None:
-    """Holds the frames that are about to be decoded to vLLM's limits."""
+    """Checks the frames that are about to be decoded against vLLM's limits."""
     if frames > _MOST_FRAMES:
         raise LimitError(f"this asks for {frames:,} frames, and vLLM allows {_MOST_FRAMES}")
     try:
@@ -164,7 +164,7 @@ def _sample(name: str, numbers: _Numbers, options: Options, timeline: Timeline) 
 
 
 class _PackedCanvas(Canvas):
-    """Its memory is in THWC order, as vLLM's own frames are, so that nothing has to be turned."""
+    """A canvas whose memory is in THWC order, like vLLM's own frames, which spares a copy."""
 
     def __init__(self, frames: int, size: Size, job: Job) -> None:
         super().__init__(frames, size, "uint8", job)

@@ -35,7 +35,7 @@ class TornEntryError(Exception):
 
 
 def size_of(cached: Cached) -> int:
-    """At most this many bytes."""
+    """An upper bound on the entry's size in bytes."""
     return cached[0].frames.numel() + len(_describe(cached, "", 2**32)) + _CLOSING.size + 64
 
 

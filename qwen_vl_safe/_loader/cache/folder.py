@@ -57,7 +57,7 @@ class Folder:
         self._draft_path(key).replace(self.entry(key))
 
     def discard_draft(self, key: str, draft: BinaryIO) -> None:
-        """Once a draft is published, its name may belong to another writer, and must stay."""
+        """Removes our draft, unless it was published and another writer now has its name."""
         if _is_at(draft, self._draft_path(key)):
             self._draft_path(key).unlink()
 
@@ -97,7 +97,7 @@ class Folder:
         return found
 
     def usage(self) -> Usage:
-        """As last written, without the lock, so that a read-only folder can be looked at."""
+        """The counts as last written. It takes no lock, so it works in a read-only folder."""
         path = self.path / "usage"
         return self._parse_usage(path.read_bytes() if path.exists() else b"")
 
@@ -131,7 +131,7 @@ class Folder:
         return room
 
     def _remove(self, entry: Stored) -> bool:
-        """A draft goes only if its writer is dead."""
+        """Removes an entry, or a draft whose writer is dead."""
         path = self.path / entry.name
         if path.suffix == ".clip":
             path.unlink(missing_ok=True)

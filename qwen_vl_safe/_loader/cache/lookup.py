@@ -101,12 +101,12 @@ class CachedFrameList(FrameListHandler):
 
 
 def _are_files(frames: Any) -> bool:
-    """Frames that are decoded already gain little, and may change at any time."""
+    """Whether every frame is a file. Decoded frames gain little, and may change at any time."""
     return all(isinstance(unwrap(frame), (str, bytes, type(None))) for frame in frames)
 
 
 def _fetched(frame: Any, job: Job, stack: ExitStack) -> Any:
-    """A download is needed for the key, and must not be repeated for the load."""
+    """Downloads a remote source once, for both the key and the load."""
     if not is_downloaded(frame):
         return frame
     try:
@@ -130,7 +130,7 @@ def _identity(frame: Any, job: Job) -> str | None:
 
 
 def _can_be_known(job: Job) -> bool:
-    """What a replaced function returns is known only by calling it."""
+    """Whether the result can be cached. That of a function that a host has replaced cannot."""
     return job.rules == job.rules.without_functions()
 
 
@@ -149,7 +149,10 @@ def key_for(job: Job, *what: object) -> str:
 
 @functools.cache
 def _software() -> str:
-    """Our own code counts rather than its version number, since users pin commits."""
+    """The software that decides a result.
+
+    It takes our code itself and not its version number, since users pin commits.
+    """
     package, code = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".c", ".h"):

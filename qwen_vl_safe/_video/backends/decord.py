@@ -41,4 +41,4 @@ class _Decord:
             yield video.next().asnumpy
 
     def seek(self, index: int, seconds: float) -> None:
-        """Nothing shows where its seeks land, so it is read in order."""
+        """Does not seek, since nothing shows where decord's seeks land."""

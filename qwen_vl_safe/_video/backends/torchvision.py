@@ -54,4 +54,4 @@ class _TorchVision:
             yield frame.numpy
 
     def seek(self, index: int, seconds: float) -> None:
-        """It cannot seek by frame."""
+        """Does not seek, since torchvision cannot seek by frame."""

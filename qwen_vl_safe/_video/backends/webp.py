@@ -60,7 +60,7 @@ class _WebPReader:
 
 
 def _delays_ms(blob: Blob) -> Iterator[int]:
-    """From each frame's ANMF chunk, which Pillow would tell only by decoding it."""
+    """Each frame's delay, from its ANMF chunk. Pillow tells it only by decoding the frame."""
     position = 12
     while len(chunk := blob.read(position, 24)) >= 8:
         if chunk.startswith(b"ANMF"):

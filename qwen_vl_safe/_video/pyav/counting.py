@@ -19,7 +19,7 @@ from qwen_vl_safe._video.timeline import Timeline
 
 
 class FrameCounter:
-    """One pass. After damage it distrusts every frame, and finds its place at the next keyframe."""
+    """Counts frames in one pass. After damage it trusts no frame until the next keyframe."""
 
     def __init__(self, layout: Layout, wanted: Collection[int], on_frame: OnFrame) -> None:
         self._layout, self._wanted, self._on_frame = layout, wanted, on_frame

@@ -187,7 +187,10 @@ def _first_dts(blob: Blob, track: Box) -> int | None:
 
 
 def _clock_offset(stream: OpenStream, table: PacketTable) -> int:
-    """From a header's dts to the demuxer's pts, which reordering and an edit list both shift."""
+    """What to add to a fragment's dts to get the demuxer's pts.
+
+    Reordering and an edit list both shift it.
+    """
     first = next(_fragments_from(stream, 0), None)
     if first is None or first.first_dts is None or table.position[-1] < first.position:
         return 0

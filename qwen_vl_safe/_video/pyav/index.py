@@ -89,7 +89,7 @@ class Streams:
             stream.close()
 
     def fetch_for(self, runs: Sequence[DecodeRun]) -> None:
-        """These runs are about to be decoded."""
+        """Fetches the bytes of these runs ahead of decoding, if the file is remote."""
         if not self._blob.is_remote:
             return
         table = self.index.layout.table

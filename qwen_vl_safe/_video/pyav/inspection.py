@@ -21,7 +21,7 @@ _FILL_BYTES = 8
 
 
 class Inspector:
-    """Sees the packets in order, since damage that shows in one often began in the one before.
+    """Inspects packets in order, since damage that shows in one often began in the one before.
 
         |data 000000 data|data|        zeros inside coded data: the first is damaged
         |data 00000000000|data|        padding
@@ -64,19 +64,28 @@ class Inspector:
         return list(range(number - earlier, number + is_damaged))
 
     def _holds_zeros(self, data: bytes, start: int, end: int) -> bool:
-        """Zeros that reach the unit's end are padding."""
+        """Whether a unit has a run of zeros inside it.
+
+        Zeros that reach its end are only padding.
+        """
         found = data.find(self._run, start, end)
         return found >= 0 and _NOT_ZERO.search(data, found, end) is not None
 
     def _is_followed_by_zeros(self, packet: av.Packet[Any]) -> bool:
-        """In an MP4, zeros can run on into sound, where no structure is there to break."""
+        """Whether zeros follow the packet.
+
+        In an MP4 they can run on into sound, and break nothing.
+        """
         if self._stream.format != "mov" or packet.pos is None:
             return False
         return self._stream.blob.read(packet.pos + packet.size, _FILL_BYTES) == bytes(_FILL_BYTES)
 
 
 def _suspicious_zeros(stream: OpenStream) -> int:
-    """H.264 and HEVC escape every third zero. In the others, a flat picture can code as zeros."""
+    """How many zeros in a row are a sign of damage.
+
+    H.264 and HEVC escape every third zero. In other codecs, a flat picture can code as zeros.
+    """
     if stream.codec in ("vp9", "av1"):
         superblocks = stream.size.height * stream.size.width // _SUPERBLOCK_PIXELS
         return min(max(superblocks, _SHORTEST_RUN), _LONGEST_RUN)

@@ -59,7 +59,7 @@ class PacketTable:
         return bool(self.truncated or self.damaged.any() or self.after_hole.any())
 
     def with_breaks(self, breaks: Indices) -> PacketTable:
-        """Given the bytes at which the container's structure breaks, as the demuxer lost its way.
+        """The table with damage marked at the bytes where the container's structure breaks.
 
         The damage began earlier, perhaps inside the last packet that was read.
         """
@@ -150,7 +150,7 @@ class Layout:
         return run._replace(stop=self.next_keyframe(max(run.wanted)) - 1)
 
     def decodes_from(self, start: int, packet: int) -> bool:
-        """False for the leading frames of the keyframe at ``start``, which lack references."""
+        """Whether the packet decodes from the keyframe at ``start``. Its leading frames do not."""
         return bool(start == 0 or (packet >= start and self.pts[packet] >= self.pts[start]))
 
     def next_keyframe(self, packet: int) -> int:

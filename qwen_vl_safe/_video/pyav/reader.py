@@ -158,14 +158,14 @@ class PyAVReader:
         return doubts, given_up
 
     def _inspect(self) -> None:
-        """Damage seldom comes alone, and its real share includes frames that were not asked for."""
+        """Inspects every packet, since damage seldom comes alone and all of it counts."""
         layout, self._inspected = self.layout, True
         with self._streams.borrow() as stream:
             damaged = np.flatnonzero(inspect_all(stream, len(layout.table))).tolist()
         self.layout = layout.with_damage((n, layout.next_keyframe(n)) for n in damaged)
 
     def _is_worth_threads(self, runs: list[DecodeRun]) -> bool:
-        """A decoder with threads cannot be kept, and opening a long file again takes a while."""
+        """Whether threads pay. A threaded decoder cannot be kept, and reopening takes time."""
         packets = sum(run.stop - run.start + 1 for run in runs)
         pixels = packets * self.index.stored_size.height * self.index.stored_size.width
         return packets >= _PACKETS_WORTH_THREADS and (
@@ -173,7 +173,10 @@ class PyAVReader:
         )
 
     def _read_carefully(self, run: DecodeRun, on_frame: OnFrame) -> bool:
-        """False if the container proved misleading, so that the whole read must start again.
+        """Decodes a doubtful run again.
+
+        It returns False if the container proved misleading, and the whole read must then start
+        again.
 
         It starts one keyframe early, to show whether the run's own keyframe is at fault:
 

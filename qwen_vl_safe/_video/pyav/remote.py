@@ -126,5 +126,5 @@ def _fetch_index(blob: RangedBlob) -> mp4.Box | None:
 
 
 def _extent(box: mp4.Box) -> tuple[int, int]:
-    """With its own header and that of the next box."""
+    """The box's byte range, with its own header and that of the next box."""
     return box.start - _BOX_HEADER_BYTES, box.end + 2 * _BOX_HEADER_BYTES

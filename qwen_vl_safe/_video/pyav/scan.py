@@ -72,7 +72,7 @@ def _ending_with_the_track(stream: OpenStream, table: PacketTable) -> PacketTabl
 
 
 def _sound_start_s(stream: OpenStream, table: PacketTable) -> float | None:
-    """In a broadcast, sound that ends before the picture starts belongs to another programme."""
+    """When the sound starts. Sound that ends before the picture starts is another programme's."""
     starts = []
     for sound in stream.container.streams.audio:
         if sound.start_time is not None and sound.time_base:

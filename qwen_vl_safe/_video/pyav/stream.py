@@ -44,7 +44,10 @@ class _Translating(InterruptGuard):
 
 class _Input(DeferringCursor):
     def _fetch(self, offset: int, count: int) -> bytes:
-        """FFmpeg fills a buffer, and asks again if it needs more. So no download is made for it."""
+        """Reads for FFmpeg.
+
+        It may return less than is asked, so that FFmpeg's buffer causes no download.
+        """
         return self.blob.read_some(offset, count)
 
 
@@ -129,7 +132,7 @@ class OpenStream:
             self.use_threads(threads)
 
     def seek(self, timestamp: int, any_frame: bool = False) -> None:
-        """To the last keyframe, or packet, at or before it; as far as the demuxer gets it right."""
+        """Seeks to the last keyframe, or packet, at or before that time. It may land elsewhere."""
         self.at_start = False
         try:
             self.container.seek(timestamp, stream=self.video, any_frame=any_frame)

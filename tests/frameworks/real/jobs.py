@@ -115,5 +115,5 @@ def assert_ledger_names(folder, records, by_number=True):
         assert named["repair"] - planted["skip"] == planted["repair"]
     report = shell("qwen-vl-safe report ledger", folder)
     print(report)
-    assert f"0 refusals, {len(planted['skip'])} skips" in report and "placeholder" not in report
+    assert f"0 refusals, {len(planted['skip'])} skip" in report and "placeholder" not in report
     return report

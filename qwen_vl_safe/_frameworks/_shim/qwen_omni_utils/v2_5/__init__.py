@@ -22,7 +22,7 @@ def process_mm_info(
     return_video_metadata=False,
     image_patch_size=14,
 ):
-    """It calls the two halves by their names here, so that either can be replaced."""
+    """Calls the audio and vision functions through this module, so that a host can replace them."""
     return process_audio_info(conversations, use_audio_in_video), *process_vision_info(
         conversations,
         return_video_kwargs=return_video_kwargs,
