@@ -33,7 +33,12 @@ class Media(workloads.Media):
             "720p, 20 s": (self._clip("h264_720p.mp4"), 768),
             "360p, 60 s": (self._clip("h264_360p.mp4"), 768),
             "1080p without B-frames, 10 s": (self._clip("h264_1080p.mp4"), 768),
-            "720p, 32 frames of 10 minutes": (self._looped(30), 32),
+            # On a long video, the cost of seeking depends on how far apart the keyframes are.
+            "10 minutes, a keyframe every 3 s": (
+                self._looped(30, "h264_720p_keyframes_3s.mp4"),
+                32,
+            ),
+            "10 minutes, a keyframe every 10 s": (self._looped(30), 32),
         }
 
 

@@ -16,7 +16,6 @@ from benchmarks.workloads import H264, LISTS, LONG, RANGES, SHORT
 from qwen_vl_safe._cli.bench.contenders import (
     FAST,
     FAST_UINT8,
-    FLOOR,
     ONE_THREAD,
     OURS,
     PLAIN,
@@ -56,7 +55,7 @@ def contenders_for(workload: Workload, threads: int, everything: bool) -> list[s
     if everything:  # our decord backend would decode all 15,000 frames of the long clip in order
         return [each for each in every if (name, each) != (LONG, "ours on decord")]
     if name == LONG:
-        return [OURS, TOLERANT, FLOOR, "upstream torchcodec"]
+        return [OURS, TOLERANT, "upstream torchcodec"]
     unneeded = {FAST_UINT8, TOLERANT}
     if name in SHORT:  # on a video file, fast mode is the default mode's code
         unneeded |= {FAST} if name == H264[0] else {FAST, PLAIN}

@@ -11,7 +11,6 @@ from benchmarks import targets
 from benchmarks.workloads import LONG, RANGES
 from qwen_vl_safe._cli.bench.contenders import (
     FAST,
-    FLOOR,
     ONE_THREAD,
     OURS,
     PLAIN,
@@ -54,8 +53,9 @@ def sections(run: Run) -> dict[str, str]:
 
 def _loading(result: Result):
     peer = result.fastest("peer")
-    names = (OURS, FAST, PLAIN, peer.contender if peer else "peer", FLOOR)
-    yield result.workload, _milliseconds(result, OURS), *(_gain(result, name) for name in names)
+    names = (OURS, FAST, PLAIN, peer.contender if peer else "peer")
+    gains = (_gain(result, name) for name in names)
+    yield result.workload, _milliseconds(result, OURS), *gains, _gain_at_floor(result)
     if result.workload == LONG:
         yield "The same, with a tolerance", "", _gain(result, TOLERANT), "", "", "", ""
 
@@ -84,6 +84,18 @@ def _milliseconds(result: Result, contender: str) -> str:
 def _gain(result: Result, contender: str) -> str:
     speed_up = result.speed_up(contender)
     return f"{speed_up:.1f}" if speed_up else ""
+
+
+def _gain_at_floor(result: Result) -> str:
+    """The default mode's gain on a video file, if only opening and decoding took any time.
+
+    Their share is timed frame by frame inside one load, so that noise falls on all stages alike.
+    On a long clip the other stages take less time than two separate loads differ by.
+    """
+    stages, speed_up = result.stages_s.get("exact", {}), result.speed_up(OURS)
+    if "index" not in stages or not speed_up:
+        return ""
+    return f"{speed_up * sum(stages.values()) / (stages['index'] + stages['decode']):.1f}"
 
 
 def _beyond_output(entry: Entry | None) -> str:

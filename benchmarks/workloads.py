@@ -26,9 +26,10 @@ WEB_PHOTO, CAMERA_PHOTO = Size(427, 640), Size(3000, 4000)
 SMALL = {"nframes": 32, "max_pixels": 307_200}
 MOST_FOOTAGE_FRAMES = 250
 
-# File: size, seconds, encoder and settings. Keyframe intervals are each encoder's default.
+# File: size, seconds, encoder and settings. Without ``g``, keyframes come at the encoder's default.
 CLIPS = {
     "h264_720p.mp4": (P720, 20, "libx264", {}),
+    "h264_720p_keyframes_3s.mp4": (P720, 20, "libx264", {"g": str(3 * FPS)}),
     "h264_360p.mp4": (P360, 60, "libx264", {}),
     "h264_1080p.mp4": (P1080, 10, "libx264", {"bf": "0"}),
     "hevc_720p.mp4": (P720, 20, "libx265", {"preset": "fast", "x265-params": "log-level=none"}),
@@ -141,11 +142,11 @@ class Media:
         frames = islice(self._frames(size), seconds * FPS)
         return self._cached(name, lambda path: synthetic.encode(path, frames, FPS, codec, settings))
 
-    def _looped(self, times: int) -> str:
+    def _looped(self, times: int, name: str = "h264_720p.mp4") -> str:
         def write(path: Path) -> None:
             with av.open(str(path), "w") as out:
                 for number in range(times):
-                    with av.open(self._clip("h264_720p.mp4")) as clip:
+                    with av.open(self._clip(name)) as clip:
                         video = clip.streams.video[0]
                         stream = out.streams[0] if number else out.add_stream_from_template(video)
                         for packet in clip.demux(video):
@@ -155,7 +156,7 @@ class Media:
                                 packet.stream = stream
                                 out.mux(packet)
 
-        return self._cached(f"h264_720p_x{times}.mp4", write)
+        return self._cached(f"{Path(name).stem}_x{times}.mp4", write)
 
     def photo(self, name: str) -> str:
         size, mode, is_progressive = PHOTO_KINDS[name]
