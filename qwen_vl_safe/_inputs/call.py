@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -114,23 +115,37 @@ def _checked(processor: Any, given: dict[str, Any]) -> tuple[dict[str, Any], boo
     nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
     defaults = {"padding": True, "return_tensors": "pt"}
     unset = {name: value for name, value in defaults.items() if name not in nested}
-    return unset | _grouped(kwargs), hears_videos
+    return unset | _grouped(processor, kwargs), hears_videos
 
 
-def _grouped(keywords: dict[str, Any]) -> dict[str, Any]:
+def _grouped(processor: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """Moves flat keywords into their groups.
 
     transformers 4 silently ignores a flat keyword once its group is given, and we always give the
     groups.
     """
-    from transformers.processing_utils import ImagesKwargs, VideosKwargs
-
     grouped = dict(keywords)
-    for group, known in ((GROUPS["image"], ImagesKwargs), (GROUPS["video"], VideosKwargs)):
-        for name in keywords.keys() & known.__annotations__.keys() - {"return_tensors"}:
+    for group in GROUPS.values():
+        for name in keywords.keys() & _names_in(group, type(processor)) - {"return_tensors"}:
             grouped[group] = {name: keywords[name], **grouped[group]}
             grouped.pop(name, None)
     return grouped
+
+
+@lru_cache(maxsize=8)
+def _names_in(group: str, processor_type: type) -> frozenset[str]:
+    """The keywords that belong to a group, with those that a model such as Omni adds to it."""
+    import transformers
+    from transformers.processing_utils import ImagesKwargs, VideosKwargs
+
+    tables = [ImagesKwargs if group == GROUPS["image"] else VideosKwargs]
+    # transformers 5 reads a model's own keywords when they are flat, and wants some of them so.
+    if transformers.__version__.startswith("4."):
+        for each in processor_type.__mro__:
+            own = getattr(sys.modules.get(each.__module__), f"{each.__name__}Kwargs", None)
+            if table := getattr(own, "__annotations__", {}).get(group):
+                tables.append(table)
+    return frozenset(name for table in tables for name in getattr(table, "__annotations__", ()))
 
 
 def _for(chat: Chat, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -119,3 +119,11 @@ def test_each_video_gets_its_own_rate():
     inputs = safe.prepare_inputs(processor, [turn("user", *parts)])
     assert list(inputs["video_second_per_grid"]) == [0.25, 2]
     assert safe.Collator(processor)([inputs] * 2)["video_second_per_grid"].tolist() == [0.25, 2] * 2
+
+
+def test_a_keyword_that_only_the_omni_processor_knows_reaches_it(sounds):
+    processor, messages = processor_for("Qwen2_5Omni"), [turn("user", clip(sounds))]
+    prepare = functools.partial(safe.prepare_inputs, processor, messages, use_audio_in_video=True)
+    ids = prepare(seconds_per_chunk=1.0)["input_ids"]
+    assert torch.equal(ids, prepare(videos_kwargs={"seconds_per_chunk": 1.0})["input_ids"])
+    assert not torch.equal(ids, prepare()["input_ids"])
