@@ -2,11 +2,13 @@
 
 import random
 import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageDraw
 
+from benchmarks.photos import nearest_photo
 from benchmarks.repeated_media import made
 from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._request.geometry import Size
@@ -22,9 +24,16 @@ SPECIALS = (
 )
 
 
+def jpeg_form(kind, number):
+    """Its size, and whether it is progressive."""
+    if kind == "photos":
+        return PHOTO, False
+    return (SCREEN, True) if number >= 10 else (WEB_SIZES[number % len(WEB_SIZES)], False)
+
+
 def web_jpeg(path, number):
-    image = synthetic.texture(WEB_SIZES[number % len(WEB_SIZES)], number)
-    image.save(path, quality=85, progressive=number % 4 == 3)
+    size, is_progressive = jpeg_form("web", number)
+    synthetic.texture(size, number).save(path, quality=85, progressive=is_progressive)
 
 
 def phone_photo(path, number):
@@ -55,13 +64,18 @@ MIX = {
 }
 
 
-def records(folder, kinds):
-    paths = [
-        str(made(folder / f"{kind}{n}.{suffix}", lambda draft, n=n, write=write: write(draft, n)))
-        for kind, (count, suffix, write) in MIX.items()
-        if kind in kinds
-        for n in range(count)
-    ]
+def records(folder, kinds, photos):
+    """The JPEGs come from the folder ``photos`` if there is one. All else is generated."""
+    paths = []
+    for kind in kinds:
+        count, suffix, write = MIX[kind]
+        for number in range(count):
+            if photos and suffix == "jpg":
+                size, is_progressive = jpeg_form(kind, number)
+                paths.append(nearest_photo(photos, size, "RGB", is_progressive, taken=paths))
+            else:
+                path = folder / f"{kind}{number}.{suffix}"
+                paths.append(str(made(path, partial(write, number=number))))
     random.Random(0).shuffle(paths)
     return paths
 

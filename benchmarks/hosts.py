@@ -1,6 +1,6 @@
 """How much sooner each trainer's data path ends under `run`, in CPU time.
 
-    python -m benchmarks.hosts [HOST...] [--rounds N] [--only KIND]
+    python -m benchmarks.hosts [HOST...] [--rounds N] [--only KIND] [--photos DIR]
 
 It uses the environments that `make hosts` leaves in $HOST_ENVS, with this checkout's package, and
 the folder of qwen-vl-finetune that $QWEN_VL_FINETUNE names. Each side is a fork of one process that
@@ -137,13 +137,13 @@ def measure_here(host, arguments):
         kinds = [kind for kind in row.kinds if arguments.only in (None, kind)]
         if not row.kinds:
             inputs = made(MEDIA / "robot", host_media.write_robot_dataset)
-        elif not (inputs := host_media.records(MEDIA, kinds)):
+        elif not (inputs := host_media.records(MEDIA, kinds, arguments.photos)):
             continue
         with arguments.table.open("a") as table:
             print(measure(row, inputs, arguments.rounds), file=table)
 
 
-def measure_in_environment(name):
+def measure_in_environment(name, photos):
     environments = Path(os.environ.get("HOST_ENVS", ".venv-hosts")).absolute()
     paths = [ROOT]
     if name == "qwen-vl-finetune":
@@ -155,8 +155,11 @@ def measure_in_environment(name):
         (table := Path(folder, "table.md")).touch()
         variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
         variables |= {"HF_HOME": folder, "MODELSCOPE_CACHE": folder, "CUDA_VISIBLE_DEVICES": ""}
+        flags = ["--here", name, "--table", table]
+        if photos:  # again, since the child starts in another folder
+            flags += ["--photos", photos.absolute()]
         done = subprocess.run(
-            [python, "-m", __spec__.name, *sys.argv[1:], "--here", name, "--table", table],
+            [python, "-m", __spec__.name, *sys.argv[1:], *flags],
             cwd=folder,
             env={**os.environ, **OFFLINE, **variables},
             capture_output=True,
@@ -172,6 +175,7 @@ def main():
     parser.add_argument("hosts", nargs="*", metavar="HOST", help=f"of {', '.join(HOSTS)}")
     parser.add_argument("--rounds", type=int, default=3, help="the epochs timed on each side")
     parser.add_argument("--only", choices=host_media.MIX, help="one kind of media")
+    parser.add_argument("--photos", type=Path, help="take the JPEGs from this folder")
     parser.add_argument("--here", choices=HOSTS, help=argparse.SUPPRESS)
     parser.add_argument("--table", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -181,11 +185,11 @@ def main():
     if unknown := set(arguments.hosts) - set(HOSTS):
         parser.error(f"no such host: {', '.join(sorted(unknown))}")
     MEDIA.mkdir(parents=True, exist_ok=True)
-    host_media.records(MEDIA, host_media.MIX)
+    host_media.records(MEDIA, host_media.MIX, arguments.photos)
     print("| Trainer | Its own, ms a record | Under `run`, ms | Times as fast (range) |")
     print("|---|--:|--:|--:|")
     for name in arguments.hosts or HOSTS:
-        print(measure_in_environment(name), end="", flush=True)
+        print(measure_in_environment(name, arguments.photos), end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import inspect
 import io
-import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import cycle, islice
@@ -13,8 +12,9 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.photos import nearest_photo
 from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._cli.bench.workload import Workload
 from qwen_vl_safe._request.geometry import Size
@@ -50,7 +50,6 @@ PHOTO_KINDS = {
     PROGRESSIVE: (P1080, "RGB", True),
     GREY: (WEB_PHOTO, "L", False),
 }
-FURTHEST_AREA = 2  # a real photo may be this many times larger or smaller than that
 LONG, SCREENSHOT = "10 minutes, 32 frames", "1080p PNG screenshot"
 RANGES = ("5 s of 1 minute", "5 s of 10 minutes")
 
@@ -64,29 +63,6 @@ def make_processor():
         patch_size=16, min_pixels=4 * 32 * 32, max_pixels=16384 * 32 * 32
     )
     return processor
-
-
-def nearest_photo(folder: Path, name: str) -> str:
-    """The folder's JPEG of that kind whose area is nearest, as it is."""
-    size, mode, is_progressive = PHOTO_KINDS[name]
-    found = []
-    for path in folder.rglob("*"):
-        if path.suffix.lower() in (".jpg", ".jpeg"):
-            try:
-                photo = Image.open(path)
-            except OSError as error:
-                print(f"Passing over {path}: {error}", file=sys.stderr)
-                continue
-            with photo:
-                kind = photo.format, photo.mode, "progressive" in photo.info
-                # Upstream does not turn a photo, so the two outputs could not be compared.
-                is_upright = photo.getexif().get(ExifTags.Base.Orientation, 1) == 1
-                ratio = photo.width * photo.height / (size.width * size.height)
-            if kind == ("JPEG", mode, is_progressive) and is_upright:
-                found.append((max(ratio, 1 / ratio), str(path.absolute())))
-    if not found or min(found)[0] > FURTHEST_AREA:
-        sys.exit(f"{folder} has no upright JPEG of about {size.width}x{size.height} for {name!r}")
-    return min(found)[1]
 
 
 class Media:
@@ -161,7 +137,7 @@ class Media:
     def photo(self, name: str) -> str:
         size, mode, is_progressive = PHOTO_KINDS[name]
         if self._photos is not None:
-            return nearest_photo(self._photos, name)
+            return nearest_photo(self._photos, size, mode, is_progressive)
 
         def write(path: Path) -> None:
             # A mosaic of frames, because one enlarged frame would lack a photograph's fine detail.
