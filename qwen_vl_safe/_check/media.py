@@ -39,6 +39,7 @@ Load = Callable[[Kind, Mapping[str, Any], CheckSettings, Job], Measured]
 # The formats that every trainer decodes: JPEG and PNG.
 _COMMON_SUFFIXES, _COMMON_SIGNATURES = (".jpg", ".jpeg", ".png"), (b"\xff\xd8\xff", b"\x89PNG")
 TURNED = "turned by EXIF"
+_NO_DECODER = "assumed, since its decoder is not installed here"
 _TOO_SHORT = "frames_repeated"  # the one repair that is not of damage
 
 
@@ -65,8 +66,9 @@ def examine_media(
         if left := [repair.detail for repair in repairs if repair.kind != _TOO_SHORT]:
             raise DecodeError(f"its repaired copy is not intact: {left[0]}")
         problems = [Problem("repaired", r.kind, f"{r.detail}; a copy is written") for r in damage]
-    if repairs and settings.trainer.name and _trainer_fails(task, measure, repairs, settings, job):
-        problems += [_needs_repair(repair, settings) for repair in repairs]
+    is_judged = repairs and settings.trainer.name
+    if is_judged and (why := _why_trainer_fails(task, measure, repairs, settings, job)):
+        problems += [_needs_repair(repair, why, settings) for repair in repairs]
     else:
         note = (
             f"; {settings.trainer.title} loads it, damage and all" if settings.trainer.name else ""
@@ -169,16 +171,18 @@ def _foreign_format(task: MediaTask, settings: CheckSettings, job: Job) -> list[
     return [Repair("backend_fallback", "", f"its format is unusual ({failure})")] if failure else []
 
 
-def _trainer_fails(
+def _why_trainer_fails(
     task: MediaTask, measure: Measure, repairs: list[Repair], settings: CheckSettings, job: Job
-) -> bool:
+) -> str:
+    """Empty if the trainer gets through the damaged item."""
     kinds, source = {repair.kind for repair in repairs}, source_in(task.part, task.kind)
     if settings.depth == "quick" or _TOO_SHORT in kinds:
-        return True
-    if isinstance(source, list):
-        replaced = "frames_replaced" in kinds
-        return replaced or any(_failure("image", frame, 1, settings, job) for frame in source)
-    return bool(_failure(task.kind, source, measure.shape.frames or 1, settings, job))
+        return "it is damaged or too short"
+    if not isinstance(source, list):
+        return _failure(task.kind, source, measure.shape.frames or 1, settings, job)
+    if "frames_replaced" in kinds:
+        return "a frame is unreadable"
+    return next(filter(None, (_failure("image", frame, 1, settings, job) for frame in source)), "")
 
 
 def _failure(kind: Kind, source: Any, frames: int, settings: CheckSettings, job: Job) -> str:
@@ -194,6 +198,8 @@ def _failure(kind: Kind, source: Any, frames: int, settings: CheckSettings, job:
             settings.trainer.open_image(data, settings.model)
         else:
             settings.trainer.open_video(data or path, frames)
+    except ImportError:
+        return _NO_DECODER
     except Exception as error:  # decoders raise most builtin types on bad data
         if is_machine_fault(error):
             raise
@@ -201,11 +207,11 @@ def _failure(kind: Kind, source: Any, frames: int, settings: CheckSettings, job:
     return ""
 
 
-def _needs_repair(repair: Repair, settings: CheckSettings) -> Problem:
+def _needs_repair(repair: Repair, why: str, settings: CheckSettings) -> Problem:
     trainer, ways = settings.trainer, []
     if trainer.has_adapter:
         ways.append("`qwen-vl-safe run`")
     if repair.kind != _TOO_SHORT:
         ways.append("--write-repaired")
     detail = f"{repair.detail}; in {trainer.title} it needs {' or '.join(ways) or 'a longer video'}"
-    return Problem("error", "needs_repair", detail)
+    return Problem("error", "needs_repair", f"{detail} ({why})" if why == _NO_DECODER else detail)

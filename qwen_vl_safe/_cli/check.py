@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a JSON, JSON Lines, CSV or Parquet file, a LeRobot folder, a folder of media, "
         "or LLaMA-Factory's training YAML",
     )
-    add_trainer_flags(parser, "judge each record as this trainer would")
+    add_trainer_flags(parser, "judge each record as this trainer would by itself, without `run`")
     add("--root", metavar="DIR", help="the folder that relative media paths start from")
     add(
         "--report",
@@ -118,6 +118,8 @@ def execute(arguments: argparse.Namespace) -> int:
     ):
         causes.add_finding(finding)
     print(*causes.lines(with_examples=True), *totals_lines(run.totals), sep="\n")
+    if run.totals.tokens and arguments.processor is None:
+        print(f"Tokens were counted at patch size {arguments.patch_size}; see --patch-size.")
     for flaw in run.flaws:
         if flaw.kind == UNREAD_REST:
             source = safe_line(str(flaw.source))

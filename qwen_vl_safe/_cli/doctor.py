@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from qwen_vl_safe._request.orientation import Pixels
 
 _EXTRAS = {
-    "transformers": "prepare_inputs",
+    "transformers": "prepare_inputs and ChatDataset",
+    "torchvision": "transformers' Qwen-VL processors",
+    "accelerate": "transformers' Trainer",
     "soxr": "audio",
     "fsspec": "s3:// and other remote sources",
     "pillow-heif": "HEIF images",

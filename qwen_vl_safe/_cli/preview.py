@@ -11,6 +11,8 @@ from typing import Any
 from qwen_vl_safe._cli.terminal import add_part_flags, add_trainer_flags, part_settings
 from qwen_vl_safe.errors import RequestError, safe_line
 
+_DATASET_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--root", type=Path, metavar="DIR", help="the folder that the record's paths start from"
     )
-    add_trainer_flags(parser, "draw what this trainer gives the model")
+    add_trainer_flags(parser, "draw what this trainer gives the model (not for ovis or lerobot)")
     add_part_flags(parser)
 
 
@@ -48,6 +50,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise RequestError(f"{trainer.title} sizes its media in a way that preview cannot draw")
     if number is not None and (len(paths) > 1 or number < 0):
         raise RequestError("--record takes one dataset, and a number from 0")
+    if number is None and files[0].lower().removesuffix(".gz").endswith(_DATASET_SUFFIXES):
+        raise RequestError(f"{files[0]} is a dataset; choose one of its records with --record N")
     settings = settings_for(
         replace(Options(), dtype="uint8"),
         "load",

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip",
         action="store_true",
-        help=f"train on another record in place of one that cannot load (or {SKIP_VARIABLE}=1)",
+        help=f"in a training DataLoader, replace records that cannot load (or {SKIP_VARIABLE}=1)",
     )
     parser.add_argument(
         "--max-failure-rate",

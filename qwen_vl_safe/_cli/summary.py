@@ -89,8 +89,8 @@ def totals_lines(totals: Totals) -> Iterator[str]:
         yield "Unchecked records met a temporary fault twice. They may be good; check again later."
     for title, histogram in (
         ("Video seconds", totals.seconds),
-        ("Vision tokens a record", totals.tokens),
-        ("All tokens a record", totals.lengths),
+        ("Vision tokens per record", totals.tokens),
+        ("All tokens per record", totals.lengths),
     ):
         if histogram:
             yield f"{title}: {_spread(histogram)}"

@@ -298,8 +298,10 @@ def _message(turn: Mapping[str, Any], has_tags: bool, slot: _Slot) -> dict[str, 
             continue
         pieces = TAGS.split(text_of(part)) if has_tags else [text_of(part)]
         for position, piece in enumerate(pieces):
-            is_tag = position % 2 == 1
-            parts.append(slot({"type": piece}) if is_tag else {"type": "text", "text": piece})
+            if position % 2 == 1:
+                parts.append(slot({"type": piece}))
+            elif piece or len(pieces) == 1:  # an empty one beside a tag would shift parts' numbers
+                parts.append({"type": "text", "text": piece})
     content = [part for part in parts if part is not None]
     others = {key: value for key, value in turn.items() if value is not None}
     is_text = all(part.get("type") == "text" for part in content)

@@ -247,8 +247,9 @@ class ChatDataset(Dataset[Any]):
             counted = self._length(prepare_inputs(self._processor, self._chats(number), **keywords))
         if counted != self._truncated(stored):
             raise RequestError(
-                f"{path} is for other data, another processor or other sizes: it gives record "
-                f"{number} {stored:,} tokens, and that record has {counted:,}"
+                f"{path} is for other data, another processor or other sizes: it gives {stored:,} "
+                f"tokens for record {number}, which has {counted:,}. Give `check` and the dataset "
+                "the same fps, max_pixels and other limits."
             )
 
     def _require_one_length(self, room: int | None) -> None:

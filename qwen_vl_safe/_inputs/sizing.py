@@ -274,9 +274,10 @@ def warn_if_outside_limits(
         limits = rules.image_pixels if shape.frames is None else rules.video_pixels
         pixels = math.prod(shape.size) * ((shape.frames or 1) if rules.per_clip else 1)
         if _is_outside_unasked(pixels, limits, each.item.part):
+            in_all = " over all its frames" if shape.frames and rules.per_clip else ""
             warn_once(
-                f"{each.item.source} has {pixels:,} pixels by the rules of qwen_vl_utils, outside "
-                f"the processor's {limits.least:,} to {limits.most:,}. "
+                f"{each.item.source} is resized to {pixels:,} pixels{in_all} by the rules of "
+                f"qwen_vl_utils, outside the processor's {limits.least:,} to {limits.most:,}. "
                 'To follow the processor, pass sizing="processor".',
                 topic="limits",
             )

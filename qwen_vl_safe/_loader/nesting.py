@@ -109,10 +109,18 @@ def is_discarded(repairs: Sequence[Repair]) -> bool:
 
 
 def mention_skipping(error: MediaError) -> None:
-    """Tells someone whose trainer is about to stop that it need not."""
-    if os.environ.get(HOSTS_VARIABLE) and not (os.environ.get(SKIP_VARIABLE) or _open_records):
-        error._cause = cause_of(error)
-        error.args = (f"{error}. To train on past bad records, use `qwen-vl-safe run --skip`.",)
+    """Tells someone whose job is about to stop how it could go on, or why --skip did not help."""
+    if not os.environ.get(HOSTS_VARIABLE) or _open_records:
+        return
+    if os.environ.get(SKIP_VARIABLE):
+        hint = (
+            "--skip replaces a record only inside a DataLoader that serves training; in a loop of "
+            "your own, use SafeDataset or safe_map."
+        )
+    else:
+        hint = "To train on past bad records, use `qwen-vl-safe run --skip`."
+    error._cause = cause_of(error)
+    error.args = (f"{error}. {hint}",)
 
 
 @contextmanager

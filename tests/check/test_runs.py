@@ -108,7 +108,7 @@ def test_command_line(folder):
     lost = command("check", path, "--workers", 1)
     assert lost.returncode == 1 and "--root DIR" in lost.stdout and "2/2 records" in lost.stderr
     rooted = command("check", path, "--root", folder / "media", "--workers", 1)
-    assert rooted.returncode == 0 and "Vision tokens a record: min 99" in rooted.stdout
+    assert rooted.returncode == 0 and "Vision tokens per record: min 99" in rooted.stdout
     assert "record 1 (line 2)" in rooted.stdout and "--root" not in rooted.stdout
     assert command("check", path, "--shard", "2/2").returncode == 2
     assert command("check", folder / "absent.json").returncode == 2

@@ -215,7 +215,7 @@ def test_llamafactory_takes_its_datasets_and_budgets_from_the_yaml(folder, capsy
     settings = f"dataset: mine\ndataset_dir: {folder}\nmedia_dir: {folder}/media\n"
     (config := folder / "train.yaml").write_text(f"{settings}image_max_pixels: 1e4\n")
     assert main(["check", str(config), "--for", "llamafactory", "--workers", "1"]) == 0
-    assert "Vision tokens a record: min 12," in capsys.readouterr().out
+    assert "Vision tokens per record: min 12," in capsys.readouterr().out
     for wrong, told in {
         "video_fps: fast": "video_fps must be a number",
         "image_min_pixels: 999999": "is above image_max_pixels",

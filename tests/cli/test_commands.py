@@ -21,7 +21,7 @@ def test_doctor(capsys):
     assert main(["doctor"]) == 0
     rows = {
         line.split()[0]: line
-        for line in capsys.readouterr().out.splitlines()
+        for line in reversed(capsys.readouterr().out.splitlines())  # the backends come first
         if line.startswith("  ")
     }
     for name in ("pyav", "torchcodec", "decord", "torchvision"):
@@ -55,6 +55,12 @@ def test_preview_of_an_image_a_list_and_a_bad_file(images, tmp_path, capsys):
         and "2 frames" in captured.out
         and "HTML" in captured.err
     )
+
+
+def test_preview_of_a_dataset_asks_for_a_record(tmp_path, capsys):
+    (tmp_path / "train.jsonl").write_text('{"image": "photo.jpg"}\n')
+    assert main(["preview", str(tmp_path / "train.jsonl")]) == 2
+    assert "--record N" in capsys.readouterr().err
 
 
 @pytest.mark.slow

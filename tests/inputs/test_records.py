@@ -78,6 +78,12 @@ def test_every_layout_gives_what_its_parts_give(root, caplog):
     assert "shown once" not in caplog.text
 
 
+def test_a_tag_at_the_start_is_the_first_part(root):
+    record = {"messages": [{"role": "user", "content": "<image>What?"}], "images": ["gone.jpg"]}
+    with pytest.raises(safe.MediaNotFoundError, match="message 0, part 0"):
+        safe.prepare_inputs(shared_processor("3"), record, root=root)
+
+
 def test_a_query_without_its_tag_gets_it_in_front(root):
     tagged, bare = ({"query": text, "image": "a.jpg"} for text in ("<image>What?", "What?"))
     assert_same(prepare(bare, root=root), prepare(tagged, root=root))

@@ -354,7 +354,7 @@ def test_the_variable_does_what_the_flag_does(word, passed_on, monkeypatch):
     assert command("run", "sh", "-c", "echo $QWEN_VL_SAFE_SKIP").stdout.strip() == passed_on
 
 
-def test_without_the_flag_the_error_mentions_it(monkeypatch):
+def test_the_error_says_how_to_skip(monkeypatch):
     def message():
         with pytest.raises(safe.MediaNotFoundError) as raised:
             safe.fetch_image({"image": "absent.jpg"})
@@ -364,7 +364,7 @@ def test_without_the_flag_the_error_mentions_it(monkeypatch):
     monkeypatch.setenv("QWEN_VL_SAFE_HOSTS", "transformers")
     assert message().startswith("absent.jpg: no such file") and "run --skip" in message()
     monkeypatch.setenv("QWEN_VL_SAFE_SKIP", "1")
-    assert "--skip" not in message()
+    assert "only inside a DataLoader" in message()
 
 
 @pytest.mark.parametrize(

@@ -123,8 +123,11 @@ def test_an_absent_backend_is_passed_over(videos, monkeypatch):
 
 
 def test_the_last_error_gives_every_reason():
-    with pytest.raises(safe.DecodeError, match="pyav: .*torchcodec: .*decord: .*torchvision: "):
+    with pytest.raises(
+        safe.DecodeError, match="pyav: .*torchcodec: .*decord: .*torchvision: "
+    ) as e:
         video(bytes(range(1, 256)) * 20)
+    assert "pip install" not in str(e.value)  # no other backend would take such a file
 
 
 def test_damage_that_was_found_is_not_handed_to_a_blinder_backend(videos):

@@ -21,6 +21,12 @@ from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 from qwen_vl_safe.options import Options
 
 # Version 2 adds Result.warm and Entry.cold_cpu_s, whose defaults are true of version 1.
+_LEGEND = """
+"fast" is resize="fast", and "tolerant" adds a frame_tolerance_s of half the sampling interval.
+A peer is a hand-written loop over that library. The floor only opens the file and decodes it.
+Speed-up is over qwen_vl_utils, which the `bench` extra installs. Error is how far the pixels are
+from those of a front-to-back decode, in levels of 255.
+"""
 _FORMAT, _VERSION = "qwen-vl-safe-bench", 2
 _LIBRARIES = (
     "torch",
@@ -100,7 +106,7 @@ class Run:
                 for r in self.dataloader
             ]
             lines += table(("Contender", "Workers", "Threads", "Samples/s"), rows)
-        return "\n".join(lines) + "\n"
+        return "\n".join(lines) + "\n" + _LEGEND
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

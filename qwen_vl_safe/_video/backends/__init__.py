@@ -55,6 +55,10 @@ def is_installed(library: str) -> bool:
 
 def screen(name: str, blob: Blob) -> None:
     """Rule a backend out cheaply, before a process is started for it."""
+    # Only PyAV can be told to open no other file, so the rest get known containers only. This
+    # comes first, so that no one is told to install a backend that would refuse the file.
+    if name not in ("pyav", "pillow") and not sniffing.is_video_container(blob.read(0, 256)):
+        raise CannotReadError("it is not a known video container")
     if not is_installed(BACKENDS[name].library):
         raise unavailable(name, "not installed")
     if name == "torchvision":
@@ -62,9 +66,6 @@ def screen(name: str, blob: Blob) -> None:
             release = tuple(map(int, distribution.version.split(".")[:2]))
             if release >= _FIRST_TORCHVISION_WITHOUT_VIDEO:
                 raise unavailable(name, f"release {distribution.version} has no read_video")
-    # Only PyAV can be told to open no other file, so the rest get known containers only.
-    if name not in ("pyav", "pillow") and not sniffing.is_video_container(blob.read(0, 256)):
-        raise CannotReadError("it is not a known video container")
 
 
 def unavailable(name: str, reason: str) -> BackendUnavailableError:
