@@ -1,12 +1,16 @@
-"""Every Python example in the README and docs runs, unless its first line says what it needs."""
+"""The examples and commands of the README and docs run, unless they need a real framework."""
 
 import json
 import os
 import re
+import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+from qwen_vl_safe._cli.main import main
 from tests.support.calls import ROOT, python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,8 +34,18 @@ model = make_model(processor)
 """
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+# Other tests run these: Ray must stay on loopback, and `bench` and the trainers take long.
+RUN_ELSEWHERE = re.compile(r"--ray|^qwen-vl-safe (run|bench)|ledger")
+
+
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(examples(page, "sh")).splitlines()
+    ours = (line for line in lines if line.startswith(("qwen-vl-safe ", "mkdir ", "export ")))
+    return [line for line in ours if not RUN_ELSEWHERE.search(line)]
 
 
 @pytest.mark.slow
@@ -41,7 +55,8 @@ def examples(page):
 def test_examples(page, tmp_path, videos, images, request):
     for code in examples(page):
         compile(code, page.name, "exec")
-    program = "\n".join(code for code in examples(page) if not code.startswith("# Needs "))
+    apart = ("# Needs ", "# train.py")
+    program = "\n".join(code for code in examples(page) if not code.startswith(apart))
     if re.search(r"\bprocessor\b", program):
         pytest.importorskip("transformers")
         program = WITH_PROCESSOR + program
@@ -60,6 +75,58 @@ def test_examples(page, tmp_path, videos, images, request):
     offline = os.environ | hub
     done = python("-c", PRELUDE.format(root=str(ROOT)) + program, cwd=tmp_path, env=offline)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+def test_commands(page, tmp_path, images, monkeypatch):
+    pytest.importorskip("transformers")
+    from examples.tiny_qwen import make_processor
+
+    monkeypatch.chdir(tmp_path)
+    make_processor().save_pretrained("model")
+    monkeypatch.setenv("MODEL", "model")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    shutil.copy(images("baseline.jpg"), "photo.jpg")
+    for name in ("train.jsonl", "chats.jsonl", "other.json"):
+        (tmp_path / name).write_text(f"{json.dumps(CHAT)}\n" * 2)
+    roles = {"role_tag": "role", "content_tag": "content", "user_tag": "user"}
+    entry = {
+        "file_name": "train.jsonl",
+        "formatting": "sharegpt",
+        "columns": {"messages": "messages", "images": "images"},
+        "tags": roles | {"assistant_tag": "assistant"},
+    }
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": entry}))
+    (tmp_path / "train.yaml").write_text("dataset: mine\ndataset_dir: .\n")
+    for line in commands(page):
+        program, *arguments = shlex.split(os.path.expandvars(line), comments=True)
+        if program == "export":
+            monkeypatch.setenv(*arguments[0].split("="))
+        elif program == "mkdir":
+            os.mkdir(arguments[-1])
+        else:
+            assert main([each.replace("/data", ".") for each in arguments]) == 0, line
+
+
+@pytest.mark.slow
+def test_the_readmes_script_prints_what_is_shown(tmp_path, images):
+    page = ROOT / "README.md"
+    (script,) = (code for code in examples(page) if code.startswith("# train.py"))
+    (tmp_path / "train.py").write_text(script)
+    shutil.copy(images("baseline.jpg"), tmp_path / "photo.jpg")
+    shutil.copy(images("cut_half_baseline.jpg"), tmp_path / "cut.jpg")
+    command, *shown = examples(page, "text")[0].rpartition("$ ")[2].splitlines()
+    arguments = [sys.executable if word == "python" else word for word in command.split()[1:]]
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "qwen_vl_safe", *arguments],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert re.sub(r"\d+%", "", printed).splitlines() == [re.sub(r"\d+%", "", s) for s in shown]
+    assert main(["report", str(tmp_path / "ledger")]) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
