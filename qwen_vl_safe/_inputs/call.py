@@ -132,7 +132,6 @@ def _grouped(processor: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     return grouped
 
 
-@lru_cache(maxsize=8)
 def _names_in(group: str, processor_type: type) -> frozenset[str]:
     """The keywords that belong to a group, with those that a model such as Omni adds to it."""
     import transformers
