@@ -1,6 +1,6 @@
 """Our loaders for vLLM beside its own, in CPU time on one core.
 
-    $HOST_ENVS/vllm/bin/python -m benchmarks.serving [--footage FILE]
+    $HOST_ENVS/vllm/bin/python -m benchmarks.serving [--footage FILE] [--only TEXT]
 
 It runs in the environment that `make hosts` leaves. Only the loader is timed, and not the resize
 that the processor makes after every loader but safe_as_trained.
@@ -24,6 +24,7 @@ from qwen_vl_safe._runtime import process_cache
 from tests.frameworks.real.serving import VARIABLES
 
 SLOW_S = 30  # a loader that takes longer is timed only once
+SHORT_ROUNDS_FACTOR = 3  # short clips are the noisiest, and more rounds of them cost little
 
 
 class Media(workloads.Media):
@@ -63,6 +64,8 @@ def row(registry, path, most_frames, rounds):
     first_s, results = zip(*map(timed, loaders), strict=True)
     assert np.array_equal(results[1][0], results[2][0]), "the frames differ from torchcodec's"
     del results
+    if max(first_s) <= SLOW_S:
+        rounds *= SHORT_ROUNDS_FACTOR
     turns = [
         [s if s > SLOW_S else timed(load)[0] for s, load in zip(first_s, loaders, strict=True)]
         for _ in range(rounds)
@@ -76,6 +79,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--footage", type=Path, help="make the clips from this video")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="just the rows whose name contains this")
     arguments = parser.parse_args()
     use_one_heap()
     clips = Media(Path("build/bench-media"), arguments.footage).clips()
@@ -87,7 +91,9 @@ def main():
     plugin.register()
     keep_memory_warm(10**9)
     rows = [
-        (name, *row(VIDEO_LOADER_REGISTRY, *clip, arguments.rounds)) for name, clip in clips.items()
+        (name, *row(VIDEO_LOADER_REGISTRY, *clip, arguments.rounds))
+        for name, clip in clips.items()
+        if arguments.only in name
     ]
     heads = ("opencv, s", "torchcodec, s", "`safe_qwen3_vl`, s", "`safe_as_trained`, s")
     print(*table(("Video", *heads, "Gain over the two"), rows), sep="\n")
