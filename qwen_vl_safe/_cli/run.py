@@ -78,7 +78,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
     program = shutil.which(command[0]) or command[0]  # Windows itself would miss a .bat or .cmd
-    with subprocess.Popen([program, *command[1:]], env=environment) as process:
-        # The console sends Ctrl-C to the command too, and the command decides when to end.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return process.wait()
+    # The console sends Ctrl-C to the command too, and the command decides when to end. The
+    # handler is set first, since Ctrl-C may come before Popen returns. It is not SIG_IGN, which
+    # a command can inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return subprocess.call([program, *command[1:]], env=environment)

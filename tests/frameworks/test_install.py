@@ -111,11 +111,34 @@ def test_qwen_omni_utils_is_redirected_with_its_patch_points(tmp_path, sounds, e
     assert done.stdout == f"{own} 8\n", done.stderr
 
 
-@pytest.mark.parametrize(("program", "code"), [("sh", 7), ("no-such-program", 127)])
-def test_the_exit_code_is_kept_where_a_process_cannot_be_replaced(program, code):
-    as_on_windows = (
-        "import os, sys; from qwen_vl_safe._cli import main, run; "
-        "run._CAN_REPLACE_PROCESS = False; del os.execvpe; sys.exit(main.main(sys.argv[1:]))"
-    )
-    done = python("-c", as_on_windows, "run", "--", program, "-c", "kill -INT $PPID; exit 7")
+AS_ON_WINDOWS = """
+import os, signal, subprocess, sys
+from qwen_vl_safe._cli import main, run
+
+class SlowToReturn(subprocess.Popen):
+    # On a busy machine, the command may get far before its parent runs again.
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.wait()
+
+subprocess.Popen = SlowToReturn
+run._CAN_REPLACE_PROCESS = False
+del os.execvpe
+# A suite that runs as a background job inherits an ignored Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.exit(main.main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "script", "code"),
+    [
+        pytest.param("sh", "exit 7", 7, id="plain"),
+        pytest.param("sh", "kill -INT $PPID; exit 7", 7, id="ctrl-c-to-the-parent"),
+        pytest.param("sh", "trap 'exit 8' INT; kill -INT $PPID $$; exit 7", 8, id="ctrl-c-to-both"),
+        pytest.param("no-such-program", "exit 7", 127, id="not-found"),
+    ],
+)
+def test_the_exit_code_is_kept_where_a_process_cannot_be_replaced(program, script, code):
+    done = python("-c", AS_ON_WINDOWS, "run", "--", program, "-c", script)
     assert done.returncode == code, done.stderr
