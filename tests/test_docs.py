@@ -78,7 +78,7 @@ def test_examples(page, tmp_path, videos, images, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_commands(page, tmp_path, images, monkeypatch):
     pytest.importorskip("transformers")
     from examples.tiny_qwen import make_processor
