@@ -16,6 +16,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,17 @@ def _receive(link: socket.socket) -> tuple[Any, float, int | None]:
     return pickle.loads(body), seconds, descriptors[0] if descriptors else None
 
 
+@contextmanager
+def _holding_back_ctrl_c() -> Iterator[None]:
+    """A child inherits the mask, so Ctrl-C cannot end it during its imports."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class Child:
     """The parent's handle on a process that runs ``module.serve``."""
 
@@ -78,7 +90,7 @@ class Child:
             *map(str, sys.path),
             package_root,
         ]
-        with theirs:
+        with theirs, _holding_back_ctrl_c():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,

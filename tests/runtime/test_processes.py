@@ -136,6 +136,24 @@ def test_a_hang_is_a_timeout(videos, signal_on_read):
     assert not psutil.pid_exists(victims[0])
 
 
+def test_ctrl_c_spares_a_child_that_is_still_starting(videos, monkeypatch, request):
+    """A trainer may catch Ctrl-C to finish its step, and the terminal sends it to children too."""
+    start, started = processes.Child.__init__, []
+
+    def interrupted(child, module):
+        start(child, module)
+        started.append(child._process.pid)
+        os.kill(started[-1], signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, lambda *_: None)  # a child would inherit SIG_IGN
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+    isolated._POOL.clear()
+    monkeypatch.setattr(processes.Child, "__init__", interrupted)
+    loaded = video(videos("plain.mp4"), {"isolate": True})
+    assert (len(started), loaded.kinds) == (1, [])
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
 def test_a_segfault_is_a_decode_error_or_a_fallback(videos, signal_on_read):
     signal_on_read(signal.SIGSEGV)
     with pytest.raises(safe.DecodeError, match="pyav: it crashed.*signal 11"):
