@@ -92,6 +92,10 @@ class Signals:
             raise self._raised
 
         def watch(frame, event, _):
+            # If a profiler raises as a generator resumes, Python 3.10 skips the generator's
+            # ``finally`` and ``with`` blocks. It runs them for a real signal.
+            if sys.version_info < (3, 11) and event == "call" and frame.f_lasti >= 0:
+                return
             if event in ("call", "c_return") and frame.f_code.co_name != "at":
                 self._places[frame.f_code, frame.f_lineno].append(self._count)
                 self._count += 1
