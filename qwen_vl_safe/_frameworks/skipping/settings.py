@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE
 from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
@@ -14,16 +14,25 @@ from qwen_vl_safe.options import _FLAG_WORDS
 if TYPE_CHECKING:
     from qwen_vl_safe._skipping.guard import Guard
 
+SkipMode = bool | Literal["always"]
+
 RATE_VARIABLE = "QWEN_VL_SAFE_MAX_FAILURE_RATE"
 EVALUATION = "evaluation"  # the ledger's name for that dataset
 _DEFAULT_RATE = 0.05  # as SafeDataset's
 
 
-def is_asked_for(environment: Mapping[str, str]) -> bool:
+def skip_mode(environment: Mapping[str, str] = os.environ) -> SkipMode:
+    """True gives stand-ins where a model trains, and "always" in every loop."""
     text = environment.get(SKIP_VARIABLE, "").strip().lower() or "0"
+    if text == "always":
+        return "always"
     if text not in _FLAG_WORDS:
-        raise RequestError(f"{SKIP_VARIABLE} must be true or false, not {text!r}")
+        raise RequestError(f'{SKIP_VARIABLE} must be true, false or "always", not {text!r}')
     return _FLAG_WORDS[text]
+
+
+def is_asked_for(environment: Mapping[str, str]) -> bool:
+    return bool(skip_mode(environment))
 
 
 def failure_rate(environment: Mapping[str, str]) -> float:
