@@ -95,7 +95,7 @@ FLAGS = {
     "check": "--root --report --write-clean --quick --full --shard --workers --ray "
     f"--for --processor --max-tokens --lengths --write-repaired {PART_FLAGS}",
     "report": "PATH --all",
-    "run": "--ledger --hosts --skip",
+    "run": "--ledger --hosts --skip --skip-always",
 }
 
 

@@ -38,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"in a training DataLoader, replace records that cannot load (or {SKIP_VARIABLE}=1)",
     )
     parser.add_argument(
+        "--skip-always",
+        action="store_true",
+        help=f"replace them in every DataLoader, even in inference (or {SKIP_VARIABLE}=always)",
+    )
+    parser.add_argument(
         "--max-failure-rate",
         metavar="SHARE",
         help=f"with --skip, the share of records that may fail (default: ${RATE_VARIABLE} or 0.05)",
@@ -58,7 +63,7 @@ def execute(arguments: argparse.Namespace) -> int:
     environment = {**os.environ, **variables_for(hosts, os.environ)}
     if arguments.max_failure_rate is not None:
         environment[RATE_VARIABLE] = arguments.max_failure_rate
-    set_skipping(environment, arguments.skip)
+    set_skipping(environment, "always" if arguments.skip_always else arguments.skip)
     if arguments.max_failure_rate is not None and SKIP_VARIABLE not in environment:
         raise RequestError("--max-failure-rate needs --skip")
     if ledger := arguments.ledger or os.environ.get(LEDGER_VARIABLE):

@@ -14,6 +14,7 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Literal
 
 from qwen_vl_safe._frameworks import lerobot, unsloth
 from qwen_vl_safe._frameworks.hooks import Hook
@@ -57,7 +58,9 @@ _logger = logging.getLogger("qwen_vl_safe")
 
 
 @public
-def install(*, hosts: str | Iterable[str] = (UPSTREAM,), skip: bool = False) -> None:
+def install(
+    *, hosts: str | Iterable[str] = (UPSTREAM,), skip: bool | Literal["always"] = False
+) -> None:
     """Make other frameworks load media through this package, here and in spawned workers.
 
     No host is imported. Each is adapted when it is, or now if it has been. Calls add up.
@@ -69,9 +72,10 @@ def install(*, hosts: str | Iterable[str] = (UPSTREAM,), skip: bool = False) -> 
             The others reach new processes through PYTHONPATH, to which a folder is added.
         skip: In training, let a record that cannot be loaded give way to another, as
             ``qwen-vl-safe run --skip`` does. ``QWEN_VL_SAFE_SKIP=1`` turns it on too.
+            "always" does so in every DataLoader, whether or not its loop is seen to train.
 
     Raises:
-        RequestError: A host is unknown, none is named, or a variable for skipping is wrong.
+        RequestError: A host is unknown, none is named, or a setting for skipping is wrong.
     """
     asked = host_names(hosts)
     set_skipping(os.environ, skip)
@@ -98,13 +102,16 @@ def host_names(hosts: str | Iterable[str]) -> list[str]:
     return [name for name in HOOKS if name in named or "all" in named]
 
 
-def set_skipping(environment: MutableMapping[str, str], skip: bool) -> None:
-    """Afterwards the variable is there only if skipping is on."""
-    if skip or settings.is_asked_for(environment):
-        settings.failure_rate(environment)  # a wrong one fails now, and not in a worker
-        environment[SKIP_VARIABLE] = "1"
-    else:
+def set_skipping(environment: MutableMapping[str, str], skip: bool | Literal["always"]) -> None:
+    """The stronger of the argument and the variable wins. If both are off, the variable goes."""
+    if isinstance(skip, str) and skip != "always":
+        raise RequestError(f'skip must be True, False or "always", not {skip!r}')
+    modes = (skip, settings.skip_mode(environment))
+    if not any(modes):
         environment.pop(SKIP_VARIABLE, None)
+        return
+    settings.failure_rate(environment)  # a wrong one fails now, and not in a worker
+    environment[SKIP_VARIABLE] = "always" if "always" in modes else "1"
 
 
 def variables_for(hosts: list[str], environment: Mapping[str, str]) -> dict[str, str]:
@@ -125,7 +132,7 @@ def _adapt(hosts: list[str]) -> None:
             _adapted.add(host)
             for hook in HOOKS[host]:
                 hook.apply_on_import()
-    if SKIP_VARIABLE not in _adapted and settings.is_asked_for(os.environ):
+    if SKIP_VARIABLE not in _adapted and settings.skip_mode(os.environ):
         _adapted.add(SKIP_VARIABLE)
         for hook in SKIPPING_HOOKS:
             hook.apply_on_import()

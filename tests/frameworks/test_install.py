@@ -74,6 +74,35 @@ def test_the_callers_path_is_kept():
     assert done.stdout.strip().endswith("_shim:/mine")
 
 
+@pytest.mark.parametrize(
+    ("flags", "inherited", "passed_on"),
+    [
+        ([], "0", ""),
+        (["--skip"], "", "1"),
+        (["--skip-always"], "", "always"),
+        (["--skip-always", "--max-failure-rate", "0.5"], "1", "always"),
+        (["--skip"], "always", "always"),
+        ([], "always", "always"),
+    ],
+)
+def test_the_stronger_way_of_skipping_is_passed_on(flags, inherited, passed_on):
+    environment = {**os.environ, "QWEN_VL_SAFE_SKIP": inherited}
+    done = command("run", *flags, "--", "sh", "-c", "echo $QWEN_VL_SAFE_SKIP", env=environment)
+    assert done.stdout == f"{passed_on}\n", done.stderr
+
+
+def test_a_later_install_does_not_weaken_skipping():
+    program = (
+        "import os, qwen_vl_safe as safe\n"
+        "safe.install(hosts='lerobot', skip='always')\n"
+        "safe.install(hosts='lerobot', skip=True)\n"
+        "print(os.environ['QWEN_VL_SAFE_SKIP'])\n"
+        "safe.install(skip='never')"
+    )
+    done = python("-c", program)
+    assert done.stdout == "always\n" and "RequestError: skip must be" in done.stderr
+
+
 def test_wrong_usage():
     assert command("run").returncode == 2
     assert command("run", "--", "no-such-program").returncode == 127
