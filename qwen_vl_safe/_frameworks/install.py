@@ -10,7 +10,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, MutableMapping
-from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -19,8 +18,7 @@ from typing import Literal
 from qwen_vl_safe._frameworks import lerobot, unsloth
 from qwen_vl_safe._frameworks.hooks import Hook
 from qwen_vl_safe._frameworks.llamafactory import adapter as llamafactory
-from qwen_vl_safe._frameworks.skipping import dataloader, purpose, settings, trainers
-from qwen_vl_safe._frameworks.skipping import llamafactory as tokenising
+from qwen_vl_safe._frameworks.skipping import settings, switch
 from qwen_vl_safe._frameworks.swift import adapter as swift
 from qwen_vl_safe._frameworks.swift import constants as swift_constants
 from qwen_vl_safe._frameworks.transformers import adapter as transformers
@@ -38,12 +36,6 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
 }
 # Names for what needs no adapter of its own. Most are those that `check --for` has for trainers.
 ALIASES = {OMNI: UPSTREAM, "swift": UPSTREAM, "verl": UPSTREAM, "qwen-vl-finetune": "transformers"}
-# They wrap whole loops, and an error that passes through them is the trainer's own.
-SKIPPING_HOOKS = tuple(
-    replace(hook, steps_aside=False)
-    for module in (dataloader, purpose, tokenising, trainers)
-    for hook in module.HOOKS
-)
 
 _UPSTREAMS_VERSION = (0, 0, 14)
 _HIDDEN_VARIABLE = "QWEN_VL_SAFE_HIDES"  # set once that was said, so that no worker repeats it
@@ -53,7 +45,7 @@ _SHIM = str(_HERE / "_shim")
 # A sitecustomize, through which a new process applies the hooks.
 _STARTUP = str(_HERE / "_startup")
 
-_adapted: set[str] = set()  # hosts, and SKIP_VARIABLE for the skipping hooks
+_adapted: set[str] = set()
 _logger = logging.getLogger("qwen_vl_safe")
 
 
@@ -102,7 +94,7 @@ def host_names(hosts: str | Iterable[str]) -> list[str]:
     return [name for name in HOOKS if name in named or "all" in named]
 
 
-def set_skipping(environment: MutableMapping[str, str], skip: bool | Literal["always"]) -> None:
+def set_skipping(environment: MutableMapping[str, str], skip: settings.SkipMode) -> None:
     """The stronger of the argument and the variable wins. If both are off, the variable goes."""
     if isinstance(skip, str) and skip != "always":
         raise RequestError(f'skip must be True, False or "always", not {skip!r}')
@@ -132,11 +124,8 @@ def _adapt(hosts: list[str]) -> None:
             _adapted.add(host)
             for hook in HOOKS[host]:
                 hook.apply_on_import()
-    if SKIP_VARIABLE not in _adapted and settings.skip_mode(os.environ):
-        _adapted.add(SKIP_VARIABLE)
-        for hook in SKIPPING_HOOKS:
-            hook.apply_on_import()
-        trainers.let_trl_look_at_a_bad_first_record()
+    if settings.skip_mode():
+        switch.switch_on()
 
 
 def _take_upstreams_name() -> None:

@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRa
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._frameworks.install import SKIPPING_HOOKS
 from qwen_vl_safe._frameworks.skipping import purpose
 from qwen_vl_safe._frameworks.skipping.llamafactory import _Table
+from qwen_vl_safe._frameworks.skipping.switch import HOOKS as SKIPPING_HOOKS
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
 from tests.frameworks import media
 from tests.support.calls import chat, command, python

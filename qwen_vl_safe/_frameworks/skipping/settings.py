@@ -31,10 +31,6 @@ def skip_mode(environment: Mapping[str, str] = os.environ) -> SkipMode:
     return _FLAG_WORDS[text]
 
 
-def is_asked_for(environment: Mapping[str, str]) -> bool:
-    return bool(skip_mode(environment))
-
-
 def failure_rate(environment: Mapping[str, str]) -> float:
     text = environment.get(RATE_VARIABLE, "").strip()
     try:
