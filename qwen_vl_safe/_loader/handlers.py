@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -13,12 +13,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from qwen_vl_safe._formats import sniffing
-from qwen_vl_safe._image.decode import image_differences, load_image, measure_image
+from qwen_vl_safe._image.decode import image_differences, image_header_size, load_image
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
-from qwen_vl_safe._request.limits import check_list_length, check_sound, image_target, video_target
+from qwen_vl_safe._request.limits import (
+    check_image_file,
+    check_list_length,
+    check_sound,
+    image_target,
+    video_target,
+)
 from qwen_vl_safe._request.parts import (
     Place,
     is_audio_part,
@@ -36,12 +42,13 @@ from qwen_vl_safe._request.requests import (
     VideoFileRequest,
     parse,
 )
+from qwen_vl_safe._sources.blob import MemoryBlob
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe
-from qwen_vl_safe._sources.resolve import downloading_ahead, open_source
+from qwen_vl_safe._sources.resolve import Opened, downloading_ahead, is_downloaded, open_source
 from qwen_vl_safe._video import decoded, files, frame_list
 from qwen_vl_safe._video.clip import Canvas, Clip
-from qwen_vl_safe._video.frame_list import list_clip
+from qwen_vl_safe._video.frame_list import list_timing
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
 from qwen_vl_safe._video.sampling import warn_of_false_labels
 from qwen_vl_safe.errors import MediaError
@@ -124,9 +131,13 @@ class ImageHandler:
         return load_image(self.request, job)
 
     def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
-        if scrutiny == "frames":
-            return measure_by_loading(self, job)
-        return Shape(measure_image(self.request, job)), []
+        if scrutiny != "frames":
+            source_size = image_header_size(self.request.source, job)
+            size = image_target(self.request.sizing, source_size, job)
+            return Shape(size, source_size=source_size), []
+        request = replace(self.request, source=_downloaded_once(self.request.source, job))
+        shape, repairs = measure_by_loading(ImageHandler(request), job)
+        return shape._replace(source_size=image_header_size(request.source, job)), repairs
 
     def placeholder(self, job: Job) -> Media:
         return grey_image(self.request.sizing, job)
@@ -218,18 +229,27 @@ def downloading_frames(request: FrameListRequest, job: Job) -> AbstractContextMa
     return downloading_ahead(sources, job.options, job.rules.max_num_workers_fetch_video)
 
 
+def _downloaded_once(image: Any, job: Job) -> Any:
+    """The source, in a form that costs no second download if it is read again."""
+    if not is_downloaded(image):
+        return image
+    with open_source(image, job.options, job.deadline) as blob:
+        check_image_file(blob.size, job.options)
+        return Opened(describe(image), MemoryBlob(blob.read()))
+
+
 def measure_by_loading(handler: Handler, job: Job) -> tuple[Shape, list[Repair]]:
     media, repairs = handler.load(job)
     return shape_of(media), repairs
 
 
 def shape_of(media: Media) -> Shape:
+    """A loaded image no longer knows the size of its source."""
     if isinstance(media, Image.Image):
         return Shape(Size(media.height, media.width))
     if isinstance(media, Sound):
         return Shape(Size(0, 0), duration_s=len(media.samples) / media.rate)
-    frames = len(media.frames)
-    return Shape(Size(*media.frames.shape[2:]), frames, frames / media.sample_fps)
+    return media.shape(media.size, media.source_size)._replace(frames=len(media.frames))
 
 
 def grey_image(sizing: Sizing, job: Job) -> Image.Image:
@@ -242,7 +262,7 @@ def grey_clip(sizing: Sizing, job: Job) -> Clip:
     size = video_target(sizing, PLACEHOLDER_SOURCE, frames, job)
     canvas = Canvas(frames, size, job.options.dtype, job)
     canvas.array.fill(NEUTRAL_GREY)
-    return list_clip(canvas, FrameListRequest(()))
+    return list_timing(FrameListRequest(()), frames).clip(canvas.tensor(), None)
 
 
 def differences(item: Item, job: Job) -> list[str]:

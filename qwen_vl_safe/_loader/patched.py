@@ -24,7 +24,7 @@ from qwen_vl_safe._runtime.signals import uninterrupted
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._video import files
-from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.frame_list import FrameFetcher
 from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe.errors import (
@@ -137,8 +137,7 @@ def _resized(result: Any, request: VideoFileRequest, job: Job) -> Clip:
             resized = interpolate(video.float(), size)
         if job.options.dtype == "uint8":
             resized = resized.clamp(0, 255).round().byte()
-    seconds = [index / metadata["fps"] for index in metadata["frames_indices"]]
-    return Clip(resized, metadata, sample_fps, seconds)
+    return Timing.from_metadata(metadata, sample_fps).clip(resized, Size(*video.shape[2:]))
 
 
 @uninterrupted

@@ -168,7 +168,10 @@ class Shape(NamedTuple):
 
     size: Size
     frames: int | None = None
-    duration_s: float = 0.0
+    duration_s: float = 0.0  # of the range that was asked for
+    source_size: Size | None = None  # upright, before any resize; None if it is not known
+    times: tuple[float, ...] = ()  # the second that a processor is told for each frame
+    sample_fps: float | None = None
 
 
 @dataclass(frozen=True)

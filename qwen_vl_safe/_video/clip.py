@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qwen_vl_safe._image.resize import frame_resizer
-from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.orientation import Pixels
@@ -16,17 +16,18 @@ from qwen_vl_safe._video.metadata import VideoMetadata
 
 
 @dataclass(frozen=True)
-class Clip:
-    frames: torch.Tensor
+class Timing:
+    """When a video's sampled frames are shown. It is known before any of them is decoded."""
+
     metadata: VideoMetadata
     sample_fps: float
     seconds: list[float]  # when each frame is really shown
     evenly_timed: bool = True  # index / fps is close enough to that
-    repaired_slots: frozenset[int] = frozenset()
 
-    @property
-    def size(self) -> Size:
-        return Size(*self.frames.shape[2:])
+    @classmethod
+    def from_metadata(cls, metadata: VideoMetadata, sample_fps: float) -> Timing:
+        seconds = [index / metadata["fps"] for index in metadata["frames_indices"]]
+        return cls(metadata, sample_fps, seconds)
 
     @property
     def timed_indices(self) -> list[float]:
@@ -34,6 +35,40 @@ class Clip:
         if self.evenly_timed:
             return list(self.metadata["frames_indices"])
         return [time * self.metadata["fps"] for time in self.seconds]
+
+    @property
+    def times(self) -> tuple[float, ...]:
+        """The seconds that a processor works out from ``timed_indices``, to the last bit."""
+        return tuple(index / self.metadata["fps"] for index in self.timed_indices)
+
+    def shape(self, size: Size, source_size: Size | None) -> Shape:
+        frames = len(self.seconds)
+        duration_s = frames / self.sample_fps
+        return Shape(size, frames, duration_s, source_size, self.times, self.sample_fps)
+
+    def clip(
+        self,
+        frames: torch.Tensor,
+        source_size: Size | None,
+        repaired_slots: frozenset[int] = frozenset(),
+    ) -> Clip:
+        return Clip(
+            *(self.metadata, self.sample_fps, self.seconds, self.evenly_timed),
+            frames=frames,
+            source_size=source_size,
+            repaired_slots=repaired_slots,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clip(Timing):
+    frames: torch.Tensor
+    source_size: Size | None  # upright, before any resize; a placeholder has none
+    repaired_slots: frozenset[int]
+
+    @property
+    def size(self) -> Size:
+        return Size(*self.frames.shape[2:])
 
 
 class Canvas:

@@ -19,7 +19,7 @@ from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_source_size, video_target
 from qwen_vl_safe._request.requests import DecodedVideoRequest
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
-from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe.errors import EmptyVideoError, InvalidElementError
 
@@ -41,7 +41,7 @@ def measure_decoded(request: DecodedVideoRequest, job: Job) -> Shape:
     is_allowed = (sizing.min_pixels or 0) <= math.prod(size) <= most and not sizing.named_size
     if not (suits and is_allowed) or job.rules.deciding_processor:
         size = video_target(sizing, size, count, job, unpadded=shape[0])
-    return Shape(size, count, count / request.sample_fps)
+    return _padded_timing(request, count).shape(size, Size(*shape[2:]))
 
 
 def load_decoded(request: DecodedVideoRequest, job: Job) -> Clip:
@@ -56,13 +56,11 @@ def load_decoded(request: DecodedVideoRequest, job: Job) -> Clip:
     else:
         map_in_threads(paint, range(len(frames)), job.threads)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
-    metadata = _padded_metadata(request, len(canvas.array))
-    seconds = [index / metadata["fps"] for index in metadata["frames_indices"]]
-    return Clip(canvas.tensor(), metadata, request.sample_fps, seconds)
+    return _padded_timing(request, len(canvas.array)).clip(canvas.tensor(), shape.source_size)
 
 
-def _padded_metadata(request: DecodedVideoRequest, count: int) -> VideoMetadata:
-    """A copy, in which the last frame is repeated up to ``count``."""
+def _padded_timing(request: DecodedVideoRequest, count: int) -> Timing:
+    """The pair's own times, with the last repeated up to ``count``."""
     given = request.metadata
     indices = [*given["frames_indices"]]
     indices += indices[-1:] * (count - len(indices))
@@ -71,7 +69,7 @@ def _padded_metadata(request: DecodedVideoRequest, count: int) -> VideoMetadata:
     )
     if "video_backend" in given:
         metadata["video_backend"] = given["video_backend"]
-    return metadata
+    return Timing.from_metadata(metadata, request.sample_fps)
 
 
 def _in_8_bits(frames: Any) -> NDArray[np.uint8]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._image.pages import refuse_paged_tiff
 from qwen_vl_safe._request.geometry import Shape, Size
@@ -18,7 +20,7 @@ from qwen_vl_safe._request.requests import VideoFileRequest
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import open_source, whole_up_to
 from qwen_vl_safe._video.chain import Chain
-from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe._video.protocol import CannotReadError, Reader
 from qwen_vl_safe._video.sampling import Selection, planned_by_time, sample_evenly
@@ -38,6 +40,7 @@ class Reading(NamedTuple):
     canvas: Canvas
     selection: Selection
     timeline: Timeline
+    source_size: Size
 
 
 def read_planned(reader: Reader, plan: Planner, make_canvas: CanvasMaker, upright: bool) -> Reading:
@@ -55,7 +58,14 @@ def read_planned(reader: Reader, plan: Planner, make_canvas: CanvasMaker, uprigh
         if not is_filled or output.canvas is None:
             raise CannotReadError("it did not return the frames that were asked for")
         if reader.timeline is timeline:  # or else its times, or what it promised, have changed
-            return Reading(output.canvas, selection, timeline)
+            return Reading(output.canvas, selection, timeline, _size_of(reader, upright))
+
+
+def _size_of(reader: Reader, upright: bool) -> Size:
+    """The size of the frames that the caller gets. A reader's own are upright."""
+    if upright or reader.orientation is None:
+        return reader.size
+    return reader.orientation.size(reader.size)
 
 
 def _tells_more(now: Timeline, before: Timeline) -> bool:
@@ -99,12 +109,11 @@ class _Output:
         return sorted(self._slots_of_frame)
 
     def deliver(self, index: int, pixels: Pixels) -> None:
-        size = self._reader.size
         if not self._upright:
-            orientation = self._reader.orientation or UPRIGHT
-            size, pixels = orientation.size(size), orientation.undo(pixels)
+            pixels = (self._reader.orientation or UPRIGHT).undo(pixels)
         with self._lock:
             if self.canvas is None:
+                size = _size_of(self._reader, self._upright)
                 self.canvas = self._make_canvas(len(self._frame_in_slot), size)
         self.canvas.take(self._slots_of_frame[index], pixels)
         for slot in self._slots_of_frame[index]:
@@ -132,14 +141,17 @@ def measure_file(
 ) -> tuple[Shape, list[Repair]]:
     """What ``load_file`` would give. With ``decode_all``, damage anywhere in it is found too."""
     with VideoFile(request.source, job) as video:
-        timeline, source_size = video.inspect(every_frame if decode_all else no_frames)
+        if decode_all:
+            video.inspect(every_frame)
+        source_size = video.frame_size()
+        timeline, _ = video.inspect(no_frames)
         selection = _evenly(request, job)(timeline)
         frames, notes = len(selection.indices), list(selection.notes)
         size = video_target(request.sizing, source_size, frames, job)
         if decode_all and timeline.lost.any() and not notes:
             detail = f"{timeline.lost.sum()} frames are damaged, and are replaced if sampled"
             notes.append(Note("frames_replaced", detail, float(timeline.lost.mean())))
-        return Shape(size, frames, timeline.duration), video.repairs(notes)
+        return video.timing(selection, timeline).shape(size, source_size), video.repairs(notes)
 
 
 def every_frame(timeline: Timeline) -> range:
@@ -180,7 +192,7 @@ class VideoFile:
     ) -> tuple[Clip, list[Repair]]:
         """The frames that ``plan`` selects. Without ``make_canvas``, as uint8 at source size."""
         try:
-            canvas, selection, timeline = self._chain.run(
+            canvas, selection, timeline, source_size = self._chain.run(
                 lambda reader: read_planned(
                     reader, plan, make_canvas or self._unscaled, self._upright
                 )
@@ -191,6 +203,11 @@ class VideoFile:
         self.blob.check_unchanged()
         if selection.warning is not None:
             _logger.warning("%s: %s", self.name, selection.warning)
+        timing = self.timing(selection, timeline)
+        clip = timing.clip(canvas.tensor(), source_size, selection.replaced_slots)
+        return clip, self.repairs(selection.notes)
+
+    def timing(self, selection: Selection, timeline: Timeline) -> Timing:
         indices, seconds = selection.indices, list(map(timeline.seconds.item, selection.indices))
         if selection.labels is not None:
             indices, seconds = selection.labels, [i / timeline.fps for i in selection.labels]
@@ -200,15 +217,8 @@ class VideoFile:
             total_num_frames=selection.total,
             video_backend=self._chain.backend,
         )
-        clip = Clip(
-            canvas.tensor(),
-            metadata,
-            selection.sample_fps,
-            seconds,
-            evenly_timed=selection.labels is not None or not timeline.is_variable_rate,
-            repaired_slots=selection.replaced_slots,
-        )
-        return clip, self.repairs(selection.notes)
+        evenly_timed = selection.labels is not None or not timeline.is_variable_rate
+        return Timing(metadata, selection.sample_fps, seconds, evenly_timed)
 
     def inspect(self, choose: Chooser) -> tuple[Timeline, Size]:
         """The final timeline, with any damage that decoding the chosen frames shows; and the size.
@@ -221,18 +231,25 @@ class VideoFile:
             lost = reader.timeline.lost
             if indices := sorted({index for index in choose(reader.timeline) if not lost[index]}):
                 reader.read(indices, lambda index, pixels: None)
-            if self._upright or reader.orientation is None:
-                return reader.timeline, reader.size
-            return reader.timeline, reader.orientation.size(reader.size)
+            return reader.timeline, _size_of(reader, self._upright)
 
         return self._chain.run(look)
 
     def frame_size(self) -> Size:
         """Only a decoded frame tells which way is up, so this decodes one if none has been."""
-        known = not self._upright or self._chain.run(lambda reader: reader.orientation) is not None
-        return self.inspect(no_frames if known else lambda timeline: [int(timeline.lost.argmin())])[
-            1
-        ]
+
+        def look(reader: Reader) -> Size:
+            reader.settle()
+            untried = 0  # a frame may prove damaged, and then tells nothing
+            while self._upright and reader.orientation is None:
+                intact = untried + np.flatnonzero(~reader.timeline.lost[untried:])
+                if not len(intact):
+                    break
+                reader.read([int(intact[0])], lambda index, pixels: None)
+                untried = int(intact[0]) + 1
+            return _size_of(reader, self._upright)
+
+        return self._chain.run(look)
 
     def repairs(self, notes: Sequence[Note]) -> list[Repair]:
         """The notes with this file's name, after any fallback that has not been reported yet."""

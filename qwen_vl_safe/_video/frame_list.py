@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,7 +33,7 @@ from qwen_vl_safe._request.requests import FrameListRequest
 from qwen_vl_safe._runtime.threads import map_in_threads
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import is_downloaded
-from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe._video.timeline import nearest_in
 from qwen_vl_safe.errors import (
@@ -73,13 +73,18 @@ def load_frame_list(
         return decode_image(image, job, lambda size: size)
 
     # The first good frame sets the size for all.
-    def first_target(source: Size) -> Size:
+    source_sizes: dict[int, Size] = {}
+
+    def first_target(position: int, source: Size) -> Size:
+        source_sizes[position] = source
         size = list_frame_target(sizing, source, job)
         video_target(sizing, size, count, job, unpadded=len(frames))
         return size
 
+    def as_leader(position: int) -> Picture:
+        return decode(position, partial(first_target, position))
+
     workers = min(job.threads, job.rules.max_num_workers_fetch_video)
-    as_leader = partial(decode, target_for=first_target)
     early = _head_start(frames, workers, as_leader) if fetch is None else {}
     start, leader = _first_good(frames, failures, job, lambda at: early.get(at) or as_leader(at))
     size = video_target(sizing, leader.target, count, job, unpadded=len(frames))
@@ -105,8 +110,9 @@ def load_frame_list(
     repairs = _conceal(canvas, frames, failures, cuts)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
     warn_of_overrun(sizing, size, count, describe(frames), job)
-    return replace(
-        list_clip(canvas, request), repaired_slots=frozenset({*failures, *cuts})
+    repaired = frozenset({*failures, *cuts})
+    return list_timing(request, count).clip(
+        canvas.tensor(), source_sizes.get(start), repaired
     ), repairs
 
 
@@ -129,7 +135,7 @@ def measure_frame_list(
     size = video_target(
         sizing, list_frame_target(sizing, source, job), count, job, unpadded=len(frames)
     )
-    return Shape(size, count, count / request.sample_fps), _replacement_repairs(frames, failures)
+    return list_timing(request, count).shape(size, source), _replacement_repairs(frames, failures)
 
 
 def read_frames(
@@ -144,8 +150,7 @@ def read_frames(
     return good, _replacement_repairs(frames, failures)
 
 
-def list_clip(canvas: Canvas, request: FrameListRequest) -> Clip:
-    count = len(canvas.array)
+def list_timing(request: FrameListRequest, count: int) -> Timing:
     sample_fps, raw_fps = request.sample_fps, request.raw_fps
     # Processors take index / fps as the time, so indices count in frames of the raw video.
     indices: list[Any] = [position * raw_fps / sample_fps for position in range(count)]
@@ -155,9 +160,7 @@ def list_clip(canvas: Canvas, request: FrameListRequest) -> Clip:
         "total_num_frames": count / sample_fps * raw_fps,
     }
     seconds = [position / sample_fps for position in range(count)]
-    return Clip(
-        canvas.tensor(), metadata, sample_fps, seconds, metadata["frames_indices"] == indices
-    )
+    return Timing(metadata, sample_fps, seconds, metadata["frames_indices"] == indices)
 
 
 def _padded_count(frames: Sequence[Any], job: Job) -> int:

@@ -19,7 +19,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qwen_vl_safe._video.clip import Clip
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._video.clip import Clip, Timing
 from qwen_vl_safe.repairs import Repair
 
 Cached = tuple[Clip, list[Repair]]
@@ -70,14 +71,11 @@ def read(file: Any, key: str, dtype: str) -> Cached:
             np.copyto(out, step)
     if checksum != stored["checksum"]:
         raise TornEntryError("its frames are corrupt")
-    clip = Clip(
-        torch.from_numpy(frames),
-        stored["metadata"],
-        stored["sample_fps"],
-        stored["seconds"],
-        stored["evenly_timed"],
-        frozenset(stored["repaired_slots"]),
+    timing = Timing(
+        stored["metadata"], stored["sample_fps"], stored["seconds"], stored["evenly_timed"]
     )
+    source_size = stored["source_size"] and Size(*stored["source_size"])
+    clip = timing.clip(torch.from_numpy(frames), source_size, frozenset(stored["repaired_slots"]))
     return clip, [Repair(**repair) for repair in stored["repairs"]]
 
 
@@ -88,6 +86,7 @@ def _describe(cached: Cached, key: str, checksum: int) -> bytes:
         "key": key,
         "checksum": checksum,
         "shape": list(clip.frames.shape),
+        "source_size": clip.source_size,
         "metadata": clip.metadata,
         "sample_fps": clip.sample_fps,
         "seconds": clip.seconds,
