@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
@@ -18,6 +19,8 @@ from qwen_vl_safe._frameworks.rules import (
     Measurer,
     RejectedError,
     Trainer,
+    field_of,
+    list_in,
     text_in,
 )
 from qwen_vl_safe._request.job import Job
@@ -27,6 +30,7 @@ _ROLES = ("system", "human", "gpt", "ignored_gpt")
 
 class Ovis(Trainer):
     name, title = "ovis", "Ovis"
+    follows = MappingProxyType({"Ovis": "2.5"})
     counts_tokens, takes = False, ()
     samples_like_upstream = has_adapter = turns_images = False
     file_reader = "json"
@@ -39,8 +43,8 @@ class Ovis(Trainer):
         return self.guarded(partial(self._read, roots=Roots(root or path.parent)))
 
     def _read(self, record: Mapping[str, Any], roots: Roots) -> Reading:
-        turns = record["conversations"]
-        if not turns or any(turn["from"] not in _ROLES for turn in turns):
+        turns = list_in(record.get("conversations"), "conversations")
+        if not turns or any(field_of(turn, "from") not in _ROLES for turn in turns):
             raise RejectedError(f"it needs turns, each from one of {', '.join(_ROLES)}")
         reading = Reading()
         # It asks which key is there, so an empty one hides those after it.
@@ -55,7 +59,7 @@ class Ovis(Trainer):
                 raise RejectedError("video must be one path, and video_frames a list of them")
             reading.tasks.append(self.task("video", {"video": record[key]}, (key,), roots))
         for kind in ("image", "video"):
-            tags = sum(text_in(turn["value"]).count(f"<{kind}>") for turn in turns)
+            tags = sum(text_in(turn.get("value")).count(f"<{kind}>") for turn in turns)
             reading.require_tags(kind, tags, reading.count(kind))
         return reading
 

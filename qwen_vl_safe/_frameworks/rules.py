@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import io
-from collections.abc import Callable, Collection, Iterator, Mapping
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import av
@@ -119,8 +122,10 @@ class Trainer:
 
     name: str | None = None
     title = "qwen-vl-safe"
+    follows: Mapping[str, str] = MappingProxyType({})  # the release of each distribution
     sizing: SizingMode | None = "upstream"  # None: the processor's limits play no part
     counts_tokens = True
+    why_not_counted = "does not use a Qwen-VL processor"  # it follows the title
     takes: Collection[str] | None = None  # the part defaults that it has a setting for; None: all
     samples_like_upstream = True  # if not, damage in any frame may meet it
     has_adapter = True  # so ``run`` reaches it
@@ -133,6 +138,21 @@ class Trainer:
     file_reader: FileReader = "ours"
     keeps_empty_cells = False  # in CSV, as text; if not, they are null
     reads_packs = False
+
+    def basis(self) -> str:
+        """Tells the user which releases these rules follow, and which others are installed."""
+        followed = " and ".join(f"{name} {release}" for name, release in self.follows.items())
+        sentences = [f"Judged by the rules of {followed}."]
+        for name, release in self.follows.items():
+            try:
+                installed = importlib.metadata.version(name)
+            except importlib.metadata.PackageNotFoundError:
+                continue
+            if not f"{installed}.".startswith(f"{release}."):
+                sentences.append(f"The installed {name} is {installed}, which may differ.")
+        if not self.counts_tokens:
+            sentences.append(f"No tokens are counted, since {self.title} {self.why_not_counted}.")
+        return " ".join(sentences)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         """Takes the settings of its training YAML."""
@@ -174,17 +194,15 @@ class Trainer:
         with_torchcodec(data, frames)
 
     def guarded(self, read: Callable[[Mapping[str, Any]], Reading]) -> Layout:
+        """Only a ``RejectedError`` is the record's fault, so ``read`` checks each field it uses."""
+
         def layout(record: Any) -> Reading:
             if not isinstance(record, Mapping):
                 return layouts.unknown_layout(record, "an object")
             try:
                 return read(record)
             except RejectedError as error:
-                reason = str(error)
-            # The trainers index and join fields unchecked too, and fail in the same places.
-            except (LookupError, TypeError, AttributeError, ValueError, SyntaxError) as error:
-                reason = f"a field is missing or of the wrong type ({summary_of(error)})"
-            return Reading(faults=[(REJECTED, f"{self.title} cannot use it: {reason}")])
+                return Reading(faults=[(REJECTED, f"{self.title} cannot use it: {error}")])
 
         return layout
 
@@ -209,6 +227,7 @@ class OwnLoader(Trainer):
 
 class LeRobot(Trainer):
     name, title = "lerobot", "LeRobot"
+    follows = MappingProxyType({"lerobot": "0.7"})
     counts_tokens, takes = False, ()
 
 
@@ -218,7 +237,7 @@ def _form_of(source: Any) -> str:
     if isinstance(source, bytes) or (isinstance(source, Mapping) and "bytes" in source):
         return STORED
     if not isinstance(source, str):
-        return "null" if source is None else f"a {type(source).__name__}"
+        return _type_of(source)
     if source.startswith("file://"):
         return FILE_URL
     if is_remote(source):
@@ -226,11 +245,48 @@ def _form_of(source: Any) -> str:
     return BASE64 if is_inline(source) else PATH
 
 
-def text_in(value: Any, what: str = "a message's content") -> str:
+def _type_of(value: object) -> str:
+    return "null" if value is None else f"a {type(value).__name__}"
+
+
+def text_in(value: object, what: str = "a message's content") -> str:
     if not isinstance(value, str):
-        found = "null" if value is None else f"a {type(value).__name__}"
-        raise RejectedError(f"{what} must be text, not {found}")
+        raise RejectedError(f"{what} must be text, not {_type_of(value)}")
     return value
+
+
+def list_in(value: object, what: str) -> Sequence[Any]:
+    if not isinstance(value, (list, tuple)):
+        raise RejectedError(f"{what} must be a list, not {_type_of(value)}")
+    return value
+
+
+def object_in(value: object, what: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise RejectedError(f"{what} must be an object, not {_type_of(value)}")
+    return value
+
+
+def field_of(value: object, key: str, what: str = "a turn") -> Any:
+    fields = object_in(value, what)
+    if key not in fields:
+        raise RejectedError(f"{what} has no {key!r:.60}")
+    return fields[key]
+
+
+def rounds_in(history: object) -> list[Sequence[Any]]:
+    """The earlier questions and answers of a record that has only one of its own."""
+    rounds = [list_in(pair, "a round of history") for pair in list_in(history, "history")]
+    if any(len(pair) != 2 for pair in rounds):
+        raise RejectedError("a round of history must be a question and its answer")
+    return rounds
+
+
+def as_json(value: object, what: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:  # a Parquet file can hold bytes and dates
+        raise RejectedError(f"{what} cannot be written as JSON ({error})") from error
 
 
 def replace_in_order(messages: list[dict[str, Any]], tag: str, texts: list[str]) -> None:

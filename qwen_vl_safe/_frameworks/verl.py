@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._datasets import layouts
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 class Verl(Trainer):
     name, title = "verl", "verl"
+    follows = MappingProxyType({"verl": "0.9"})
     turns_images, file_reader = False, "datasets"
     forms = Forms(
         image=(PATH, HTTP, FILE_URL, BASE64, STORED),

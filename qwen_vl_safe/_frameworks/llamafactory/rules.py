@@ -18,6 +18,7 @@ from qwen_vl_safe._datasets import layouts
 from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
 from qwen_vl_safe._datasets.records import Chat, Flaw, Measure, MediaTask
 from qwen_vl_safe._datasets.tables import TableFile
+from qwen_vl_safe._frameworks.llamafactory import templates
 from qwen_vl_safe._frameworks.rules import (
     ANY_SIZE,
     DOCUMENT,
@@ -34,7 +35,11 @@ from qwen_vl_safe._frameworks.rules import (
     RejectedError,
     Trainer,
     VideoHeader,
+    as_json,
+    field_of,
+    list_in,
     replace_in_order,
+    rounds_in,
     text_in,
     video_header,
     with_pyav,
@@ -81,12 +86,14 @@ _OTHER_TAGS = {
 
 class LlamaFactory(Trainer):
     name, title, sizing = "llamafactory", "LLaMA-Factory", "processor"
+    follows = MappingProxyType({"llamafactory": "0.9.5"})
     takes = ("fps", "max_frames", "min_pixels", "max_pixels")
     samples_like_upstream = False
     turns_images, rendering = False, Rendering(upright=False, pyavs_own_colours=True)
     file_reader = "datasets 4.0"
     budgets: Mapping[str, float] = _BUDGETS
     config: Mapping[str, str] = MappingProxyType({})
+    wording = templates.Wording()
     preprocessing_workers = 1
     forms = Forms(
         image=(PATH, STORED),
@@ -109,6 +116,13 @@ class LlamaFactory(Trainer):
             for name, value in config.items()
             if name in _TEXT_SETTINGS
         }
+        self.wording = templates.wording_in(config)
+        if not self.wording.is_known:
+            self.counts_tokens = False
+            self.why_not_counted = (
+                f"is given the template {self.wording.template!r:.60}, and this package can count "
+                f"only {', '.join(templates.TEMPLATES)}"
+            )
 
     def _configured_names(self) -> list[str]:
         names = ",".join(self.config.get(key, "") for key in ("dataset", "eval_dataset"))
@@ -132,7 +146,7 @@ class LlamaFactory(Trainer):
             registry = _registry(folder)
             for name in sorted(registry, key=lambda name: name not in names):
                 if (folder / registry[name]["file_name"]).resolve() in (resolved, resolved.parent):
-                    return folder, registry[name]
+                    return folder, _checked(registry[name], name, folder)
         return Path(self.config.get("dataset_dir", path.parent)), None
 
     def objections_to_order(self, path: Path, table: TableFile) -> Iterator[Flaw]:
@@ -194,6 +208,8 @@ class LlamaFactory(Trainer):
             given = len(entries(record.get(columns[f"{name}s"]), ()))
             reading.require_tags(name, sum(turn["content"].count(tag) for turn in turns), given)
         tools = layouts.template_keywords({"tools": record.get(columns["tools"])})
+        if tools["tools"]:
+            reading.remarks.append("records with tools, whose tokens are counted only roughly")
         reading.chat = lambda: Chat(messages, tools)
         return reading
 
@@ -235,14 +251,15 @@ class LlamaFactory(Trainer):
             return model.render_parts(chat)
         messages = [dict(message) for message in chat.messages]
         turns = [message for message in messages if message["role"] != "system"]
+        videos = [each for each in measures if each.kind == "video"]
+        if videos:
+            self.wording.require_video_like(model)
         if model.writes_times:
-            _check_timed_videos(
-                turns, [m for m in measures if m.kind == "video"], self.tags["video"]
-            )
+            _check_timed_videos(turns, videos, self.tags["video"])
         video_slot = "<|video_pad|>" if model.writes_times else VIDEO_SLOT
         for kind, slot in (("image", IMAGE_SLOT), ("video", video_slot)):
             replace_in_order(turns, self.tags[kind], [slot for m in measures if m.kind == kind])
-        return model.render_text(messages, chat.keywords)
+        return self.wording.render(messages, chat.keywords, model)
 
     def open_video(self, data: bytes | str, frames: int) -> None:
         with_pyav(data)
@@ -259,12 +276,22 @@ def _registry(folder: Path) -> dict[str, Any]:
         raise RequestError(f"cannot read {info} ({summary_of(error)})") from error
 
 
+def _checked(entry: dict[str, Any], name: str, folder: Path) -> dict[str, Any]:
+    for key in ("columns", "tags"):
+        names = entry.get(key, {})
+        if not isinstance(names, dict) or any(isinstance(v, (list, dict)) for v in names.values()):
+            raise RequestError(f"{folder / _INFO}: the {key} of {name!r} must be names, by key")
+    return entry
+
+
 def _is_version_1(record: Mapping[str, Any]) -> bool:
-    contents = [turn.get("content") for turn in record.get("messages") or []]
-    return bool(contents) and all(
-        isinstance(content, list) and all("value" in part for part in content)
-        for content in contents
-    )
+    def has_parts_with_values(turn: object) -> bool:
+        if not isinstance(turn, Mapping) or not isinstance(turn.get("content"), list):
+            return False
+        return all(isinstance(part, Mapping) and "value" in part for part in turn["content"])
+
+    turns = record.get("messages")
+    return isinstance(turns, list) and bool(turns) and all(map(has_parts_with_values, turns))
 
 
 def _likely_entry(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -279,14 +306,17 @@ def _likely_entry(record: Mapping[str, Any]) -> dict[str, Any]:
         is_plain_text = record.get("text") is not None and record.get("instruction") is None
         return {"columns": {"prompt": "text"}} if is_plain_text else entry
     columns["messages"] = key
-    tags = _OPENAI_TAGS if record[key] and "role" in record[key][0] else _TAGS
+    first = list_in(record[key], key)[:1]
+    has_roles = any(isinstance(turn, Mapping) and "role" in turn for turn in first)
+    tags = _OPENAI_TAGS if has_roles else _TAGS
     return {**entry, "formatting": "sharegpt", "tags": tags | _OTHER_TAGS}
 
 
 def _query(record: Mapping[str, Any], columns: Mapping[str, str]) -> str:
     if columns["prompt"] not in record:
         raise RejectedError(f"it has no messages, conversations or {columns['prompt']}")
-    return "\n".join(filter(None, (record.get(columns[name]) for name in ("prompt", "query"))))
+    keys = filter(record.get, (columns["prompt"], columns["query"]))
+    return "\n".join(text_in(record[key], key) for key in keys)
 
 
 def _first_question(record: Mapping[str, Any], columns: Mapping[str, str], entry: Any) -> str:
@@ -297,7 +327,7 @@ def _first_question(record: Mapping[str, Any], columns: Mapping[str, str], entry
 def _alpaca(record: Mapping[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:
     query = _query(record, columns)
     response = record.get(columns["chosen"]) or record.get(columns["response"])
-    rounds = [*(record.get(columns["history"]) or []), (query, response)]
+    rounds = [*rounds_in(record.get(columns["history"]) or []), (query, response)]
     return _system(record.get(columns["system"])) + [
         {"role": role, "content": text_in(text)}
         for pair in rounds
@@ -309,14 +339,16 @@ def _sharegpt(
     record: Mapping[str, Any], columns: Mapping[str, str], entry: Any
 ) -> list[dict[str, Any]]:
     tags = defaultdict(str, entry.get("tags", _TAGS | _OTHER_TAGS))
-    listed = [*record[columns["messages"]]]
-    listed += [record[columns["chosen"]]] if entry.get("ranking") else []
+    listed = [*list_in(field_of(record, columns["messages"], "it"), columns["messages"])]
+    if entry.get("ranking"):
+        listed.append(field_of(record, columns["chosen"], "it"))
     turns, system = list[tuple[str, str]](), record.get(columns["system"])
     for position, turn in enumerate(listed):
-        role, content = turn[tags["role_tag"]], turn[tags["content_tag"]]
+        role, content = field_of(turn, tags["role_tag"]), field_of(turn, tags["content_tag"])
         if entry["formatting"] == "openai" and turn.get("tool_calls"):
-            calls = [call["function"] for call in turn["tool_calls"]]
-            role, content = tags["function_tag"], json.dumps(calls, ensure_ascii=False)
+            calls = list_in(turn["tool_calls"], "tool_calls")
+            functions = [field_of(call, "function", "a tool call") for call in calls]
+            role, content = tags["function_tag"], as_json(functions, "a tool call")
         if role == tags["observation_tag"]:
             content = f"<tool_response>\n{text_in(content)}\n</tool_response>"
             if entry["formatting"] == "openai" and turns and turns[-1][0] == role:

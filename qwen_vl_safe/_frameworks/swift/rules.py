@@ -7,10 +7,12 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._datasets import layouts
@@ -30,7 +32,12 @@ from qwen_vl_safe._frameworks.rules import (
     Measurer,
     RejectedError,
     Trainer,
+    as_json,
+    field_of,
+    list_in,
+    object_in,
     replace_in_order,
+    rounds_in,
     text_in,
 )
 from qwen_vl_safe._image.decode import image_header_size
@@ -80,6 +87,7 @@ Turn = tuple[str, Any, Address]  # its role, its content, and where the content 
 
 class Swift(Trainer):
     name, title, sizing = "swift", "ms-swift", None
+    follows = MappingProxyType({"ms-swift": "4.6"})
     turns_images = False
     file_reader, keeps_empty_cells = "datasets", True
     forms = Forms(
@@ -115,11 +123,12 @@ class Swift(Trainer):
             # ROOT_IMAGE_DIR does not reach a list's frames.
             where = Roots(Path.cwd()) if isinstance(source, list) else roots
             address = (spellings.get(str(address[0]), address[0]), *address[1:]) if address else ()
-            reading.tasks.append(self.task(kind, {**budget, kind: source}, address, where))
+            part = {**object_in(budget, "chat_template_kwargs"), kind: source}
+            reading.tasks.append(self.task(kind, part, address, where))
 
         for role, content, address in _turns(record):
             if role in ("tool", "tool_call") and not isinstance(content, str):
-                content = json.dumps(content, ensure_ascii=False)
+                content = as_json(content, "a tool's message")
             text = ""
             for piece, media in _pieces(content, address):
                 text += piece
@@ -205,22 +214,31 @@ def _listed_turns(turns: Any, key: str) -> Iterator[Turn]:
         try:
             turns = json.loads(turns)
         except json.JSONDecodeError:
-            turns = ast.literal_eval(turns)
+            turns = _literal_in(turns, key)
     if not turns or not isinstance(turns, list):
         raise RejectedError("it has no messages")
     for address, turn in entries(turns, (key,)):
-        if not {"role", "from", "content", "value"} & set(turn):  # a question and its answer
+        keys = set(object_in(turn, "a turn"))
+        if not {"role", "from", "content", "value"} & keys:  # a question and its answer
             for role in ("user", "assistant"):
                 name = next((name for name in turn if _ROLES.get(name) == role), role)
-                yield role, turn[name], (*address, name)
+                yield role, field_of(turn, name), (*address, name)
             continue
-        given = turn["from"] if "from" in turn else turn["role"]
+        given = text_in(turn.get("from", turn.get("role")), "a turn's role")
         if (role := _ROLES.get(given.replace("function-", "function_"), "")) == "":
             raise RejectedError(f"it does not know the role {given!r:.60}")
         name, calls = "value" if "value" in turn else "content", turn.get("tool_calls") or []
         if turn.get(name) or not calls:
             yield role, turn.get(name), (*address, name)
-        yield from (("tool_call", call.get("function", call), address) for call in calls)
+        for call in list_in(calls, "tool_calls"):
+            yield "tool_call", object_in(call, "a tool call").get("function", call), address
+
+
+def _literal_in(text: str, what: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError) as error:
+        raise RejectedError(f"{what} is text that holds no list") from error
 
 
 def _query_turns(record: Mapping[str, Any]) -> Iterator[Turn]:
@@ -229,12 +247,16 @@ def _query_turns(record: Mapping[str, Any]) -> Iterator[Turn]:
     if not queries and response is None:
         raise RejectedError(f"it has none of {', '.join(_TURN_KEYS)}, query and response")
     history = record.get("history") or []
-    for pair in ast.literal_eval(history) if isinstance(history, str) else history:
-        yield from (("user", pair[0], ()), ("assistant", pair[1], ()))
+    if isinstance(history, str):
+        history = _literal_in(history, "history")
+    for question, answer in rounds_in(history):
+        yield from (("user", question, ()), ("assistant", answer, ()))
     if {"instruction", "input"} <= set(queries):
         yield "user", f"{record['instruction']}\n{record['input']}", ("input",)
     elif queries:
         yield "user", text_in(record[queries[0]], "the query"), (queries[0],)
+    if response == []:
+        raise RejectedError("its list of responses is empty")
     if response is not None:
         yield "assistant", response[0] if isinstance(response, list) else response, ()
 
@@ -245,17 +267,17 @@ def _pieces(content: Any, at: Address) -> Iterator[tuple[str, tuple[Kind, Any, A
         yield text_in(content), None
         return
     for address, part in entries(content, at):
-        key = part["type"]
+        key = text_in(field_of(part, "type", "a part"), "a part's type")
         name, source = key.removesuffix("_url"), part.get(key)
         if key == "text":
             yield text_in(source, "a text part's text"), None
         elif key in ("tool_use", "tool_result"):
-            yield json.dumps(part, ensure_ascii=False), None
+            yield as_json(part, "a tool's part"), None
         elif key == "image" and "source" in part:
             found = layouts.part_task(part, "image", address, Roots(Path.cwd()))
             yield "<image>", ("image", found.part.get("image"), found.address)
         elif source and name in _KINDS:
-            source = source["url"] if isinstance(source, Mapping) else source
+            source = field_of(source, "url", key) if isinstance(source, Mapping) else source
             yield f"<{name}>", (name, source, (*address, key))
         elif source and name != "audio":
             raise RejectedError(f"it does not know parts of the type {key!r:.60}")
@@ -305,12 +327,19 @@ def _objects(record: Mapping[str, Any], reading: Reading) -> Mapping[str, Any] |
     objects: Mapping[str, Any] | None = record.get("objects")
     if objects is None:
         return None
-    if any(len(box) not in (2, 4) or not math.isfinite(sum(box)) for box in objects["bbox"]):
-        raise RejectedError("a box must have 2 or 4 numbers")
+    for box in list_in(field_of(objects, "bbox", "objects"), "bbox"):
+        if len(list_in(box, "a box")) not in (2, 4) or not all(map(_is_finite, box)):
+            raise RejectedError("a box must have 2 or 4 numbers")
+    list_in(objects.get("ref") or [], "ref")
     images = reading.count("image")
-    if images and any(not -images <= index < images for index in objects.get("image_id") or []):
-        raise RejectedError(f"a box's image_id is past its {images} images")
+    owners = list_in(objects.get("image_id") or [], "image_id") if images else []
+    if not all(isinstance(index, int) and -images <= index < images for index in owners):
+        raise RejectedError(f"a box's image_id names none of its {images} images")
     return objects
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, (int, float)) and abs(value) <= sys.float_info.max
 
 
 def _scaled_boxes(objects: Mapping[str, Any], images: list[Measure], in_pixels: bool) -> list[Any]:

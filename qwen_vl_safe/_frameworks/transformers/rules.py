@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -28,6 +29,8 @@ from qwen_vl_safe._frameworks.rules import (
     Measurer,
     RejectedError,
     Trainer,
+    field_of,
+    list_in,
     text_in,
     with_pillow,
 )
@@ -64,6 +67,7 @@ _QWEN_3_FACTOR = 32
 
 class Transformers(Trainer):
     name, title, sizing = "transformers", "transformers", "processor"
+    follows = MappingProxyType({"transformers": "5", "trl": "1.20"})
     takes: Collection[str] = (
         "fps",
         "nframes",
@@ -101,7 +105,7 @@ class Transformers(Trainer):
         reading.tasks += (self.task("image", {"image": s}, at, roots) for at, s in images)
         messages, slots, placed = [], 0, False
         for address, turn in turns:
-            if turn["role"] not in _ROLES:
+            if field_of(turn, "role") not in _ROLES:
                 raise RejectedError(f"it does not know the role {turn['role']!r:.60}")
             content = turn.get("content")
             if isinstance(content, str):  # the first such question gets all the images
@@ -110,7 +114,8 @@ class Transformers(Trainer):
                 content = [{"type": "image"}] * count + [{"type": "text", "text": content}]
             parts = []
             for at, part in entries(content, (*address, "content")):
-                slots += part["type"] == "image" and part.get("image") is None
+                declared = field_of(part, "type", "a part")
+                slots += declared == "image" and part.get("image") is None
                 parts.append(self._part(part, at, roots, reading, bool(images)))
             messages.append({**{k: v for k, v in turn.items() if v is not None}, "content": parts})
         if images and slots != len(images):
@@ -135,7 +140,8 @@ class Transformers(Trainer):
             if declared == "image" != key:
                 reading.remarks.append(f"image parts with {key}, which TRL's collator refuses")
             source = part[key]
-            source = source["url"] if key == "image_url" and isinstance(source, Mapping) else source
+            if key == "image_url" and isinstance(source, Mapping):
+                source = field_of(source, "url", key)
             reading.tasks.append(self.task(kind, {kind: source}, (*at, key), roots))
         elif not (declared == "image" and has_column):
             raise RejectedError(f"a part of the type {declared!r} names no file")
@@ -170,6 +176,7 @@ class QwenVlFinetune(Transformers):
     """The ``LazySupervisedDataset`` of QwenLM/Qwen3-VL, on transformers 4.57."""
 
     name = title = "qwen-vl-finetune"
+    follows = MappingProxyType({"QwenLM/Qwen3-VL": "at 9658872", "transformers": "4.57"})
     takes = ("fps", "min_pixels", "max_pixels", "min_frames", "max_frames")
     file_reader, reads_packs = "json", True
     budgets: Mapping[str, float] = _FINETUNE_BUDGETS
@@ -188,12 +195,13 @@ class QwenVlFinetune(Transformers):
         if not record.get("conversations"):
             raise RejectedError("it needs a list of turns under conversations")
         reading, messages = Reading(), list[dict[str, Any]]()
-        for turn in record["conversations"]:
-            if turn["from"] == "human":
-                text = text_in(turn["value"], "a question")
+        for turn in list_in(record["conversations"], "conversations"):
+            value = field_of(turn, "value")
+            if field_of(turn, "from") == "human":
+                text = text_in(value, "a question")
                 messages.append({"role": "user", "content": _question_parts(text)})
             else:
-                text = str(turn["value"])  # as the template writes a number, or null
+                text = str(value)  # as the template writes a number, or null
                 messages.append({"role": "assistant", "content": [{"type": "text", "text": text}]})
         if any(turn["from"] in ("user", "system") for turn in record["conversations"]):
             reading.remarks.append('records with a "user" or "system" turn, learned as an answer')

@@ -1,8 +1,10 @@
 import json
+from copy import copy
+from unittest import mock
 
 import pytest
 import yaml
-from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
+from llamafactory.data import get_dataset, get_template_and_fix_tokenizer, template
 from llamafactory.data.converter import get_dataset_converter
 from llamafactory.data.parser import get_dataset_list
 from llamafactory.data.processor import SupervisedDatasetProcessor
@@ -11,6 +13,7 @@ from llamafactory.model import load_tokenizer
 from transformers import Seq2SeqTrainingArguments
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._frameworks.llamafactory.templates import TEMPLATES
 from tests.check.conftest import shared_worker  # noqa: F401
 from tests.frameworks.real import agreement
 from tests.frameworks.real.agreement import asking, turns
@@ -27,11 +30,16 @@ class Factory:
         info = {"train": entry, "clean": {**entry, "file_name": "clean.jsonl"}}
         (folder / "dataset_info.json").write_text(json.dumps(info))
         self.model = ModelArguments(model_name_or_path=str(model), **budgets)
-        self.data = DataArguments(
-            template="qwen3_vl_nothink", dataset="clean", dataset_dir=str(folder), cutoff_len=10**6
-        )
         self.modules = load_tokenizer(self.model)
-        self.template = get_template_and_fix_tokenizer(self.modules["tokenizer"], self.data)
+        self.use(template="qwen3_vl_nothink")
+
+    def use(self, **settings):
+        self.data = DataArguments(
+            dataset="clean", dataset_dir=str(self.folder), cutoff_len=10**6, **settings
+        )
+        with mock.patch.dict(template.TEMPLATES):  # it changes the registered one in place
+            template.TEMPLATES[self.data.template] = copy(template.TEMPLATES[self.data.template])
+            self.template = get_template_and_fix_tokenizer(self.modules["tokenizer"], self.data)
 
     def length_of_record(self, record):
         (entry,) = get_dataset_list(["train"], str(self.folder))
@@ -131,6 +139,33 @@ def test_budgets_of_the_yaml_in_check_and_preview(model, files, tmp_path, capsys
     for number, length in enumerate(lengths):
         shown = agreement.previewed(capsys, path, number, "llamafactory", model, "--config", config)
         assert f"{length:,} tokens in all" in shown
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"template": name} for name in TEMPLATES),
+        {"template": "qwen2_vl", "default_system": ""},
+        {"template": "qwen3_vl_nothink", "default_system": "Count the birds."},
+        {"template": "qwen3_vl", "enable_thinking": False},
+        {"template": "qwen3_vl", "mask_history": True},
+        {"template": "qwen3_6", "mask_history": True, "preserve_thinking": True},
+    ],
+    ids=str,
+)
+def test_templates_of_the_yaml(factory, model, tmp_path, settings):
+    thought = "<think>\nWings.\n</think>\n\nA bird."
+    records = [
+        asking("<image>What?", images=["photo.jpg"]),
+        {"messages": turns("system", "Be brief.", "user", "A", "assistant", thought)},
+        {"messages": turns("user", "A", "assistant", thought, "user", "B", "assistant", "C")},
+        {"messages": turns("user", "A", "assistant", "B", "user", "C", "assistant", thought)},
+    ]
+    write_records(path := tmp_path / "train.jsonl", records)
+    (config := tmp_path / "train.yaml").write_text(yaml.safe_dump(settings))
+    factory.use(**settings)
+    lengths = [factory.length_of_record(record) for record in records]
+    assert agreement.checked(path, "llamafactory", model, config) == (lengths, [])
 
 
 def test_text_for_pretraining(factory, model, tmp_path):
