@@ -116,3 +116,30 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, tmp_path, module, key
 def test_prepare_inputs_without_a_processor():
     with pytest.raises(safe.RequestError, match="pip install transformers"):
         safe.prepare_inputs(None, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "editable"])
+def test_run_reaches_a_python_whose_launcher_replaces_pythonpath(origins, origin, tmp_path):
+    python("-m", "venv", "--without-pip", prefix := tmp_path / "venv", check=True)
+    source = origins["wheel"].with_name("source")
+    requirement = ["--editable", source] if origin == "editable" else [origins["wheel"]]
+    pip = ("-m", "pip", "install", *OFFLINE, "--no-cache-dir", "--ignore-installed")
+    python(*pip, "--prefix", prefix, *requirement, env=NO_COMPILER, check=True)
+    (datasets := tmp_path / "theirs/lerobot/datasets").mkdir(parents=True)
+    (datasets / "video_utils.py").write_text(
+        "FrameTimestampError = ValueError\n"
+        "def decode_video_frames(video_path, timestamps, tolerance_s, backend): pass"
+    )
+    probe = (
+        "import sys, importlib.metadata as metadata\n"
+        "print([name for name in sys.modules if 'qwen' in name])\n"
+        "from lerobot.datasets.video_utils import decode_video_frames\n"
+        "print(hasattr(decode_video_frames, '__wrapped__'))\n"
+        "print([each.version for each in metadata.distributions(name='qwen_vl_utils')])"
+    )
+    launcher = ["env", f"PYTHONPATH={tmp_path / 'theirs'}", prefix / "bin/python", "-c", probe]
+    bare = subprocess.run(launcher, capture_output=True, text=True, cwd=tmp_path)
+    assert (bare.stdout, bare.stderr) == ("[]\nFalse\n[]\n", "")
+    ours = python("-m", "qwen_vl_safe", "run", "--", *launcher, cwd=tmp_path)
+    assert (ours.stdout, ours.stderr) == ("['qwen_vl_safe_startup']\nTrue\n['0.0.14']\n", "")

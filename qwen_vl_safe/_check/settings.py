@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from qwen_vl_safe._datasets.findings import Depth
-from qwen_vl_safe._frameworks.llamafactory.rules import LlamaFactory
-from qwen_vl_safe._frameworks.ovis import Ovis
-from qwen_vl_safe._frameworks.rules import LeRobot, OwnLoader, Trainer
-from qwen_vl_safe._frameworks.swift.rules import Swift
+from qwen_vl_safe._frameworks.known import RULES
+from qwen_vl_safe._frameworks.rules import OwnLoader, Trainer
 from qwen_vl_safe._frameworks.training_config import SUFFIXES, read_config
-from qwen_vl_safe._frameworks.transformers.rules import QwenVlFinetune, Transformers
-from qwen_vl_safe._frameworks.verl import Verl
 from qwen_vl_safe._inputs.lengths import Model, load_model
 from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, checked, rules_of, split_defaults
 from qwen_vl_safe._loader.loader import Loader
@@ -27,18 +24,14 @@ from qwen_vl_safe.options import Options
 
 PathLike = str | os.PathLike[str]
 
-_TRAINERS = {
-    each.name: each
-    for each in (Swift, LlamaFactory, Verl, Transformers, QwenVlFinetune, Ovis, LeRobot)
-}
-
 
 def trainer_for(host: str | None) -> Trainer:
     if host is None:
         return OwnLoader()
-    if not isinstance(host, str) or host not in _TRAINERS:
-        raise RequestError(f"host must be one of {', '.join(map(str, _TRAINERS))}, not {host!r}")
-    return _TRAINERS[host]()
+    if not isinstance(host, str) or host not in RULES:
+        raise RequestError(f"host must be one of {', '.join(RULES)}, not {host!r}")
+    rules: type[Trainer] = pkgutil.resolve_name(RULES[host])
+    return rules()
 
 
 def trainer_and_inputs(

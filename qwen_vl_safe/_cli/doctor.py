@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from qwen_vl_safe import __version__
 from qwen_vl_safe._frameworks.hooks import locate
-from qwen_vl_safe._frameworks.install import HOOKS
+from qwen_vl_safe._frameworks.install import hooks_of, host_names
+from qwen_vl_safe._frameworks.known import DISTRIBUTIONS
 from qwen_vl_safe._frameworks.vllm import plugin
 from qwen_vl_safe.errors import VisionError, cause_of, summary_of
 from qwen_vl_safe.options import BACKEND_NAMES, Options
@@ -29,14 +30,6 @@ _EXTRAS = {
     "pillow-heif": "HEIF images",
     "pyarrow": "checking Parquet and LeRobot v3",
     "ray": "check --ray",
-}
-_HOST_DISTRIBUTIONS = {
-    "swift": "ms-swift",
-    "transformers": "transformers",
-    "datasets": "datasets",
-    "llamafactory": "llamafactory",
-    "lerobot": "lerobot",
-    "unsloth_zoo": "unsloth-zoo",
 }
 _FRAMES, _FPS = 50, 25
 _ASKED = (0, 17, 49)
@@ -93,8 +86,8 @@ def _backends(options: Options) -> bool:
 
 def _hosts(options: Options) -> bool:
     print("\nInstalled frameworks that `run` adapts:")
-    hooks = [hook for table in HOOKS.values() for hook in table]
-    installed = [package for package in _HOST_DISTRIBUTIONS if locate(package) is not None]
+    hooks = [hook for adapter in host_names("all") for hook in hooks_of(adapter)]
+    installed = [package for package in DISTRIBUTIONS if locate(package) is not None]
     for package in installed:
         try:
             misfits = [hook.misfit_in_source() for hook in hooks if hook.package == package]
@@ -102,7 +95,7 @@ def _hosts(options: Options) -> bool:
             verdict = f"the adapter does not fit: {problems}" if problems else "the adapter fits"
         except (OSError, SyntaxError, ValueError) as error:
             verdict = f"its source cannot be read: {summary_of(error)}"
-        name = _HOST_DISTRIBUTIONS[package]
+        name = DISTRIBUTIONS[package]
         _print_row(name, _version(name) or "", verdict)
     if not installed:
         print("  none; whatever imports qwen_vl_utils needs no adapter")

@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 
-from qwen_vl_safe._frameworks.install import ALIASES, HOOKS, host_names, set_skipping, variables_for
+from qwen_vl_safe._frameworks.install import host_names, set_skipping, variables_for
+from qwen_vl_safe._frameworks.known import ADAPTERS
 from qwen_vl_safe._frameworks.skipping.settings import RATE_VARIABLE
 from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE, note_start
 from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hosts",
         default="all",
         metavar="A,B",
-        help=f"the frameworks to adapt (default: all): {', '.join([*HOOKS, *ALIASES])}",
+        help=f"the frameworks to adapt (default: all): {', '.join(ADAPTERS)}",
     )
     parser.add_argument(
         "--skip",

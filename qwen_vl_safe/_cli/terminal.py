@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-_HOSTS = ("swift", "llamafactory", "verl", "transformers", "qwen-vl-finetune", "ovis", "lerobot")
+from qwen_vl_safe._frameworks.known import RULES
+
 _PART_FLAGS = {
     "fps": (float, "frames to sample each second (default: 2)"),
     "nframes": (int, "frames to sample in all, instead of --fps"),
@@ -48,9 +49,9 @@ def add_trainer_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
         "--for",
         "--hosts",
         dest="host",
-        choices=_HOSTS,
+        choices=RULES,
         metavar="TRAINER",
-        help=f"{purpose}: {', '.join(_HOSTS)}",
+        help=f"{purpose}: {', '.join(RULES)}",
     )
     parser.add_argument(
         "--config",

@@ -15,27 +15,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from qwen_vl_safe._frameworks import lerobot, unsloth
 from qwen_vl_safe._frameworks.hooks import Hook
-from qwen_vl_safe._frameworks.llamafactory import adapter as llamafactory
+from qwen_vl_safe._frameworks.known import ADAPTERS, FRAMEWORKS, OMNI, UPSTREAM
 from qwen_vl_safe._frameworks.skipping import settings, switch
-from qwen_vl_safe._frameworks.swift import adapter as swift
-from qwen_vl_safe._frameworks.swift import constants as swift_constants
-from qwen_vl_safe._frameworks.transformers import adapter as transformers
 from qwen_vl_safe._loader.nesting import HOSTS_VARIABLE, SKIP_VARIABLE
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import RequestError
-
-UPSTREAM, OMNI = "qwen_vl_utils", "qwen_omni_utils"
-HOOKS: dict[str, tuple[Hook, ...]] = {
-    UPSTREAM: (*swift.HOOKS, *swift_constants.HOOKS),  # ms-swift opens images itself first
-    "transformers": transformers.HOOKS,
-    "llamafactory": llamafactory.HOOKS,
-    "lerobot": lerobot.HOOKS,
-    "unsloth": unsloth.HOOKS,
-}
-# Names for what needs no adapter of its own. Most are those that `check --for` has for trainers.
-ALIASES = {OMNI: UPSTREAM, "swift": UPSTREAM, "verl": UPSTREAM, "qwen-vl-finetune": "transformers"}
 
 _UPSTREAMS_VERSION = (0, 0, 14)
 _HIDDEN_VARIABLE = "QWEN_VL_SAFE_HIDES"  # set once that was said, so that no worker repeats it
@@ -87,11 +72,17 @@ def adapt_hosts_in_environment() -> None:
 
 def host_names(hosts: str | Iterable[str]) -> list[str]:
     given = list(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else [hosts]
-    known = ("all", *HOOKS, *ALIASES)
+    known = ("all", *ADAPTERS)
     if not given or any(name not in known for name in given):
         raise RequestError(f'hosts must be "all" or some of {", ".join(known[1:])}, not {given!r}')
-    named = {ALIASES.get(name, name) for name in given}
-    return [name for name in HOOKS if name in named or "all" in named]
+    named = ADAPTERS.values() if "all" in given else [ADAPTERS[name] for name in given]
+    return [name for name in ADAPTERS if name in named]
+
+
+def hooks_of(adapter: str) -> list[Hook]:
+    names = [name for each in FRAMEWORKS if each.adapter == adapter for name in each.hooks]
+    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
+    return [hook for module in modules for hook in module.HOOKS]
 
 
 def set_skipping(environment: MutableMapping[str, str], skip: settings.SkipMode) -> None:
@@ -115,14 +106,15 @@ def variables_for(hosts: list[str], environment: Mapping[str, str]) -> dict[str,
 
 
 def _hosts_in_environment() -> list[str]:
-    return [name for name in os.environ.get(HOSTS_VARIABLE, "").split(",") if name in HOOKS]
+    names = os.environ.get(HOSTS_VARIABLE, "").split(",")
+    return [name for name in names if name in ADAPTERS.values()]
 
 
 def _adapt(hosts: list[str]) -> None:
     for host in hosts:
         if host not in _adapted:
             _adapted.add(host)
-            for hook in HOOKS[host]:
+            for hook in hooks_of(host):
                 hook.apply_on_import()
     if settings.skip_mode():
         switch.switch_on()

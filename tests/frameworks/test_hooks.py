@@ -1,6 +1,5 @@
 """How adapters reach a program. The host here is a small stand-in, so no process imports torch."""
 
-import ast
 import os
 import sys
 from types import ModuleType
@@ -10,7 +9,8 @@ import pytest
 from qwen_vl_safe import DecodeError, RequestError, install
 from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._frameworks.hooks import Hook
-from qwen_vl_safe._frameworks.install import HOOKS, host_names
+from qwen_vl_safe._frameworks.install import hooks_of, host_names
+from qwen_vl_safe._frameworks.known import DISTRIBUTIONS
 from tests.support.calls import ROOT, command, python
 
 VIDEO_UTILS = """
@@ -98,10 +98,9 @@ def test_a_python_without_this_package_says_so_and_goes_on(site):
     assert "cannot import this package" in under_run("-c", code).stderr
 
 
-def test_the_startup_file_waits_for_every_host():
-    startup = (ROOT / "qwen_vl_safe/_frameworks/_startup/sitecustomize.py").read_text()
-    awaited = ast.literal_eval(startup.partition("_HOST_PACKAGES = ")[2].splitlines()[0])
-    assert set(awaited) == {hook.package for table in HOOKS.values() for hook in table}
+def test_the_table_names_every_package_that_is_hooked():
+    hooked = {hook.package for adapter in host_names("all") for hook in hooks_of(adapter)}
+    assert set(DISTRIBUTIONS) == hooked
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_a_moved_hook_gives_one_warning(site, source, problem, monkeypatch):
     (warning,) = under_run("-c", f"import {name}").stderr.splitlines()
     assert problem in warning and "neither repaired nor recorded" in warning
     monkeypatch.syspath_prepend(site)
-    assert problem in HOOKS["lerobot"][0].misfit_in_source()
+    assert problem in hooks_of("lerobot")[0].misfit_in_source()
 
 
 def test_an_argument_that_the_adapter_does_not_know_goes_to_the_host(site):
