@@ -52,7 +52,7 @@ from qwen_vl_safe._video.frame_list import list_timing
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
 from qwen_vl_safe._video.sampling import warn_of_false_labels
 from qwen_vl_safe.errors import MediaError
-from qwen_vl_safe.repairs import Repair
+from qwen_vl_safe.repairs import Repair, refuse_past
 
 _Value = TypeVar("_Value")
 
@@ -196,11 +196,21 @@ class AudioHandler:
     request: AudioRequest
     rate: int
     picture: Handler | None = None  # if it is the sound of a video
+    most_samples: int | None = None
 
     def load(self, job: Job) -> tuple[Media, list[Repair]]:
         from qwen_vl_safe._audio.sound import load_sound  # PyAV is slow to import
 
         samples, repairs = load_sound(self.request, self.rate, job)
+        if (most := self.most_samples) is not None and len(samples) > most:
+            lost = 1 - most / len(samples)
+            detail = (
+                f"it lasts {len(samples) / self.rate:.1f} s, "
+                f"and the processor keeps only the first {most / self.rate:.1f} s"
+            )
+            refuse_past(job.options.max_damage, lost, detail)
+            repairs.append(Repair("truncated", describe(self.request.source), detail, lost))
+            samples = samples[:most]
         return Sound(samples, self.rate), repairs
 
     def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
@@ -213,6 +223,7 @@ class AudioHandler:
         length = math.ceil(
             round(self.rate * (seconds if seconds < math.inf else _PLACEHOLDER_S), 3)
         )
+        length = min(length, self.most_samples or length)
         check_sound(length, job.options)
         return Sound(np.zeros(length, np.float32), self.rate)
 

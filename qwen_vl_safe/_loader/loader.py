@@ -70,6 +70,7 @@ class Loader:
     can_drop: bool = True  # whether the caller can take a part out of the conversation
     rendering: Rendering | None = None  # None: as the outer call has it, or else the usual
     sample_rate: int = 16000  # of sound
+    most_samples: int | None = None  # of a sound; the rest is cut off and reported
 
     def load(self, items: Sequence[Item]) -> list[Loaded[Media]]:
         with keeping_interrupts(), self._downloading_ahead(items):
@@ -129,7 +130,7 @@ class Loader:
         if item.kind == "audio":
             request = parse_audio(item.part)
             picture = None if request.picture is None else self._handler(request.picture)
-            return AudioHandler(request, self.sample_rate, picture)
+            return AudioHandler(request, self.sample_rate, picture, self.most_samples)
         if (fetch := self.replaced.fetchers.get(item.kind)) is not None:
             return ReplacedFetcher(fetch, item, self._handler(blank_request({}, item.kind)))
         return self._handler(parse(item.part, item.kind))
