@@ -8,7 +8,6 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from qwen_vl_safe._pickling import public
-from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import RequestError
 
 BACKEND_NAMES = ("pyav", "torchcodec", "decord", "torchvision")
@@ -67,10 +66,7 @@ def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[
     def read() -> Any:
         text = os.environ.get(variable, "").strip()
         if not text and name.startswith("allowed_") and variable in os.environ:
-            warn_once(
-                f"{variable} is empty, which counts as unset and allows everything; "
-                '"," allows nothing'
-            )
+            return ()  # as from a script's "$FOLDERS" that was never set: it must not allow all
         try:
             return parse(text) if text else default
         except (ValueError, KeyError, OverflowError) as error:

@@ -107,3 +107,13 @@ def test_a_call_without_options_follows_the_environment(monkeypatch, jpeg):
     monkeypatch.setenv("QWEN_VL_SAFE_MAX_DAMAGE", "0")
     with pytest.raises(safe.DecodeError):
         safe.fetch_image(cut)
+
+
+@pytest.mark.parametrize("text", ["", " ", ","])
+def test_an_empty_allow_list_variable_allows_nothing(monkeypatch, tmp_path, jpeg, text):
+    (path := tmp_path / "a.jpg").write_bytes(jpeg())
+    monkeypatch.setenv("QWEN_VL_SAFE_ALLOWED_FOLDERS", text)
+    monkeypatch.setenv("QWEN_VL_SAFE_ALLOWED_HOSTS", text)
+    assert safe.Options().allowed_hosts == ()
+    with pytest.raises(safe.MediaError, match="allowed_folders"):
+        safe.fetch_image({"image": path})

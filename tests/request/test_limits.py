@@ -70,15 +70,6 @@ def test_the_deadline_covers_images(images, name):
             image(source, {"timeout_s": seconds})
 
 
-@pytest.mark.parametrize("name", ["ALLOWED_FOLDERS", "ALLOWED_HOSTS"])
-def test_an_empty_allow_list_variable_is_warned_of(monkeypatch, caplog, name):
-    monkeypatch.setenv(f"QWEN_VL_SAFE_{name}", "")
-    assert getattr(safe.Options(), name.lower()) is None is getattr(safe.Options(), name.lower())
-    assert caplog.text.count("allows everything") == 1
-    monkeypatch.setenv(f"QWEN_VL_SAFE_{name}", ",")
-    assert getattr(safe.Options(), name.lower()) == ()
-
-
 @contextmanager
 def a_second_of_cpu():
     def give_up(*_):
