@@ -5,7 +5,7 @@ import operator
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any, SupportsFloat, SupportsIndex
@@ -43,7 +43,7 @@ class Frames:
 
     data: torch.Tensor
     seconds: list[float]
-    indices: list[int] = field(default_factory=list)
+    indices: list[int]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"indices": [], **state})  # release 0.1.0 stored none

@@ -10,6 +10,7 @@ import resource
 import shutil
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,10 @@ from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._loader.cache import entry
 from qwen_vl_safe._loader.cache.folder import Folder
+from qwen_vl_safe._loader.handlers import Item
+from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.patched import PassThroughReader
+from qwen_vl_safe._request.job import Rendering
 from qwen_vl_safe._video import files
 from tests.support.barcode import codes_of
 from tests.support.calls import forbid, video
@@ -95,6 +99,15 @@ def test_whatever_decides_the_output_is_in_the_key(cache, videos, monkeypatch):
         monkeypatch.setattr(vp, "smart_nframes", lambda *_, count=count, **__: count)
         assert len(video(path).frames) == count
     assert counts(cache) == (0, 8)
+
+
+@pytest.mark.parametrize("rendering", [Rendering(upright=False), Rendering(pyavs_own_colours=True)])
+def test_a_frameworks_rendering_is_in_the_key(cache, videos, rendering):
+    item = Item("video", {"video": videos("rotate_90.mp4"), "nframes": 2})
+    for each in (Rendering(), rendering):
+        [loaded] = replace(make_loader(), rendering=each).load([item])
+        assert loaded.value.source_size == ((120, 160) if each.upright else (160, 120))
+    assert counts(cache) == (0, 2)
 
 
 def test_a_changed_source(cache, videos, server, jpeg, tmp_path):
