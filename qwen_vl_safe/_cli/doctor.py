@@ -81,7 +81,7 @@ def _backends(options: Options) -> bool:
             verdict = f"unavailable: {problem}" if problem else "works"
             _print_row(name, _version(BACKENDS[name].library) or "", verdict)
             working += [] if problem else [name]
-    return bool(set(working) & set(options.backends))
+    return bool(set(working) & set(options.backends or BACKEND_NAMES))
 
 
 def _hosts(options: Options) -> bool:
