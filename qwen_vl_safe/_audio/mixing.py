@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from types import ModuleType
-from typing import Any
 
 import av
 import numpy as np
@@ -18,7 +17,6 @@ Samples = NDArray[np.float32]
 
 _BLOCK_SAMPLES = 1 << 15
 _LOUDEST = 1e4  # a float codec may pass 1 a little; only damage decodes to this much
-_MOST_PLANES = 6  # 5.1; wider layouts are rare, and FFmpeg stores their planes in another way
 _LARGEST_16_BIT = 32767 / 32768
 
 
@@ -95,7 +93,6 @@ class Mixdown:
         rate, new_rate = self._rates
         self._runs.append((round((first - self.start) * new_rate / rate), bytearray()))
         self._queue, self._unwanted = av.AudioFifo(), first - position
-        self._to_floats = av.AudioResampler(format="flt")
         self._resampler = None if rate == new_rate else soxr().ResampleStream(rate, new_rate, 1)
 
     def finish(self) -> None:
@@ -112,7 +109,7 @@ class Mixdown:
         if (block := self._queue.read()) is None:
             return
         self._length(self.end)
-        channels = self._channels_of(block)[:, self._unwanted : self._unwanted + self._queued]
+        channels = _channels_of(block)[:, self._unwanted : self._unwanted + self._queued]
         self._unwanted = self._queued = 0
         if not (channels.min() > -_LOUDEST and channels.max() < _LOUDEST):
             is_sound = np.abs(channels) < _LOUDEST
@@ -127,10 +124,18 @@ class Mixdown:
         mono = mono if self._resampler is None else self._resampler.resample_chunk(mono)
         self._runs[-1][1].extend(mono.data)
 
-    def _channels_of(self, block: av.AudioFrame) -> NDArray[Any]:
-        """The frame as channels x samples, which is how most lossy codecs decode."""
-        if block.format.name == "fltp" and block.layout.nb_channels <= _MOST_PLANES:
-            return block.to_ndarray()
-        block.pts = None
-        (floats,) = self._to_floats.resample(block)
-        return floats.to_ndarray().reshape(block.samples, -1).T
+
+def _channels_of(block: av.AudioFrame) -> Samples:
+    """The frame as channels x samples, in floats from -1 to 1."""
+    values = block.to_ndarray()
+    if block.format.is_packed:
+        values = values.reshape(block.samples, -1).T
+    with np.errstate(over="ignore"):  # a damaged double becomes infinite, and is counted later
+        floats = values.astype(np.float32, copy=False)
+    if values.dtype.kind == "f":
+        return floats
+    full_scale = 1 << (8 * values.itemsize - 1)
+    if values.dtype.kind == "u":
+        floats -= full_scale
+    floats *= 1 / full_scale
+    return floats

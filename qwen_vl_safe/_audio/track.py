@@ -16,6 +16,7 @@ from itertools import islice
 import av
 import av.stream
 
+from qwen_vl_safe._audio.conforming import Conformer
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._formats.endings import ending_of
 from qwen_vl_safe._runtime.deadline import Deadline
@@ -44,6 +45,7 @@ class Track:
 
     def __init__(self, blob: Blob, deadline: Deadline) -> None:
         self._deadline = deadline
+        self._conformer: Conformer | None = None
         self._input = DeferringCursor(blob, deadline, "reading the audio")
         demuxing = _PLAIN_WAV if blob.read(8, 4) == b"WAVE" else None
         try:
@@ -56,6 +58,7 @@ class Track:
         try:
             self._input.raise_failure()
             self._stream = self._choose_stream(blob)
+            self._stream.codec_context.thread_count = 1  # a traceback would keep threads alive
             self.ending = ending_of(blob, self.format)
         except BaseException:
             self.close()
@@ -69,8 +72,7 @@ class Track:
     def _choose_stream(self, blob: Blob) -> av.AudioStream:
         streams = [each for each in self._container.streams.audio if each.codec_context]
         if streams:
-            default = av.stream.Disposition.default
-            return max(streams, key=lambda each: (bool(each.disposition & default), each.channels))
+            return max(streams, key=_preference)
         if self._container.streams.audio:
             raise DecodeError("PyAV has no decoder for the codec of its sound")
         if sniffing.is_video_container(blob.read(0, 512)):
@@ -112,7 +114,8 @@ class Track:
             frames, ahead = landed[1], deque([landed[0]])
             position = round(((landed[0][1] or 0.0) - clock_s) * rate)
         ahead += islice(frames, _WITNESSES)
-        is_first, last_drift_s, as_first = True, 0.0, _Conformer(ahead[0][0])
+        is_first, last_drift_s = True, 0.0
+        self._conformer = Conformer(ahead[0][0])
         while ahead:
             frame, time_s = ahead[0]
             drift_s = 0.0 if time_s is None else time_s - clock_s - position / rate
@@ -130,7 +133,9 @@ class Track:
             is_first, last_drift_s = False, drift_s
             ahead.popleft()
             ahead += islice(frames, 1)
-            for each in as_first(frame):
+            if frame.sample_rate not in _RATES:
+                continue
+            for each in self._conformer.convert(frame):
                 yield position, each
                 position += each.samples
 
@@ -176,11 +181,17 @@ class Track:
         self.breaks_off |= failures > (self.format not in _WITHOUT_FRAMING)
 
     def close(self) -> None:
+        if self._conformer is not None:
+            self._conformer.close()
         self._container.close()
 
 
 class SeekInDoubtError(Exception):
     """The track has to be opened again, and read from its start."""
+
+
+def _preference(stream: av.AudioStream) -> tuple[bool, int]:
+    return bool(stream.disposition & av.stream.Disposition.default), stream.layout.nb_channels
 
 
 def _lasting_drift(ahead: deque[_Timed], due_s: float) -> float:
@@ -191,31 +202,3 @@ def _lasting_drift(ahead: deque[_Timed], due_s: float) -> float:
             drifts.append(time_s - due_s)
         due_s += frame.samples / (frame.sample_rate or 1)
     return max(0.0, min(drifts)) + min(0.0, max(drifts))
-
-
-class _Conformer:
-    """Converts frames to the first one's channels and rate, which a broadcast may change."""
-
-    def __init__(self, first: av.AudioFrame) -> None:
-        self._first = self._current = self._shape(first)
-        self._target = first.format, first.layout, first.sample_rate
-        self._time_base = first.time_base
-
-    def __call__(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
-        frame.pts = None  # or PyAV's queues would refuse a frame after a gap
-        if (shape := self._shape(frame)) == self._first:
-            return [frame]
-        if frame.sample_rate not in _RATES:
-            return []
-        if shape != self._current:
-            self._current, self._resampler = shape, av.AudioResampler(*self._target)
-        converted = self._resampler.resample(frame)
-        for each in converted:
-            each.pts = None
-            if self._time_base:
-                each.time_base = self._time_base
-        return converted
-
-    @staticmethod
-    def _shape(frame: av.AudioFrame) -> tuple[str, int, int]:
-        return frame.format.name, frame.layout.nb_channels, frame.sample_rate

@@ -1,9 +1,15 @@
 """Writes audio files, and videos in which a flash and a beep coincide."""
 
+import importlib.util
+import io
+import shutil
+import subprocess
 from fractions import Fraction
 
 import av
 import numpy as np
+
+from tests.support.encoding import Pipe
 
 FPS, RATE = 25, 48000
 BEEPS_S = (1, 3, 5, 7)
@@ -30,6 +36,60 @@ VIDEOS = {
     "opus.webm": ("libopus", 48000, "stereo"),
     "mp2.ts": ("mp2", 48000, "stereo"),
 }
+# For each name: the muxer, the codec, the rate, the layout, and perhaps the bits a second.
+FORMATS = {
+    "s16.wav": ("wav", "pcm_s16le", 16000, "mono"),
+    "u8.wav": ("wav", "pcm_u8", 8000, "stereo"),
+    "s24.wav": ("wav", "pcm_s24le", 16000, "7.1"),
+    "s64.wav": ("wav", "pcm_s64le", 8000, "mono"),
+    "doubles.wav": ("wav", "pcm_f64le", 11025, "mono"),
+    "alaw.wav": ("wav", "pcm_alaw", 8000, "mono"),
+    "ima.wav": ("wav", "adpcm_ima_wav", 8000, "mono"),
+    "ms.wav": ("wav", "adpcm_ms", 22050, "stereo"),
+    "yamaha.wav": ("wav", "adpcm_yamaha", 16000, "mono"),
+    "g722.wav": ("wav", "g722", 16000, "mono"),
+    "g726.wav": ("wav", "g726", 8000, "mono"),
+    "mp3.wav": ("wav", "libmp3lame", 22050, "mono"),
+    "s16.w64": ("w64", "pcm_s16le", 16000, "stereo"),
+    "ms.w64": ("w64", "adpcm_ms", 16000, "mono"),
+    "s16.aiff": ("aiff", "pcm_s16be", 22050, "stereo"),
+    "ima.aiff": ("aiff", "adpcm_ima_qt", 16000, "mono"),
+    "mulaw.au": ("au", "pcm_mulaw", 8000, "mono"),
+    "s16.caf": ("caf", "pcm_s16be", 16000, "mono"),
+    "alac.caf": ("caf", "alac", 16000, "stereo"),
+    "s16.voc": ("voc", "pcm_s16le", 16000, "mono"),
+    "s16.flac": ("flac", "flac", 16000, "mono"),
+    "stereo.wv": ("wv", "wavpack", 16000, "stereo"),
+    "mono.tta": ("tta", "tta", 16000, "mono"),
+    "128k.mp3": ("mp3", "libmp3lame", 44100, "stereo", 128_000),
+    "32k.mp3": ("mp3", "libmp3lame", 48000, "stereo", 32_000),
+    "8k.mp3": ("mp3", "libmp3lame", 24000, "stereo", 8_000),
+    "phone.mp3": ("mp3", "libmp3lame", 8000, "mono", 8_000),
+    "stereo.mp2": ("mp2", "mp2", 32000, "stereo", 128_000),
+    "stereo.aac": ("adts", "aac", 44100, "stereo"),
+    "stereo.ac3": ("ac3", "ac3", 48000, "stereo"),
+    "stereo.eac3": ("eac3", "eac3", 32000, "stereo"),
+    "native.ogg": ("ogg", "vorbis", 22050, "stereo"),
+    "flac.ogg": ("ogg", "flac", 16000, "mono"),
+    "voice.opus": ("ogg", "libopus", 48000, "mono", 12_000),
+    "voice.webm": ("webm", "libopus", 48000, "mono"),
+    "flac.mka": ("matroska", "flac", 16000, "mono"),
+    "aac.mka": ("matroska", "aac", 16000, "mono"),
+    "wide.m4a": ("ipod", "aac", 16000, "7.1"),
+    "alac.m4a": ("ipod", "alac", 16000, "mono"),
+    "stereo.wma": ("asf", "wmav2", 22050, "stereo", 64_000),
+    "mp2.mts": ("mpegts", "mp2", 32000, "mono", 64_000),
+}
+# What PyAV cannot write. For libsndfile: the format, the subtype and the byte order.
+BY_LIBSNDFILE = {
+    "big_endian.wav": ("WAV", "PCM_16", "BIG"),
+    "gsm.wav": ("WAV", "GSM610", "FILE"),
+    "s24.rf64": ("RF64", "PCM_24", "FILE"),
+    "s16.sph": ("NIST", "PCM_16", "FILE"),
+    "libvorbis.ogg": ("OGG", "VORBIS", "FILE"),
+    "variable.mp3": ("MP3", "MPEG_LAYER_III", "FILE"),
+}
+BY_FFMPEGS_COMMAND = {"speex.ogg": "libspeex"}
 
 
 def music(seconds, rate, channels):
@@ -60,17 +120,39 @@ def write(path, codec, rate, layout, wave=None, *, seconds=8, picture_from=None,
     index_first = {"movflags": "faststart"} if str(path).endswith("aac.mp4") else {}
     with av.open(str(path), "w", options=index_first) as out:
         packets = [] if picture_from is None else _picture(out, picture_from, seconds)
-        stream = out.add_stream(codec, rate=rate, layout=layout, options={"strict": "-2"})
-        sound = []
-        for at in range(0, wave.shape[1], 4800):
-            block = np.ascontiguousarray(wave[:, at : at + 4800].T).reshape(1, -1)
-            frame = av.AudioFrame.from_ndarray(block, format="flt", layout=layout)
-            frame.sample_rate, frame.pts, frame.time_base = rate, at, Fraction(1, rate)
-            sound += stream.encode(frame)
-        sound += stream.encode()
+        sound = _sound(out, codec, rate, layout, wave)
         packets += [each for each in sound if not (keeps and each.size) or keeps(_seconds(each))]
         out.mux(sorted(packets, key=_seconds))
     return str(path)
+
+
+def encoded(muxer, codec, rate, layout, bit_rate=None, *, seconds=8, pipe=False, muxing=None):
+    """The bytes of a file of ``music``."""
+    wave, file = music(seconds, rate, av.AudioLayout(layout).nb_channels), io.BytesIO()
+    with av.open(Pipe(file) if pipe else file, "w", muxer, container_options=muxing) as out:
+        out.mux(_sound(out, codec, rate, layout, wave, bit_rate))
+    return file.getvalue()
+
+
+def by_libsndfile(kind, subtype, endian, *, seconds=8, rate=16000):
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, music(seconds, rate, 1)[0], rate, subtype, endian, kind)
+    return file.getvalue()
+
+
+def _sound(out, codec, rate, layout, wave, bit_rate=None):
+    stream = out.add_stream(codec, rate=rate, layout=layout, options={"strict": "-2"})
+    if bit_rate:
+        stream.bit_rate = bit_rate
+    packets = []
+    for at in range(0, wave.shape[1], 4800):
+        block = np.ascontiguousarray(wave[:, at : at + 4800].T).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(block, format="flt", layout=layout)
+        frame.sample_rate, frame.pts, frame.time_base = rate, at, Fraction(1, rate)
+        packets += stream.encode(frame)
+    return packets + stream.encode()
 
 
 def _seconds(packet):
@@ -96,3 +178,19 @@ def make(folder):
     for name, settings in VIDEOS.items():
         write(folder / name, *settings, picture_from=0)
     return {name: {"kind": "audio" if name in FILES else "video"} for name in FILES | VIDEOS}
+
+
+def make_formats(folder, seconds=8):
+    """Writes a file in each format for which this machine has an encoder."""
+    files = {name: encoded(*settings, seconds=seconds) for name, settings in FORMATS.items()}
+    if importlib.util.find_spec("soundfile"):
+        for name, settings in BY_LIBSNDFILE.items():
+            files[name] = by_libsndfile(*settings, seconds=seconds)
+    if shutil.which("ffmpeg"):
+        for name, codec in BY_FFMPEGS_COMMAND.items():
+            command = ["ffmpeg", "-v", "error", "-i", "-", "-c:a", codec, "-f", "ogg", "-"]
+            done = subprocess.run(command, input=files["s16.wav"], capture_output=True, check=True)
+            files[name] = done.stdout
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return {name: {"kind": "audio"} for name in files}

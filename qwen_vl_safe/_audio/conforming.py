@@ -1,0 +1,83 @@
+"""Gives all frames of a track the first one's channels and rate, which a broadcast may change."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import NamedTuple
+
+import av
+
+from qwen_vl_safe._video.pyav.filters import FilterChain
+
+_MOST_PLANES = 6  # 5.1; FFmpeg stores the planes of wider layouts in a way that PyAV can misread
+_UNKNOWN_TO_PYAV = ("s64", "s64p")
+
+
+class Shape(NamedTuple):
+    format: str
+    layout: str
+    rate: int
+
+
+def _shape_of(frame: av.AudioFrame) -> Shape:
+    return Shape(frame.format.name, frame.layout.name, frame.sample_rate)
+
+
+class Conformer:
+    """Converts as FFmpeg's command does. Its frames have no timestamps, and NumPy can read them."""
+
+    def __init__(self, first: av.AudioFrame) -> None:
+        self._target = self._current = _shape_of(first)
+        is_wide = first.format.is_planar and first.layout.nb_channels > _MOST_PLANES
+        if is_wide or first.format.name in _UNKNOWN_TO_PYAV:
+            self._target = self._current = self._target._replace(format="flt")
+        self._time_base = Fraction(1, first.sample_rate)
+        self._chain: FilterChain | None = None
+
+    def convert(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
+        frames = []
+        if (shape := _shape_of(frame)) != self._current:
+            frames = self.flush()
+            self._chain = self._chain_from(shape)
+            self._current = shape
+        if self._chain is None:
+            return [*frames, self._untimed(frame)]
+        return frames + self._filtered(self._untimed(frame))
+
+    def flush(self) -> list[av.AudioFrame]:
+        """The samples that a change of rate still holds back."""
+        rest = self._filtered(None)
+        self.close()
+        return rest
+
+    def close(self) -> None:
+        if self._chain is not None:
+            self._chain.close()
+        self._chain, self._current = None, self._target
+
+    def _chain_from(self, shape: Shape) -> FilterChain | None:
+        if shape == self._target:
+            return None
+        given = {
+            "sample_fmt": shape.format,
+            "channel_layout": shape.layout,
+            "sample_rate": str(shape.rate),
+        }
+        wanted = {
+            "sample_fmts": self._target.format,
+            "channel_layouts": self._target.layout,
+            "sample_rates": str(self._target.rate),
+        }
+        return FilterChain(("abuffer", given), ("aformat", wanted), ("abuffersink", {}))
+
+    def _filtered(self, frame: av.AudioFrame | None) -> list[av.AudioFrame]:
+        if self._chain is None:
+            return []
+        frames = self._chain.filter(frame)
+        return [self._untimed(each) for each in frames if isinstance(each, av.AudioFrame)]
+
+    def _untimed(self, frame: av.AudioFrame) -> av.AudioFrame:
+        """PyAV's queue would refuse a frame after a gap, or one with another time base."""
+        frame.pts = None
+        frame.time_base = self._time_base
+        return frame
