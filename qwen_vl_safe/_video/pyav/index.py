@@ -13,7 +13,7 @@ from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.ranged import object_changed
 from qwen_vl_safe._video.protocol import ReadSettings
-from qwen_vl_safe._video.pyav import remote, repeats, versions
+from qwen_vl_safe._video.pyav import joins, remote, repeats, versions
 from qwen_vl_safe._video.pyav.convert import DisplayProperties
 from qwen_vl_safe._video.pyav.layout import DecodeRun, Layout, PacketTable, lay_out
 from qwen_vl_safe._video.pyav.scan import list_packets
@@ -120,10 +120,7 @@ class Streams:
         return self._key is not None and self._blob.identity() == self._identity
 
     def _make_index(self) -> Index:
-        whole_size, table = self._blob.size, self._list_without_repeats()
-        layout = lay_out(table)
-        if repeated := whole_size - self._blob.size:
-            layout = replace(layout, timeline=replace(layout.timeline, repeated_bytes=repeated))
+        layout = self._lay_out()
         with self.borrow() as stream:
             index = Index(
                 layout,
@@ -138,6 +135,17 @@ class Streams:
         if self._may_keep():
             _INDEXES.put(self._key, index, len(layout.table) * _INDEX_BYTES_PER_PACKET)
         return index
+
+    def _lay_out(self) -> Layout:
+        if (joined := joins.joined_recordings(self._blob, self._settings.deadline)) is not None:
+            self._blob, self._key = joined, None  # nothing is kept, as for a repeat
+            with self.borrow() as stream:
+                return lay_out(joined.with_the_rest_missing(list_packets(stream)))
+        whole_size = self._blob.size
+        layout = lay_out(self._list_without_repeats())
+        if repeated := whole_size - self._blob.size:
+            layout = replace(layout, timeline=replace(layout.timeline, repeated_bytes=repeated))
+        return layout
 
     def _list_without_repeats(self) -> PacketTable:
         for _ in range(_MOST_REPEATS):

@@ -258,9 +258,14 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
         even = replace(table, time_base=time_base, duration=no_duration, sound_start_s=None)
         return even, np.arange(len(table)) * units_per_frame, False
     dated = np.flatnonzero((table.dts != UNKNOWN) & ~table.hidden)
-    restarts = dated[1:][np.diff(table.dts[dated]) < 0].tolist()
-    if not restarts or _are_only_misdated(table, restarts, shown_pts):
+    steps = np.diff(table.dts[dated])
+    steps_back = dated[1:][steps < 0]
+    if not len(steps_back) or _are_only_misdated(table, steps_back, shown_pts):
         return table, table.pts, True
+    # After one restart, FFmpeg copies every pts, so each B-frame seems to be another.
+    is_b_frame = _may_be_reordered(table, steps_back) & (steps[steps < 0] >= -_nearby(table))
+    is_b_frame[0] = False
+    restarts = steps_back[~is_b_frame].tolist()
     pts, end = table.pts.copy(), None
     for first, stop in pairwise([0, *restarts, len(table)]):
         shown = first + np.flatnonzero(~table.hidden[first:stop])
@@ -271,12 +276,21 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
     return table, pts, False
 
 
-def _are_only_misdated(table: PacketTable, steps_back: list[int], shown_pts: Indices) -> bool:
-    """Where the container stores no dts, FFmpeg copies the pts, even one that is out of order."""
-    is_copied = (table.dts[steps_back] == table.pts[steps_back]).all()
+def _are_only_misdated(table: PacketTable, steps_back: Indices, shown_pts: Indices) -> bool:
     is_distinct = len(np.unique(shown_pts)) == len(shown_pts)
-    is_near = np.diff(shown_pts).min(initial=0) >= -MAX_REORDER / 4 * _nominal_step(table)
-    return bool(is_copied and is_distinct and is_near and not table.keyframe[steps_back].any())
+    is_near = np.diff(shown_pts).min(initial=0) >= -_nearby(table)
+    return bool(_may_be_reordered(table, steps_back).all() and is_distinct and is_near)
+
+
+def _may_be_reordered(table: PacketTable, packets: Indices) -> Mask:
+    """Where the container stores no dts, FFmpeg copies the pts, even one that is out of order."""
+    is_copied: Mask = table.dts[packets] == table.pts[packets]
+    return is_copied & ~table.keyframe[packets]
+
+
+def _nearby(table: PacketTable) -> float:
+    """How far back in time a B-frame usually lies, at most."""
+    return MAX_REORDER / 4 * _nominal_step(table)
 
 
 def _missing_frames(
