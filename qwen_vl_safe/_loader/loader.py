@@ -35,15 +35,14 @@ from qwen_vl_safe._request.requests import (
     ImageRequest,
     Request,
     blank_request,
-    frame_list_request,
     parse,
     parse_audio,
 )
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
-from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.resolve import downloading_ahead, whole_up_to
+from qwen_vl_safe._video.folders import folder_request
 from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -144,8 +143,8 @@ class Loader:
             return CachedFrameList(request, self.replaced.frame_fetcher(request))
         if self.replaced.reader is not None:
             return ReplacedReader(request, self.replaced.reader)
-        if (frames := frames_in_folder(request.source, self.options)) is not None:
-            return self._handler(frame_list_request(frames, request.sizing, request.element))
+        if (listed := folder_request(request, self.rules, self.options)) is not None:
+            return self._handler(listed)
         return CachedVideoFile(request)
 
     def job(self, threads: int) -> Job:

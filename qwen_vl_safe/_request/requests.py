@@ -11,6 +11,7 @@ from typing import Any
 from qwen_vl_safe._request.kinds import KINDS, Kind
 from qwen_vl_safe._request.parts import frames_in, is_given, is_pair, kind_of, source_in, unwrap
 from qwen_vl_safe.errors import EmptyVideoError, InvalidElementError, RequestError
+from qwen_vl_safe.repairs import Repair
 
 # A part with None removed and numbers parsed: what a replaced upstream function is called with.
 Element = Mapping[str, Any]
@@ -50,7 +51,7 @@ class Sizing:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Which frames of a video file to take. Times are seconds from its first frame."""
+    """Which frames of a video file or a folder to take. Times are seconds from its first frame."""
 
     fps: float | None = None
     nframes: float | None = None
@@ -75,12 +76,23 @@ class VideoFileRequest:
 
 
 @dataclass(frozen=True)
+class FolderSample:
+    """Which of a folder's frames a list holds."""
+
+    positions: tuple[int, ...]
+    total: int  # frames in the time range
+    sample_fps: float
+    repairs: tuple[Repair, ...]
+
+
+@dataclass(frozen=True)
 class FrameListRequest:
     frames: Sequence[Any]
     sizing: Sizing = Sizing()
     sample_fps: float = DEFAULT_LIST_FPS  # the list's own rate
     raw_fps: float = DEFAULT_LIST_FPS  # that of the video that it came from
     element: Element = field(default_factory=dict)
+    sample: FolderSample | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
@@ -9,9 +10,10 @@ import tempfile
 from bisect import bisect_right
 from collections.abc import Iterable
 from decimal import Decimal
-from itertools import accumulate, count, pairwise, takewhile
+from itertools import accumulate, pairwise
 from typing import IO, Any, NoReturn
 
+from qwen_vl_safe._request.limits import check_list_length
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._sources import local
@@ -27,7 +29,17 @@ _DIGITS = re.compile(r"[0-9]+")
 # A number with several points, such as the time 12.30.05, is no decimal.
 _DECIMAL = re.compile(r"(?<![0-9]\.)[0-9]+\.[0-9]+(?![0-9]|\.[0-9])|[0-9]+")
 _FRACTION = re.compile(r"[0-9]\.([0-9]+)")
-_NUMBERED_WORD = re.compile(r"[^0-9]*[A-Za-z][0-9]+[^0-9.]")
+_SLASHES = re.compile(r"/+")
+# Numbers that count as one, though the later ones start again: 2024-01-31, 12_59_59 and 1.10.
+_ONE_COUNT = re.compile(
+    r"(?<![0-9])(?:19|20)[0-9]{2}(?:[-_]?[0-9]{2}){2}(?:[-_ t]?[0-9]+)*"
+    r"|(?<![0-9])[0-9]{1,2}(?:[-_:hm][0-5][0-9]){2}(?![0-9])(?:[-_.s][0-9]+)?"
+    r"|[0-9]+(?:[.:hms][0-9]+)*"
+)
+_CLOCK_UNITS = (60, 1000, 10**6, 10**9)
+_CAMERA = re.compile(r"(?:cam|camera|view|sensor|channel)[-_ ]?([0-9]+)")
+
+_Count = tuple[int, ...]
 
 
 def frames_in_folder(source: Any, options: Options) -> list[str] | None:
@@ -60,16 +72,10 @@ def _in_order_of_time(names: list[str]) -> list[str]:
     order = by_numbers
     if by_decimals != by_numbers and _has_decimals(stems.values()):
         order, numbers = by_decimals, decimals
-        warn_once("the numbers in a folder's names were read as decimals, so 0.25 comes before 0.5")
     for earlier, later in pairwise(order):
         if numbers[earlier] == numbers[later]:
             _refuse_as_several_series([earlier, later])
-    if _counts_again(order, numbers):
-        warn_once(
-            f"in a folder of frames, {safe_line(order[0])} and {safe_line(order[-1])} may be of "
-            "different series; they are joined into one video, in the order of their numbers",
-            topic="joined series",
-        )
+    _refuse_if_counting_again(order, stems)
     return order
 
 
@@ -82,13 +88,39 @@ def _has_decimals(stems: Iterable[str]) -> bool:
     return any(f.startswith("0") for f in fractions) or not any(f.endswith("0") for f in fractions)
 
 
-def _counts_again(order: list[str], numbers: dict[str, tuple[Decimal, ...]]) -> bool:
-    """Whether the numbering restarts, as in cam0_001 and cam1_001.
+def _refuse_if_counting_again(order: list[str], stems: dict[str, str]) -> None:
+    """Refuses cam0_001 beside cam1_001, and 001_cam0 beside 001_cam1.
 
-    Those may be two views, or two parts of one recording.
+    Those may be two views or two parts of one recording, and nothing tells which.
     """
-    counts = [each[1:] for each in numbers.values() if len(each) > 1]
-    return bool(_NUMBERED_WORD.match(order[0])) and len(set(counts)) < len(counts)
+    counts = [_counts_in(stems[name]) for name in order]
+    varying = [column for column in zip(*counts, strict=False) if len(set(column)) > 1]
+    if not varying or len(counts[0]) < 2:
+        return
+    # If the first number that changes tells every frame apart, the others only describe it.
+    has_groups = len(set(varying[0])) < len(order)
+    for position, (earlier, later) in enumerate(pairwise(order)):
+        goes_back = any(each[position + 1] < each[position] for each in varying[1:])
+        changes_camera = _CAMERA.findall(stems[earlier]) != _CAMERA.findall(stems[later])
+        if has_groups and (changes_camera or (goes_back and not _carries(varying, position))):
+            _refuse_as_several_series([earlier, later])
+        if changes_camera and len(varying) == 1:
+            _refuse_as_several_series([earlier, later])
+
+
+def _counts_in(stem: str) -> list[_Count]:
+    return [tuple(map(int, _DIGITS.findall(each))) for each in _ONE_COUNT.findall(stem)]
+
+
+def _carries(varying: list[tuple[_Count, ...]], position: int) -> bool:
+    """Whether a clock runs on at its usual step, as from 00_59 to 01_00, or 0_500 to 1_000."""
+    if len(varying) != 2:
+        return False
+    coarse, fine = ([count[-1] for count in column] for column in varying)
+    steps = {later - earlier for earlier, later in pairwise(fine)}
+    back = fine[position + 1] - fine[position]
+    is_next = coarse[position + 1] == coarse[position] + 1
+    return is_next and any(back + unit in steps for unit in _CLOCK_UNITS if unit > max(fine))
 
 
 def _refuse_as_several_series(examples: list[str]) -> NoReturn:
@@ -98,28 +130,39 @@ def _refuse_as_several_series(examples: list[str]) -> NoReturn:
     )
 
 
-def open_pattern(path: str, options: Options) -> Blob | None:
+def open_pattern(path: str, options: Options) -> NumberedFiles | None:
     """The numbered files end to end, which FFmpeg reads as a video of 25 frames a second."""
     if "%" not in path or (found := _PATTERN.fullmatch(path)) is None or os.path.lexists(path):
         return None
+    # glob drops repeated slashes, and its results must be as long as the pattern's parts.
+    before, width, after = (_SLASHES.sub("/", part) for part in found.groups())
 
     def name(number: int) -> str:
-        return f"{found[1]}{number:0{found[2] or 1}d}{found[3]}"
+        return f"{before}{number:0{width or 1}d}{after}"
 
-    def exists(frame: str) -> bool:
-        return os.path.isfile(permitted_path(frame, options))
+    def exists(number: int) -> bool:
+        return os.path.isfile(permitted_path(name(number), options))
 
     with local.translating(path):
-        first = next((number for number in _FIRST_NUMBERS if exists(name(number))), None)
+        first = next(filter(exists, _FIRST_NUMBERS), None)
         if first is None:
             return None
-        return _Joined(list(takewhile(exists, map(name, count(first)))), options)
+        alike = glob.iglob(f"{glob.escape(before)}[0-9]*{glob.escape(after)}")
+        middles = (each[len(before) : -len(after)] for each in alike)
+        numbers = sorted(filter(exists, {int(each) for each in middles if each.isdecimal()}))
+        check_list_length(numbers[-1] - first + 1 - len(numbers), options)  # of the gaps alone
+        return NumberedFiles({number - first: name(number) for number in numbers}, options)
 
 
-class _Joined(Blob):
-    def __init__(self, paths: list[str], options: Options) -> None:
-        self._paths, self._options = paths, options
-        self._starts = [0, *accumulate(map(os.path.getsize, paths))]
+class NumberedFiles(Blob):
+    """The file before a gap fills it, so that each later frame keeps its index and its time."""
+
+    def __init__(self, paths: dict[int, str], options: Options) -> None:
+        self.missing = [index for index in range(max(paths)) if index not in paths]
+        self._paths, self._options = [paths[0]], options
+        for index in range(1, max(paths) + 1):
+            self._paths.append(paths.get(index, self._paths[-1]))
+        self._starts = [0, *accumulate(map(os.path.getsize, self._paths))]
         self.size = self._starts[-1]
         self._copy: IO[bytes] | None = None
 

@@ -24,8 +24,10 @@ from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._sources.frame_folders import NumberedFiles
 from qwen_vl_safe._video import backends
 from qwen_vl_safe._video.backends.isolated import IsolatedReader
+from qwen_vl_safe._video.gaps import ReaderWithGaps
 from qwen_vl_safe._video.protocol import (
     BackendBugError,
     BackendCrashError,
@@ -111,6 +113,8 @@ class Chain:
             self._reader = IsolatedReader(name, self._blob, settings)
         else:
             self._reader = backends.open_here(name, self._blob, settings)
+        if isinstance(self._blob, NumberedFiles) and self._blob.missing:
+            self._reader = ReaderWithGaps(self._reader, self._blob.missing)
         check_source_size(self._reader.size, job.options)
         return self._reader
 

@@ -107,7 +107,7 @@ def load_frame_list(
     map_in_threads(paint, range(start, len(frames)), workers)
     map_in_threads(paint, [at for at in levels.settle() if at not in failures], workers)
     _refuse_if_too_few(frames, failures, job)
-    repairs = _conceal(canvas, frames, failures, cuts)
+    repairs = _sampling_repairs(request) + _conceal(canvas, frames, failures, cuts)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
     warn_of_overrun(sizing, size, count, describe(frames), job)
     repaired = frozenset({*failures, *cuts})
@@ -135,7 +135,8 @@ def measure_frame_list(
     size = video_target(
         sizing, list_frame_target(sizing, source, job), count, job, unpadded=len(frames)
     )
-    return list_timing(request, count).shape(size, source), _replacement_repairs(frames, failures)
+    repairs = _sampling_repairs(request) + _replacement_repairs(frames, failures)
+    return list_timing(request, count).shape(size, source), repairs
 
 
 def read_frames(
@@ -151,16 +152,25 @@ def read_frames(
 
 
 def list_timing(request: FrameListRequest, count: int) -> Timing:
-    sample_fps, raw_fps = request.sample_fps, request.raw_fps
+    """``count`` includes the padding, whose times run on in a list and stand still in a sample."""
+    list_fps, raw_fps = request.sample_fps, request.raw_fps
+    positions, total, sample_fps = list(range(count)), count, list_fps
+    if (sample := request.sample) is not None:
+        positions = [*sample.positions, *sample.positions[-1:] * (count - len(sample.positions))]
+        total, sample_fps = sample.total, sample.sample_fps
     # Processors take index / fps as the time, so indices count in frames of the raw video.
-    indices: list[Any] = [position * raw_fps / sample_fps for position in range(count)]
+    indices: list[Any] = [position * raw_fps / list_fps for position in positions]
     metadata: VideoMetadata = {
         "fps": raw_fps,
-        "frames_indices": list(map(round, indices)) if raw_fps >= sample_fps else indices,
-        "total_num_frames": count / sample_fps * raw_fps,
+        "frames_indices": list(map(round, indices)) if raw_fps >= list_fps else indices,
+        "total_num_frames": total / list_fps * raw_fps,
     }
-    seconds = [position / sample_fps for position in range(count)]
+    seconds = [position / list_fps for position in positions]
     return Timing(metadata, sample_fps, seconds, metadata["frames_indices"] == indices)
+
+
+def _sampling_repairs(request: FrameListRequest) -> list[Repair]:
+    return [] if request.sample is None else list(request.sample.repairs)
 
 
 def _padded_count(frames: Sequence[Any], job: Job) -> int:

@@ -94,7 +94,8 @@ class CachedFrameList(FrameListHandler):
             if None in (before := identities()):
                 return inner.load(job)
             names = [describe(frame) for frame in frames]
-            key = key_for(job, before, names, request.sizing, request.sample_fps, request.raw_fps)
+            timing = (request.sample_fps, request.raw_fps, request.sample)
+            key = key_for(job, before, names, request.sizing, timing)
             return cached(
                 key, job, job.options.dtype, lambda: inner.load(job), lambda: identities() == before
             )
