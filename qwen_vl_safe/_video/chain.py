@@ -16,8 +16,10 @@ raised, and never a ``MediaError``: the record would be skipped or greyed for a 
 
 from __future__ import annotations
 
+import traceback
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import TypeVar
 
 from qwen_vl_safe._formats import sniffing
@@ -83,6 +85,7 @@ class Chain:
                 self._first_failure = self._first_failure or error
                 self._pass_over(error)
             except MediaError as error:
+                _release_decoders(error)
                 if isinstance(error, EmptyVideoError):  # half an index opens, and lists nothing
                     sniffing.refuse_unindexed_mp4(self._blob)
                 if self.passed_over:
@@ -119,6 +122,16 @@ class Chain:
         return self._reader
 
     def _pass_over(self, reason: Exception) -> None:
+        _release_decoders(reason)
         self.close()
         self._has_worked = False
         self.passed_over.append(f"{self._remaining.popleft()}: {reason}")
+
+
+def _release_decoders(error: BaseException) -> None:
+    """A traceback's variables would keep a library's decoder, whose threads hang a forked child."""
+    traceback.clear_frames(error.__traceback__)
+    for frame, _ in islice(traceback.walk_tb(error.__traceback__), 1, None):  # the first is ours
+        frame.f_locals  # noqa: B018  # before Python 3.13, a copy lasts until this renews it
+    if error.__cause__ is not None:
+        _release_decoders(error.__cause__)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import av
-import av.filter
 import numpy as np
 from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
@@ -25,6 +25,7 @@ from qwen_vl_safe._request import orientation
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Orientation, Pixels
 from qwen_vl_safe._video.hdr import Transfer, to_srgb
+from qwen_vl_safe._video.pyav.filters import FilterChain
 from qwen_vl_safe._video.pyav.versions import MAJOR, ONE_THREAD
 
 _DISPLAY_MATRIX = "DISPLAYMATRIX"
@@ -100,22 +101,20 @@ def _use_a_known_matrix(frame: av.VideoFrame) -> None:
 def through_filter(
     frame: av.VideoFrame, chroma_location: str, output: str = "rgb24"
 ) -> av.VideoFrame:
-    """The graph ends with the call, since it has threads of its own."""
     _use_a_known_matrix(frame)
-    graph = av.filter.Graph()
-    source = graph.add(
-        "buffer",
-        video_size=f"{frame.width}x{frame.height}",
-        pix_fmt=frame.format.name,
-        time_base="1/1",
-        colorspace=str(int(frame.colorspace)),
-        range=str(int(frame.color_range)),
+    source = {
+        "video_size": f"{frame.width}x{frame.height}",
+        "pix_fmt": frame.format.name,
+        "time_base": "1/1",
+        "colorspace": str(int(frame.colorspace)),
+        "range": str(int(frame.color_range)),
+    }
+    scale = {"flags": "bicubic", "threads": "1", "in_chroma_loc": chroma_location}
+    chain = FilterChain(
+        ("buffer", source), ("scale", scale), ("format", {"pix_fmts": output}), ("buffersink", {})
     )
-    scale = graph.add("scale", flags="bicubic", threads="1", in_chroma_loc=chroma_location)
-    graph.link_nodes(source, scale, graph.add("format", output), graph.add("buffersink"))
-    graph.configure()
-    graph.push(frame)
-    rgb = graph.pull()
+    with closing(chain):
+        (rgb,) = chain.filter(frame)
     assert isinstance(rgb, av.VideoFrame)
     return rgb
 
