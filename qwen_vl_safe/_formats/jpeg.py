@@ -15,6 +15,7 @@ SIGNATURE, END = b"\xff\xd8\xff", b"\xff\xd9"
 HUFFMAN_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL = 0xC4, 0xDB, 0xDD
 START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
 SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
+EXIF = 0xE1
 METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
@@ -60,15 +61,19 @@ def first_scan_start(data: bytes) -> int:
     return segments[-1][3] if segments else 0
 
 
-def lacks_scans(data: bytes) -> bool:
-    """Whether it is progressive and leaves out detail. That is allowed, but usually means a cut."""
-    for marker, _, start, end in header(data):
-        if marker in _PROGRESSIVE_FRAMES:
-            components = len(data[start:end][6::3])
+def refines_detail(data: bytes) -> bool:
+    """Whether it is progressive, with a scan that adds a bit to the blocks' detail."""
+    for marker, _, _, end in header(data):
+        if marker == _PROGRESSIVE_HUFFMAN:
             # Every load asks this, and ``walk`` takes five times as long as this search.
-            scans = _SCAN_HEADER.findall(data, end)
-            return sum(map(_finished_coefficients, scans)) < 64 * components
+            scans = (found[1] for found in _SCAN_HEADER.finditer(data, end))
+            return any(scan[-3] and scan[-1] >> 4 for scan in scans)
     return False
+
+
+def exif_of(data: bytes) -> bytes:
+    """The EXIF block, and whatever else shares its marker."""
+    return b"".join(data[start:end] for marker, _, start, end in header(data) if marker == EXIF)
 
 
 def huffman_tables(payload: bytes) -> Iterator[tuple[int, bytes]]:

@@ -14,19 +14,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import av
-import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from qwen_vl_safe._formats.jpeg import SIGNATURE
 from qwen_vl_safe._formats.sniffing import is_plain_mp4
-from qwen_vl_safe._image import png
-from qwen_vl_safe._image.decode import decode_image, find_damage, image_header_size
-from qwen_vl_safe._image.salvage import NEUTRAL_GREY
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg, baseline_jpeg, matches_pillow
+from qwen_vl_safe._image import jpeg_damage, png
+from qwen_vl_safe._image.decode import decode_image, image_header_size
+from qwen_vl_safe._image.jpeg import Jpeg, is_thorough
+from qwen_vl_safe._image.salvage import NEUTRAL_GREY, Salvage
+from qwen_vl_safe._kernels.jpeg import BaselineJpeg
 from qwen_vl_safe._loader.handlers import PLACEHOLDER_SOURCE, Item
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.open_video import Frames, Video, open_video
@@ -34,7 +34,7 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
-from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
+from qwen_vl_safe._request.orientation import Orientation, Pixels, from_exif
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._runtime.threads import thread_budget
 from qwen_vl_safe._sources.names import describe, is_inline, is_remote
@@ -42,9 +42,6 @@ from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video.pyav.versions import open_container
 from qwen_vl_safe.errors import MediaError, is_machine_fault, is_raised_by, summary_of
 from qwen_vl_safe.repairs import Repair
-
-if TYPE_CHECKING:
-    from qwen_vl_safe._kernels.resize import ImageKernel
 
 _Value = TypeVar("_Value")
 
@@ -80,71 +77,47 @@ def load_item(
 
 @dataclass
 class WholeImage:
-    """An image file for a host to decode, and the JPEG kernel's short cuts to the same pixels."""
+    """An image file for a host to decode, with our short cuts to the same pixels of a JPEG.
+
+    Those check the scans as they go. A JPEG that the host decodes must be read again for that.
+    """
 
     data: bytes
     path: str | None = None  # set if the file there holds just this
-    baseline: BaselineJpeg | None = None  # set if the kernel may decode it
-    kernel_decoded: bool | None = None  # False if it declined, which may mean a damaged scan
+    jpeg: Jpeg | None = None
+
+    @property
+    def baseline(self) -> BaselineJpeg | None:
+        return self.jpeg.baseline if self.jpeg and self.jpeg.suits_kernel() else None
+
+    def decode_upright(self, orientation: Orientation, rgbx: Pixels) -> bool:
+        return self.jpeg is not None and self.jpeg.decode_into(rgbx, orientation)
 
     def header(self) -> ImageFile.ImageFile:
         """The image as Pillow opens it. Nothing is decoded yet."""
         return Image.open(io.BytesIO(self.data))
 
     def open(self) -> Image.Image:
-        """The image as Pillow opens it, already decoded if the kernel can do that."""
+        """The image as Pillow opens it. A sound JPEG is already decoded."""
         image = self.header()
-        if image.format == "JPEG" and (decoded := self._by_kernel(UPRIGHT)) is not None:
-            image.im, image.tile, image.readonly = decoded.im, [], 0  # as a plugin leaves them
+        if self.jpeg is not None:
+            self.jpeg.preload(image)
         return image
 
     def upright(self) -> Image.Image | None:
-        """What ``ImageOps.exif_transpose`` gives, if the kernel can decode it."""
-        if self.baseline is None:
+        """What ``ImageOps.exif_transpose`` gives for an RGB JPEG, if there is a short cut to it."""
+        if self.jpeg is None:
             return None
         header = self.header()
-        image = self._by_kernel(from_exif(header.getexif().get(ExifTags.Base.Orientation)))
+        if header.mode != "RGB":
+            return None
+        orientation = from_exif(header.getexif().get(ExifTags.Base.Orientation))
+        image = self.jpeg.decode("RGB", Size(header.height, header.width), orientation)
         if image is not None:
             carrier = Image.new("RGB", (1, 1))
             carrier.info = header.info
             image.info = ImageOps.exif_transpose(carrier).info  # now without the tag
         return image
-
-    def decode_into(self, pixels: Pixels) -> bool:
-        """Fill an RGB or RGBX array by the kernel. False if that is left to the host."""
-        if self.baseline is not None and self.kernel_decoded is not False:
-            self.kernel_decoded = self.baseline.decode_into(pixels)
-        return bool(self.kernel_decoded)
-
-    def resized(self, size: Size, kernel: ImageKernel) -> Image.Image | None:
-        """What Pillow's ``resize`` gives, if the kernel can decode and resize it in one pass."""
-        if self.baseline is None or max(size) > kernel.longest_side:
-            return None
-        from qwen_vl_safe._kernels.pillow_memory import filled_image
-
-        baseline, down_first = self.baseline, kernel.down_first(self.baseline.size, size)
-        image = filled_image(size, lambda pixels: baseline.resize_into(pixels, down_first))
-        self.kernel_decoded = image is not None
-        return image
-
-    def decode_upright(self, orientation: Orientation, rgbx: Pixels) -> bool:
-        """As ``decode_into``, for an array of the size that the picture has when it is upright."""
-        if orientation == UPRIGHT:
-            return self.decode_into(rgbx)
-        from qwen_vl_safe._kernels.resize import copy_pixels
-
-        stored = np.empty(orientation.undo(rgbx).shape, np.uint8)
-        if is_decoded := self.decode_into(stored):
-            copy_pixels(orientation.apply(stored), rgbx)
-        return is_decoded
-
-    def _by_kernel(self, orientation: Orientation) -> Image.Image | None:
-        if self.baseline is None:
-            return None
-        from qwen_vl_safe._kernels.pillow_memory import filled_image
-
-        size = orientation.size(self.baseline.size)
-        return filled_image(size, functools.partial(self.decode_upright, orientation))
 
 
 def load_image(
@@ -152,24 +125,25 @@ def load_image(
     decode: Callable[[WholeImage], _Value],
     name: str | None = None,
     counted: bool = True,
+    needs_pixels: bool = True,
 ) -> _Value:
     """What the host's ``decode`` makes of the source. ``name`` is for a source that is bytes.
 
     If ``decode`` raises or returns None, or the file is damaged, it gets a mended file next.
+    Unless it ``needs_pixels``, a JPEG's scans are left for the load that does.
     """
     label = {"bytes": source, "path": name} if isinstance(source, bytes) else source
 
     def load(job: Job, repairs: list[Repair]) -> _Value:
         with open_source(source, job.options, job.deadline) as blob:
             data = blob.read()
-        baseline, failure = baseline_jpeg(data), "it gives no single picture"
-        _hold_to_limits(data, baseline, job)
-        by_kernel = job.options.kernels and matches_pillow()
-        file = WholeImage(data, _path_of(source), baseline if by_kernel else None)
+        jpeg = Jpeg(data, job, job.threads) if data.startswith(SIGNATURE) else None
+        file, failure = WholeImage(data, _path_of(source), jpeg), "it gives no single picture"
+        _hold_to_limits(file, job)
         try:
             decoded = decode(file)
             # Some decoders fill in what a file has lost, and say nothing.
-            if decoded is not None and find_damage(data, job, file.kernel_decoded) is None:
+            if decoded is not None and not _find_damage(file, needs_pixels or is_thorough(job)):
                 return decoded
         except Exception as error:  # decoders raise most builtin types on bad data
             if is_machine_fault(error) or is_raised_by(error, ("qwen_vl_safe",)):
@@ -183,6 +157,17 @@ def load_image(
     return load_item("image", label, load, lambda: decode(_as_png(grey_image())), counted=counted)
 
 
+def _find_damage(file: WholeImage, reads_scans: bool) -> Salvage | None:
+    if file.data.startswith(png.SIGNATURE):
+        return png.salvage(file.data)
+    if file.jpeg is None:
+        return None
+    salvage = jpeg_damage.salvage(file.data)
+    if salvage is None and reads_scans:
+        return file.jpeg.scan_damage()
+    return salvage
+
+
 def grey_image() -> Image.Image:
     return Image.new("RGB", PLACEHOLDER_SOURCE[::-1], (NEUTRAL_GREY,) * 3)
 
@@ -193,8 +178,9 @@ def _path_of(source: str | bytes) -> str | None:
     return None if source.startswith("file://") else source
 
 
-def _hold_to_limits(data: bytes, baseline: BaselineJpeg | None, job: Job) -> None:
-    if baseline is not None:
+def _hold_to_limits(file: WholeImage, job: Job) -> None:
+    data = file.data
+    if file.jpeg is not None and (baseline := file.jpeg.baseline) is not None:
         job.deadline.check("loading an image")
         check_image_file(len(data), job.options)
         check_source_size(baseline.size, job.options)

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from qwen_vl_safe._formats.jpeg import SIGNATURE as JPEG_SIGNATURE
-from qwen_vl_safe._formats.jpeg import lacks_scans
-from qwen_vl_safe._image import exif, jpeg, jpeg_damage, opening, png
+from qwen_vl_safe._image import exif, jpeg_damage, opening, png
 from qwen_vl_safe._image.colour import changes_colours, in_srgb, narrow_grey, to_rgb
+from qwen_vl_safe._image.jpeg import JPEG_FORMATS, Jpeg
+from qwen_vl_safe._image.jpeg_reduced import decode_reduced
 from qwen_vl_safe._image.levels import WhiteFinder, find_white
 from qwen_vl_safe._image.pages import has_more_pages
 from qwen_vl_safe._image.resize import image_kernel, image_resizer
 from qwen_vl_safe._image.salvage import Salvage, fill_gaps
-from qwen_vl_safe._kernels.jpeg import baseline_jpeg, matches_pillow
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import image_target
@@ -63,10 +63,12 @@ def decode_image(
     target_for: Callable[[Size], Size],
     for_resizing: bool = False,
     white_of: WhiteFinder = find_white,
+    threads: int = 1,
 ) -> Picture:
     """``target_for`` maps the upright size to the output's, and may refuse it.
 
     ``for_resizing`` lets a sound JPEG come in ``Picture.pixels`` or ``Picture.resized``.
+    ``threads`` is how many this one picture may use.
     """
     turns = _turns_by_exif(source, job)
     with opening.opened(source, job, white_of) as (image, blob):
@@ -74,7 +76,7 @@ def decode_image(
         picture = Picture(image, target_for(size), orientation)
         if blob is not None:
             _note_more_pages(source, image, blob, job)
-            picture = _decode_file(picture, blob, job, for_resizing)
+            picture = _decode_file(picture, blob, job, for_resizing, threads)
         if picture.content is picture.image:
             if image.format in ("PNG", "TIFF"):  # their orientation may come to light only now
                 orientation, size = _upright(picture.image, turns)
@@ -84,65 +86,45 @@ def decode_image(
         return picture
 
 
-def find_damage(data: bytes, job: Job, kernel_decoded: bool | None = None) -> Salvage | None:
-    """What can be saved of a damaged JPEG or PNG; None for any other file.
-
-    The caller must have checked the file against the limits.
-
-    ``kernel_decoded`` says how the JPEG kernel fared on the file, or is None if it was not tried.
-    The kernel checks a scan as it decodes. Other scans need a decode of their own for that, which
-    they get if the kernel has declined them, if the job asks for it, or if some are missing.
-    """
-    if data.startswith(png.SIGNATURE):
-        return png.salvage(data)
-    if not data.startswith(JPEG_SIGNATURE):
-        return None
-    if (salvage := jpeg_damage.salvage(data)) or kernel_decoded:
-        return salvage
-    was_declined = kernel_decoded is False and matches_pillow()
-    if was_declined or _verifies_every_jpeg(job) or lacks_scans(data):
-        return jpeg_damage.verify(data, job.deadline)
-    return None
-
-
-def _verifies_every_jpeg(job: Job) -> bool:
-    return job.verifies_jpegs or job.options.max_damage == 0
-
-
-def _decode_file(header: Picture, blob: Blob, job: Job, for_resizing: bool) -> Picture:
+def _decode_file(
+    header: Picture, blob: Blob, job: Job, for_resizing: bool, threads: int
+) -> Picture:
     """The picture by the quickest way that suits it. Its ``image`` may still need converting."""
-    image, orientation, target = header.image, header.orientation, header.target
-    if image.format not in ("JPEG", "MPO"):
-        if image.format == "PNG" and (salvage := find_damage(blob.read(), job)):
+    image = header.image
+    if image.format not in JPEG_FORMATS:
+        if image.format == "PNG" and (salvage := png.salvage(blob.read())):
             return _salvaged(header, salvage, job)
         return replace(header, image=opening.load(image, blob, job.deadline))
 
-    data, stored = blob.read(), Size(image.height, image.width)
-    needs_no_converting = job.rules.to_rgb is None and not _is_colour_managed(image, job)
-    kernel = image_kernel(job.options) if for_resizing and needs_no_converting else None
-    decoded, kernel_decoded = None, None
-    if kernel and (baseline := baseline_jpeg(data)) and baseline.size == stored:
-        decoded = jpeg.decode_by_kernel(
-            baseline, target if orientation == UPRIGHT else None, kernel
-        )
-        kernel_decoded = decoded is not None
-    if salvage := find_damage(data, job, kernel_decoded):
+    jpeg = Jpeg(blob.read(), job, threads)
+    if salvage := jpeg_damage.salvage(jpeg.data):
         return _salvaged(header, salvage, job)
-    if isinstance(decoded, Image.Image):
-        return replace(header, resized=decoded)
-    if decoded is not None:
-        return replace(header, pixels=orientation.apply(decoded))
+    picture = _decode_jpeg(header, jpeg, job, for_resizing)
+    if salvage := jpeg.scan_damage():
+        return _salvaged(header, salvage, job)
+    if picture.content is image:
+        image.load()  # if it was left to Pillow
+    return picture
 
-    if job.options.resize == "fast":
-        image = jpeg.decode_reduced(blob, stored, orientation.size(target)) or image
-    if (pixels := jpeg.decode_to_array(image, data) if kernel else None) is None:
-        image.load()
-    is_suspect = not _verifies_every_jpeg(job) and jpeg_damage.ends_in_grey(image, pixels)
-    if is_suspect and (salvage := jpeg_damage.verify(data, job.deadline)):
-        return _salvaged(header, salvage, job)
-    return replace(
-        header, image=image, pixels=None if pixels is None else orientation.apply(pixels)
+
+def _decode_jpeg(header: Picture, jpeg: Jpeg, job: Job, for_resizing: bool) -> Picture:
+    image, orientation, target = header.image, header.orientation, header.target
+    needs_converting = (
+        image.mode == "CMYK" or job.rules.to_rgb is not None or _is_colour_managed(image, job)
     )
+    kernel = image_kernel(job.options) if for_resizing and not needs_converting else None
+    if kernel and orientation == UPRIGHT and (resized := jpeg.resized(target, kernel)):
+        return replace(header, resized=resized)
+    is_exact = job.options.resize != "fast" or (kernel and jpeg.suits_kernel())
+    if not is_exact and (reduced := decode_reduced(jpeg, image, orientation.size(target))):
+        return replace(header, image=reduced)
+    if kernel is None:
+        jpeg.preload(image)
+        return header
+    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    if not jpeg.decode_into(pixels):
+        return header
+    return replace(header, pixels=orientation.apply(pixels))
 
 
 def _salvaged(header: Picture, salvage: Salvage, job: Job) -> Picture:
@@ -192,8 +174,10 @@ def _turns_by_exif(source: Any, job: Job) -> bool:
     A host that opened the image may have scaled its boxes by the stored size.
     """
     if job.hosted and isinstance(unwrap(source), Image.Image):
-        return job.options.exif_orientation and is_chosen(job.options, "exif_orientation")
-    return job.options.exif_orientation
+        return job.options.exif_orientation is not False and is_chosen(
+            job.options, "exif_orientation"
+        )
+    return job.options.exif_orientation is not False
 
 
 def _upright(image: Image.Image, turns: bool) -> tuple[Orientation, Size]:
@@ -216,15 +200,12 @@ def load_image(request: ImageRequest, job: Job) -> tuple[Image.Image, list[Repai
         job,
         lambda size: image_target(request.sizing, size, job),
         for_resizing=True,
+        threads=job.threads,
     )
     image = picture.resized or image_resizer(job.options).resize(picture.content, picture.target)
     image.info = picture.image.info.copy()
     exif.drop_orientation(image)
     return image, _truncation(picture, request.source)
-
-
-def measure_image(request: ImageRequest, job: Job) -> Size:
-    return image_target(request.sizing, image_header_size(request.source, job), job)
 
 
 def _truncation(picture: Picture, source: Any) -> list[Repair]:

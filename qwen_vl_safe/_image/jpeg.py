@@ -1,10 +1,12 @@
-"""Short cuts for decoding a sound JPEG.
+"""Decodes a JPEG once, by a decoder that notices damage as it goes.
 
-A colour file can be decoded straight into the memory where its pixels are wanted. Pillow's own
-images are cleared first, come in blocks that must be copied out again, and are turned upright by
-another copy. For a camera's photo that is nearly as much work as the decoding.
+Pillow notices none. So a baseline colour file goes to the kernel, and any other to ``libjpeg``.
+Both give Pillow's pixels, and both decline a file at its first irregularity. That is only a
+suspicion: ``jpeg_damage`` then says whether it is damage, and where, and Pillow decodes the file.
 
-With ``resize="fast"``, a file can also be decoded at a half, quarter or eighth of its size.
+libjpeg has one blind spot. In a scan that refines a progressive file's detail, a decoder that
+damage has put out of step often falls back into step, and libjpeg accepts the codes that it meets
+on the way. FFmpeg does not, so it reads such files too, on a second thread if there is one.
 """
 
 from __future__ import annotations
@@ -12,146 +14,168 @@ from __future__ import annotations
 import functools
 import io
 import logging
-import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import Image
 
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg
+from qwen_vl_safe._formats.jpeg import refines_detail, walk
+from qwen_vl_safe._image import jpeg_damage, libjpeg
+from qwen_vl_safe._image.jpeg_scans import has_bad_codes
+from qwen_vl_safe._image.salvage import Salvage
+from qwen_vl_safe._kernels import jpeg as jpeg_kernel
+from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._request.orientation import Pixels
-from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels
+from qwen_vl_safe._runtime.threads import map_in_threads
 
 if TYPE_CHECKING:
     from qwen_vl_safe._kernels.resize import ImageKernel
 
+JPEG_FORMATS = ("JPEG", "MPO")  # Pillow's names
+
 _logger = logging.getLogger("qwen_vl_safe")
 
 
-def decode_by_kernel(
-    baseline: BaselineJpeg, size: Size | None, kernel: ImageKernel
-) -> Image.Image | Pixels | None:
-    """An image of that ``size`` if one pass can make it, or else RGBX pixels as they are stored.
+class Jpeg:
+    """A file, and what decoding it has shown so far. It must be within the job's limits.
 
-    None if the kernel declines the file.
-    """
-    from qwen_vl_safe._kernels.pillow_memory import new_image, shared_pixels
-
-    if size is not None and max(size) <= kernel.longest_side:
-        resized = new_image(size)
-        if (shared := shared_pixels(resized)) is not None:
-            down_first = kernel.down_first(baseline.size, size)
-            return resized if baseline.resize_into(shared, down_first) else None
-    pixels = np.empty((*baseline.size, 4), np.uint8)
-    return pixels if baseline.decode_into(pixels) else None
-
-
-def decode_to_array(image: Image.Image, data: bytes) -> Pixels | None:
-    """RGBX pixels, by Pillow, of the ``image`` that was opened on ``data`` and not yet loaded.
-
-    None for any other image, and after any trouble: loading it as usual then says what is wrong.
-    """
-    if not (_is_pending_jpeg(image) and _decodes_in_place()):
-        return None
-    return _decoded(image.size, data, np.empty((image.height, image.width, 4), np.uint8))
-
-
-def _is_pending_jpeg(image: Image.Image) -> bool:
-    return (
-        isinstance(image, JpegImagePlugin.JpegImageFile)
-        and image.mode == "RGB"
-        and bool(image.tile)
-    )
-
-
-def _decoded(size: tuple[int, int], data: bytes, pixels: Pixels) -> Pixels | None:
-    try:
-        view = Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1)
-        view.frombytes(data, "jpeg", "RGB", "")
-    except (ValueError, OSError) as error:
-        _logger.debug("a JPEG is left to Pillow's usual way of loading: %s", error)
-        return None
-    return pixels
-
-
-@functools.cache
-def _decodes_in_place() -> bool:
-    """Pillow does not promise to write into the buffer under an image, rather than a copy."""
-    noise = np.random.default_rng(0).integers(0, 256, (11, 13, 3), np.uint8)
-    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
-    pixels = _decoded((13, 11), file.getvalue(), np.zeros((11, 13, 4), np.uint8))
-    return pixels is not None and np.array_equal(pixels[..., :3], np.asarray(Image.open(file)))
-
-
-class _Reduction(NamedTuple):
-    """A size at which a JPEG can be decoded, with a model of the error that it causes.
-
-    The numbers were fitted on photographs, rendered film, text and noise.
+    A method that gives None or False leaves the decoding to Pillow.
     """
 
-    scale: int
-    least_margin: float  # the pixels a side that must remain for each one of the output
-    error_per_detail: float  # the mean error that a unit of fine detail causes
-    detail_per_density: float  # a high guess at that detail, from the file's size
+    def __init__(self, data: bytes, job: Job, threads: int = 1) -> None:
+        self.data, self._job, self._threads = data, job, threads
+        self._has_kernels = job.options.kernels and not why_unavailable()
+        self._is_regular: bool | None = None  # until a decoder has read the scans
+        self._warning = ""
 
-    def error(self, detail: float, margin: float) -> float:
-        return self.error_per_detail * (detail + _ROUNDING_AS_DETAIL) / margin
+    @functools.cached_property
+    def baseline(self) -> jpeg_kernel.BaselineJpeg | None:
+        return jpeg_kernel.baseline_jpeg(self.data)
 
+    def suits_kernel(self) -> bool:
+        return self._for_kernel() is not None
 
-_REDUCTIONS = (
-    _Reduction(8, 2.5, 0.09, 3.3),
-    _Reduction(4, 2.5, 0.08, 3),
-    _Reduction(2, 1.7, 0.066, 2.3),
-)
-_ROUNDING_AS_DETAIL = 4.0
-_MOST_ERROR = 0.5
-_MOST_COLOUR_DETAIL = 2.5  # sharp coloured edges suffer more, as chroma is no longer smoothed
-_MOST_DENSITY = 10  # photographs have about 6; past this, unpacking the bits is most of the work
-_SAMPLED_ROWS = 48
+    def rgb_size(self) -> Size | None:
+        """The stored size, if it is a file that ``decode_into`` takes."""
+        if self.baseline is not None:
+            return self.baseline.size
+        header = Image.open(io.BytesIO(self.data))
+        return None if header.mode == "CMYK" else _size_of(header)
 
+    def decode_into(self, pixels: Pixels, orientation: Orientation = UPRIGHT) -> bool:
+        """Fills an RGB or RGBX array from a colour or grey file. Only RGBX can be turned."""
+        if orientation != UPRIGHT:
+            return self._decode_turned(pixels, orientation)
+        if baseline := self._for_kernel():
+            self._is_regular = baseline.decode_into(pixels)
+            return self._is_regular
+        return self._suits_libjpeg() and self._checked(
+            partial(libjpeg.decode_into, self.data, pixels)
+        )
 
-def decode_reduced(blob: Blob, stored: Size, target: Size) -> Image.Image | None:
-    """The picture at a reduced size, or None if that would exceed fast mode's error.
+    def decode(
+        self, mode: str, stored: Size, orientation: Orientation = UPRIGHT
+    ) -> Image.Image | None:
+        """The picture, given the mode and size in which Pillow opens it."""
+        if mode == "RGB" and self._has_kernels:
+            from qwen_vl_safe._kernels.pillow_memory import filled_image
 
-    A reduced decode that proves too coarse wastes more time than a good one saves. So one is begun
-    only if the file's size says that it will pass.
-    """
-    shrink = min(stored.height / target.height, stored.width / target.width)
-    # A partial last pixel would shift the picture when it is resized.
-    possible = [
-        each
-        for each in _REDUCTIONS
-        if shrink / each.scale >= each.least_margin and math.gcd(*stored) % each.scale == 0
-    ]
-    if not possible:
+            fill = partial(self.decode_into, orientation=orientation)
+            return filled_image(orientation.size(stored), fill)
+        if orientation != UPRIGHT or not self._suits_libjpeg():
+            return None
+        return self.reduced(mode, stored)
+
+    def reduced(self, mode: str, size: Size) -> Image.Image | None:
+        """The picture at a half, quarter or eighth of its size."""
+        if self._is_regular is False:
+            return None
+        images = []
+        is_regular = self._checked(lambda: images.append(libjpeg.decode(self.data, mode, size)))
+        return images[0] if is_regular else None
+
+    def resized(self, size: Size, kernel: ImageKernel) -> Image.Image | None:
+        """What Pillow's ``resize`` gives, if the kernel can decode and resize it in one pass."""
+        baseline = self._for_kernel()
+        if baseline is None or max(size) > kernel.longest_side:
+            return None
+        from qwen_vl_safe._kernels.pillow_memory import filled_image
+
+        down_first = kernel.down_first(baseline.size, size)
+        image = filled_image(size, lambda pixels: baseline.resize_into(pixels, down_first))
+        self._is_regular = image is not None
+        return image
+
+    def preload(self, header: Image.Image) -> None:
+        """Gives its pixels to an image that Pillow has just opened on this file."""
+        decoded = self.decode(header.mode, _size_of(header))
+        if decoded is not None:
+            header.im = decoded.im
+            header.readonly = 0
+            vars(header).update(tile=[], fp=None)  # as Pillow's own ``load`` leaves them
+
+    def scan_damage(self) -> Salvage | None:
+        """What can be saved, if the scans are damaged. They are read now, if they have not been."""
+        if self._is_regular is None:
+            self._read_scans()
+        if self._is_regular:
+            return None
+        return jpeg_damage.verify(self.data, self._job.deadline, self._warning)
+
+    def _read_scans(self) -> None:
+        size = _size_of(Image.open(io.BytesIO(self.data)))
+        self._checked(partial(libjpeg.read_scans, self.data, size))
+
+    def _for_kernel(self) -> jpeg_kernel.BaselineJpeg | None:
+        if self._has_kernels and self._is_regular is not False and jpeg_kernel.matches_pillow():
+            return self.baseline
         return None
-    image = Image.open(blob.cursor())  # type: ignore[arg-type]
-    density = _density(image, blob.size)
-    if density > _MOST_DENSITY:
-        return None
-    for reduction in possible:
-        margin = shrink / reduction.scale
-        if reduction.error(reduction.detail_per_density * density, margin) < _MOST_ERROR:
-            image.draft(None, (stored.width // reduction.scale, stored.height // reduction.scale))
-            image.load()
-            detail, colour_detail = _fine_detail(image)
-            passes = reduction.error(detail, margin) < _MOST_ERROR
-            return image if passes and colour_detail / margin < _MOST_COLOUR_DETAIL else None
-    return None
+
+    def _suits_libjpeg(self) -> bool:
+        return self._is_regular is not False and libjpeg.matches_pillow()
+
+    def _decode_turned(self, rgbx: Pixels, orientation: Orientation) -> bool:
+        stored = np.empty(orientation.undo(rgbx).shape, np.uint8)
+        if not self.decode_into(stored):
+            return False
+        if self._has_kernels:
+            from qwen_vl_safe._kernels.resize import copy_pixels
+
+            copy_pixels(orientation.apply(stored), rgbx)
+        else:  # NumPy is far quicker with a pixel as one number
+            np.copyto(rgbx.view(np.uint32), orientation.apply(stored.view(np.uint32)))
+        return True
+
+    def _checked(self, run_libjpeg: Callable[[], None]) -> bool:
+        """Runs libjpeg, with FFmpeg where that is needed, and says whether neither objects."""
+
+        def libjpeg_accepts() -> bool:
+            try:
+                run_libjpeg()
+            except libjpeg.JpegWarningError as warning:
+                _logger.debug("a JPEG is examined, since libjpeg says: %s", warning)
+                self._warning = str(warning)
+                return False
+            return True
+
+        def ffmpeg_accepts() -> bool:
+            return not has_bad_codes(self.data, walk(self.data).scans)
+
+        checks = [libjpeg_accepts]
+        if self._is_regular is None and (is_thorough(self._job) or refines_detail(self.data)):
+            checks.append(ffmpeg_accepts)
+        self._is_regular = all(map_in_threads(lambda check: check(), checks, self._threads))
+        return self._is_regular
 
 
-def _density(image: Image.Image, file_bytes: int) -> float:
-    """Bits a pixel, scaled so that a picture gives about the same at any JPEG quality."""
-    steps = getattr(image, "quantization", {}).get(0) or [255]
-    return 8 * file_bytes / (image.width * image.height) * math.sqrt(sum(steps) / len(steps))
+def is_thorough(job: Job) -> bool:
+    """Whether FFmpeg is to read every file that libjpeg does, for the few more that it finds."""
+    return job.verifies_jpegs or job.options.max_damage == 0
 
 
-def _fine_detail(image: Image.Image) -> tuple[float, float]:
-    """The mean size of second differences, in all channels and between them, on some rows."""
-    tops = np.linspace(0, image.height - 3, _SAMPLED_ROWS).astype(int).tolist()
-    crops = [image.crop((0, top, image.width, top + 3)).convert("RGB") for top in tops]
-    strips = np.array([np.asarray(crop) for crop in crops], np.int16)
-    both = [np.diff(strips, 2, axis=1), np.diff(strips[:, 1], 2, axis=1)]
-    detail = sum(np.abs(each).mean() for each in both) / 2
-    return float(detail), float(sum(np.abs(np.diff(each)).mean() for each in both) / 2)
+def _size_of(image: Image.Image) -> Size:
+    return Size(image.height, image.width)

@@ -1,7 +1,8 @@
 """Notices a damaged JPEG and recovers its good part, whatever Pillow's globals say.
 
 ``salvage`` finds what the bytes alone show: a cut, a run of zeros or a restarted download. It is
-cheap enough for every load. ``verify`` finds what only decoding shows, at the cost of decodes.
+cheap enough for every load. ``verify`` takes decodes, and is for a file that a decoder objects to:
+it tells damage from a harmless oddity, and finds where the damage starts.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from PIL import Image
 from qwen_vl_safe._formats.jpeg import END, JpegScan, first_scan_start, walk
 from qwen_vl_safe._image.jpeg_scans import has_bad_codes, scan_faults
 from qwen_vl_safe._image.salvage import DETAIL_WEIGHT, NEUTRAL_GREY, Salvage
-from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe.errors import DecodeError
 
@@ -25,6 +25,7 @@ _HEAD_BYTES, _MOST_RESTARTS = 256, 16
 _ZEROS, _ZEROS_IF_FLAT = bytes(32), bytes(512)
 _NOT_ZERO = re.compile(rb"[^\0]")
 _ANY_MARKER = re.compile(rb"\xff[^\0]")
+_BAD_CODE = re.compile("bad (Huffman|arithmetic) code")
 _LAST_BYTES = 64
 _MOST_SCANS_EXAMINED = 32  # each can cost a few decodes
 _MAY_BE_SHIFTED = "if bytes were lost before its end, some of the other rows are wrong too"
@@ -40,7 +41,7 @@ def salvage(data: bytes) -> Salvage | None:
     return _salvage(data) or (Salvage(data, 0.0, 0.0) if len(data) < size else None)
 
 
-def verify(data: bytes, deadline: Deadline) -> Salvage | None:
+def verify(data: bytes, deadline: Deadline, libjpegs_warning: str) -> Salvage | None:
     """Finds damage by decoding a file that ``salvage`` has passed. None if it finds none.
 
     Bytes that were dropped or repeated show only at the end of their interval, which without
@@ -59,18 +60,9 @@ def verify(data: bytes, deadline: Deadline) -> Salvage | None:
         return _unlocated(data, "lacks bytes, or has wrong ones")
     if first is not None:
         return _unlocated(data, "has bytes left over")
-    if has_bad_codes(data, scans):
+    if _BAD_CODE.search(libjpegs_warning) or has_bad_codes(data, scans):
         return _unlocated(data, "has bad codes")
     return None
-
-
-def ends_in_grey(image: Image.Image, pixels: Pixels | None) -> bool:
-    """A cheap sign that a JPEG needs ``verify``. It was decoded into ``pixels``, or else ``image``.
-
-    libjpeg makes the blocks grey that a scan does not reach, which in CMYK is one level less.
-    """
-    last = image.getpixel((-1, -1)) if pixels is None else pixels[-1, -1, :3]
-    return set(np.ravel(np.asarray(last)).tolist()) <= {NEUTRAL_GREY - 1, NEUTRAL_GREY}
 
 
 def _cut(data: bytes, finding: str, caveat: str = "") -> Salvage | None:

@@ -1,13 +1,14 @@
-"""Finds damage in a JPEG's scans, by their length with Pillow and by their codes with FFmpeg.
+"""Locates damage in a JPEG's scans by their length, with Pillow, and finds bad codes with FFmpeg.
 
 A scan has no checksum, and wrong bits decode as well as right ones. But a picture has a known
 number of blocks, so after a loss or a repeat the bytes nearly always run out early or are left
 over. The same holds for each interval between two restart markers.
 
-libjpeg warns of both, and Pillow discards its warnings. Pillow's decoder does tell how many bytes
-it has taken, though. Inside an interval it takes several at a time, and so leaves a single byte
-waiting. After the interval's last block it looks for a marker, and takes each byte at once. So one
-byte, given alone, tells whether the blocks are finished. Each interval is asked twice:
+libjpeg warns of both, but gives only its first warning, which may be about harmless padding, and
+never says where. Pillow's decoder does tell how many bytes it has taken. Inside an interval it
+takes several at a time, and so leaves a single byte waiting. After the interval's last block it
+looks for a marker, and takes each byte at once. So one byte, given alone, tells whether the blocks
+are finished. Each interval is asked twice:
 
     |coded data ............................|spare bytes|padding of ours|marker|
                                             ^                           ^

@@ -234,7 +234,7 @@ def test_a_bug_of_ours_is_not_blamed_on_the_image(monkeypatch, jpeg, bug):
     def broken(*_):
         raise bug("ours")
 
-    monkeypatch.setattr("qwen_vl_safe._image.decode.find_damage", broken)
+    monkeypatch.setattr("qwen_vl_safe._image.jpeg_damage.salvage", broken)
     with pytest.raises(bug, match="ours") as raised:
         image(jpeg(), {"on_unreadable": "placeholder"})
     assert not isinstance(raised.value, safe.VisionError)

@@ -1,20 +1,22 @@
-"""The two short cuts in decoding a JPEG: into an array, and at reduced size."""
+"""Whichever decoder takes a JPEG, the pixels are Pillow's."""
 
+import functools
 import io
 
 import numpy as np
 import pytest
+import simplejpeg
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, JpegImagePlugin
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.bench import synthetic
-from qwen_vl_safe._image import decode, jpeg
-from qwen_vl_safe._image.jpeg import decode_to_array
+from qwen_vl_safe._image import jpeg_reduced, libjpeg
+from qwen_vl_safe._image.jpeg import Jpeg
+from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._sources.blob import MemoryBlob
-from tests.support.calls import image
+from tests.support.calls import forbid, image
 
 PHOTO = synthetic.texture(Size(203, 301))
 
@@ -43,11 +45,28 @@ def outcome(data, **options):
         {"format": "MPO", "save_all": True, "append_images": [PHOTO.rotate(180)]},
     ],
 )
-def test_kinds_of_jpeg(settings):
-    data = saved(PHOTO, **settings)
-    pixels = decode_to_array(Image.open(io.BytesIO(data)), data)
-    assert np.array_equal(pixels[..., :3], Image.open(io.BytesIO(data)))
-    assert outcome(data) == outcome(data, kernels=False)
+@pytest.mark.filterwarnings("ignore:Image appears to be a malformed MPO")
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_kinds_of_jpeg(settings, mode, monkeypatch):
+    data = saved(PHOTO.convert(mode), **settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(libjpeg, "matches_pillow", lambda: False)
+        by_pillow = outcome(data, kernels=False)
+    assert libjpeg.matches_pillow() and outcome(data) == by_pillow
+    if mode != "CMYK" or not settings.get("subsampling"):  # simplejpeg does not know that layout
+        forbid(monkeypatch, JpegImagePlugin.JpegImageFile, "load_read")
+    assert outcome(data) == outcome(data, kernels=False) == by_pillow
+
+
+def test_a_libjpeg_with_other_pixels_only_checks(monkeypatch, request):
+    fast = functools.partial(simplejpeg.decode_jpeg, fastupsample=True)
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", fast)
+    libjpeg.matches_pillow.cache_clear()
+    request.addfinalizer(libjpeg.matches_pillow.cache_clear)
+    data = saved(PHOTO.resize((308, 196)))
+    loaded, _ = image(data, {"kernels": False})
+    assert loaded.tobytes() == Image.open(io.BytesIO(data)).tobytes()
+    assert image(data[:3000] + data[4000:], {"kernels": False})[1]
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
@@ -66,7 +85,7 @@ def test_damage_has_the_same_outcome_on_both_paths(progressive, lenient, place, 
     data[at : at + len(junk)] = junk
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
-        patch.setattr(decode, "_verifies_every_jpeg", lambda job: True)
+        patch.setattr("qwen_vl_safe._image.jpeg.is_thorough", lambda job: True)
         limit = {"max_source_pixels": 10**6}
         assert outcome(bytes(data), **limit) == outcome(bytes(data), kernels=False, **limit)
 
@@ -76,17 +95,16 @@ def test_damage_has_the_same_outcome_on_both_paths(progressive, lenient, place, 
 def test_no_reduced_decode_is_wasted(monkeypatch, shrink, quality):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (960, 1200, 3), np.uint8))
     for picture in (synthetic.texture(Size(960, 1200)), noise):
-        decoded, fine_detail = [], jpeg._fine_detail
+        decoded, fine_detail = [], jpeg_reduced._fine_detail
+        jpeg = Jpeg(saved(picture, quality=quality), make_loader().job(threads=1))
         with monkeypatch.context() as patch:
             patch.setattr(
-                jpeg,
+                jpeg_reduced,
                 "_fine_detail",
                 lambda each, d=decoded, f=fine_detail: d.append(each) or f(each),
             )
-            result = jpeg.decode_reduced(
-                MemoryBlob(saved(picture, quality=quality)),
-                Size(960, 1200),
-                Size(int(960 / shrink), int(1200 / shrink)),
+            result = jpeg_reduced.decode_reduced(
+                jpeg, Image.open(io.BytesIO(jpeg.data)), Size(int(960 / shrink), int(1200 / shrink))
             )
         assert decoded == ([] if result is None else [result])
         assert result is not None or picture is noise or shrink < 5

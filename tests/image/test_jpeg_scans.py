@@ -6,14 +6,17 @@ import re
 
 import numpy as np
 import pytest
+import simplejpeg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._formats.jpeg import END, walk
 from qwen_vl_safe._image import jpeg_damage
 from qwen_vl_safe._kernels.jpeg import matches_pillow
+from qwen_vl_safe._request.geometry import Size
 from tests.support import footage
 from tests.support.calls import forbid, image, video
 
@@ -83,18 +86,65 @@ def test_in_a_list_the_lost_rows_come_from_a_neighbour():
 @with_and_without_kernels
 @pytest.mark.parametrize("damage", [footage.dropped, footage.repeated])
 @pytest.mark.parametrize("kind", KINDS)
-def test_at_max_damage_0_every_kind_is_verified(kind, damage, kernels):
+def test_every_kind_is_verified(kind, damage, kernels):
     data = photograph(**KINDS[kind])
     assert not load(data, max_damage=0, kernels=kernels)[1]
     start = len(data) // 3
+    damaged = damage(data, start, start + 700)
+    (repair,) = load(damaged, kernels=kernels)[1]
+    assert repair.kind == "truncated" and "scan" in repair.detail
+    assert video([data, damaged], options={"kernels": kernels}).kinds == ["truncated"]
     with pytest.raises(safe.DecodeError, match="scan.*max_damage is 0"):
-        load(damage(data, start, start + 700), max_damage=0, kernels=kernels)
+        load(damaged, max_damage=0, kernels=kernels)
 
 
-@needs_the_kernel
-def test_bytes_left_over_are_reported_and_the_pixels_kept():
+@pytest.mark.parametrize("kind", ["baseline", "progressive", "grey"])
+def test_a_reduced_decode_is_verified(kind):
+    picture = synthetic.texture(Size(960, 1200)).convert(KINDS[kind].get("mode", "RGB"))
+    picture.save(file := io.BytesIO(), "JPEG", **KINDS[kind])
+    data, options = file.getvalue(), {"resize": "fast", "kernels": False}
+    assert not image(data, options, max_pixels=56 * 84)[1]
+    damaged = footage.repeated(data, len(data) // 2, len(data) // 2 + 700)
+    assert image(damaged, options, max_pixels=56 * 84)[1]
+
+
+def test_a_replaced_to_rgb_gets_a_verified_image(monkeypatch):
+    monkeypatch.setattr(safe.vision_process, "to_rgb", lambda picture: picture.convert("RGB"))
+    assert load(footage.repeated(photograph(), 9000, 10_000))[1]
+
+
+def with_junk_in_the_header(data):
+    return data.replace(b"\xff\xdb", b"junk\xff\xdb", 1)
+
+
+def with_an_unknown_jfif_version(data):
+    return data.replace(b"JFIF\0\1", b"JFIF\0\3", 1)
+
+
+def with_zeros_for_the_scans_coefficients(data):  # as Samsung's phones write
+    start = walk(data).scans[0].start
+    return data[: start - 3] + bytes(3) + data[start:]
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("kind", ["baseline", "grey"])
+@pytest.mark.parametrize(
+    "oddity",
+    [with_junk_in_the_header, with_an_unknown_jfif_version, with_zeros_for_the_scans_coefficients],
+)
+def test_a_harmless_warning_is_no_alarm_and_hides_none(oddity, kind, kernels):
+    data = photograph(**KINDS[kind])
+    with pytest.raises(ValueError):
+        simplejpeg.decode_jpeg(oddity(data))
+    pixels, repairs = load(oddity(data), kernels=kernels)
+    assert not repairs and np.array_equal(pixels, load(data)[0])
+    assert load(oddity(footage.dropped(data, 9000, 10_000)), kernels=kernels)[1]
+
+
+@with_and_without_kernels
+def test_bytes_left_over_are_reported_and_the_pixels_kept(kernels):
     data = footage.repeated(photograph(), 9000, 10_000)
-    pixels, (repair,) = load(data)
+    pixels, (repair,) = load(data, kernels=kernels)
     assert (repair.kind, repair.lost) == ("truncated", 0)
     assert re.search("left over.*where the damage starts is unknown", repair.detail)
     assert np.array_equal(pixels, Image.open(io.BytesIO(data)))
@@ -108,19 +158,22 @@ def test_bad_codes_are_reported_where_the_length_is_right():
     assert len(details) == 20 and any("bad codes" in detail for detail in details)
 
 
-def test_a_last_scan_that_falls_back_into_step():
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_last_scan_that_falls_back_into_step(threads):
     data = photograph(progressive=True)
     start = len(data) * 5 // 6
-    with pytest.raises(safe.DecodeError, match="scan.*max_damage is 0"):
-        load(footage.dropped(data, start, start + 700), max_damage=0)
+    damaged = footage.dropped(data, start, start + 700)
+    simplejpeg.decode_jpeg(damaged, strict=True)  # which sees nothing
+    (repair,) = load(damaged, threads=threads)[1]
+    assert "bad codes" in repair.detail
 
 
-@needs_the_kernel
+@with_and_without_kernels
 @pytest.mark.parametrize("length", [300, 5000])
-def test_restart_markers_tell_where_the_damage_starts(length):
+def test_restart_markers_tell_where_the_damage_starts(length, kernels):
     data = photograph(restart_marker_rows=1)
     start = len(data) // 2
-    pixels, (repair,) = load(footage.dropped(data, start, start + length))
+    pixels, (repair,) = load(footage.dropped(data, start, start + length), kernels=kernels)
     kept = round(HEIGHT * (1 - repair.lost))
     assert repair.lost == pytest.approx(0.5, abs=0.1) and (pixels[kept:] == 128).all()
     assert np.array_equal(pixels[: kept - 1], load(data)[0][: kept - 1])
@@ -171,7 +224,7 @@ def test_a_progressive_file_may_leave_out_its_last_scans():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_by_default_a_sound_file_is_decoded_once(kind, monkeypatch):
+def test_a_sound_file_is_not_examined(kind, monkeypatch):
     forbid(monkeypatch, jpeg_damage, "verify")
     data = photograph(**KINDS[kind])
     assert not load(data)[1] and not load(data[:-2] + b"\xff\xff" + END)[1]

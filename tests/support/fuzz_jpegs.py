@@ -15,13 +15,12 @@ import numpy as np
 from PIL import Image
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._kernels.jpeg import matches_pillow
 from tests.support import footage
 from tests.support.calls import image
 from tests.support.fuzz import HANG_S, MEMORY_CAP
 from tests.support.fuzz_pixels import MOST_WRONG_OF_REPAIRED, choose_damage
 
-MOST_UNREPORTED = 0.05
+MOST_UNREPORTED = 0.02
 TILE = 28
 KINDS = {
     "standard tables": ("RGB", {"quality": 90}),
@@ -29,8 +28,8 @@ KINDS = {
     "restart markers": ("RGB", {"quality": 90, "restart_marker_rows": 1}),
     "progressive": ("RGB", {"quality": 85, "progressive": True}),
     "grey": ("L", {"quality": 90}),
+    "CMYK": ("CMYK", {"quality": 90}),
 }
-BASELINE_COLOUR = ("standard tables", "fitted tables", "restart markers")
 SETTINGS = {
     "default": {},
     "no kernels": {"kernels": False},
@@ -80,7 +79,7 @@ def run_case(made, seed):
     data = damage(data, start, end)
     outcomes = {name: judge(data, intact, options) for name, options in SETTINGS.items()}
     unreported = [name for name in SETTINGS if "unreported" in outcomes[name]]
-    groups = ["all", kind, damage.__name__, *["baseline colour"] * (kind in BASELINE_COLOUR)]
+    groups = ["all", kind, damage.__name__]
     return groups, [*outcomes["default"], *unreported]
 
 
@@ -105,18 +104,17 @@ def main(cases, seed=0):
 def report(counts):
     print("The outcomes of a default load, and then the share that is wrong and unreported")
     print(" " * 16, *(f"{column:>15}" for column in ("cases", *DEFAULT_OUTCOMES, *SETTINGS)))
-    for group in ("all", "baseline colour", *KINDS, *(each.__name__ for each in footage.DAMAGE)):
+    for group in ("all", *KINDS, *(each.__name__ for each in footage.DAMAGE)):
         count = counts[group]
         outcomes = (f"{count[column]:15}" for column in ("cases", *DEFAULT_OUTCOMES))
         shares = (f"{count[name] / max(count['cases'], 1):15.1%}" for name in SETTINGS)
         print(f"{group:16}", *outcomes, *shares)
-    total, baseline = counts["all"], counts["baseline colour"]
+    total = counts["all"]
     print(f"failed: {total['failed']}")
     return bool(
         total["failed"]
         or total["repaired, wrong"] >= MOST_WRONG_OF_REPAIRED * total["repaired"]
-        or max(total["max_damage=0"], total["both"]) >= MOST_UNREPORTED * total["cases"]
-        or (matches_pillow() and baseline["default"] >= MOST_UNREPORTED * baseline["cases"])
+        or max(total[name] for name in SETTINGS) > MOST_UNREPORTED * total["cases"]
     )
 
 

@@ -75,7 +75,10 @@ class Regularizer:
             return None
         if not (resizes := self.resizes(Size(header.height, header.width))):
             return None
-        if (image := file.resized(resizes[0], kernel)) is None:
+        image = file.jpeg.resized(resizes[0], kernel) if file.jpeg else None
+        if image is None:
+            if file.jpeg is not None:
+                file.jpeg.preload(header)
             # Pillow weighs colours by their alpha, which in most screenshots is opaque.
             if header.mode == "RGBA" and header.getchannel("A").getextrema() != (255, 255):
                 return by_host(header)
@@ -96,7 +99,7 @@ class Regularizer:
                 header.load()
             return Size(header.height, header.width)
 
-        size = load_image(stored[0], measure, stored[1])
+        size = load_image(stored[0], measure, stored[1], needs_pixels=False)
         resizes = self.resizes(size)
         return None if resizes is None else (size, *resizes)[-1]
 

@@ -1,0 +1,98 @@
+"""libjpeg-turbo by way of simplejpeg, which passes on the warnings that Pillow discards.
+
+simplejpeg bundles a libjpeg of its own. So its pixels are used only in a process where they have
+proved to be Pillow's; its warnings are used in any.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from qwen_vl_safe._formats.jpeg import END, walk
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.orientation import Pixels
+
+# For each of Pillow's modes: libjpeg's colours, their channels, and Pillow's name for that layout.
+_LAYOUTS = {"L": ("GRAY", 1, "L"), "RGB": ("RGBX", 4, "RGBX"), "CMYK": ("CMYK", 4, "CMYK;I")}
+_SMALLEST_SCALE = 8
+
+
+class JpegWarningError(Exception):
+    """libjpeg's first warning or error about a file. Many of its warnings are harmless."""
+
+
+def decode_into(data: bytes, pixels: Pixels) -> None:
+    """Fills an RGB or RGBX array. The file must not be CMYK, which Pillow converts otherwise."""
+    _decode(data, pixels, "RGB" if pixels.shape[2] == 3 else "RGBX")
+
+
+def decode(data: bytes, mode: str, size: Size) -> Image.Image:
+    """The picture in Pillow's mode for it, at its own size or a half, quarter or eighth."""
+    colours, channels, layout = _LAYOUTS[mode]
+    pixels = np.empty((*size, channels), np.uint8)
+    _decode(data, pixels, colours)
+    image = Image.new(mode, (size.width, size.height), None)
+    image.frombytes(pixels.data, "raw", layout)
+    return image
+
+
+def read_scans(data: bytes, size: Size) -> None:
+    """Decodes a file of that size for the warnings alone, with the least work on pixels."""
+    height, width = (math.ceil(side / _SMALLEST_SCALE) for side in size)
+    _decode(data, np.empty((height, width, 1), np.uint8), "GRAY")
+
+
+def _decode(data: bytes, pixels: Pixels, colours: str) -> None:
+    height, width = pixels.shape[:2]
+    try:
+        decoded = simplejpeg.decode_jpeg(
+            data, colours, min_height=height, min_width=width, buffer=pixels, strict=True
+        )
+    except ValueError as error:
+        raise JpegWarningError(str(error)) from error
+    if decoded.shape != pixels.shape:
+        raise JpegWarningError(f"libjpeg finds another size: {decoded.shape}")
+
+
+@functools.cache
+def matches_pillow() -> bool:
+    for data in _trial_files():
+        right = Image.open(io.BytesIO(data))
+        if decode(data, right.mode, Size(right.height, right.width)).tobytes() != right.tobytes():
+            return False
+    return True
+
+
+def decodes_like_pillow(decode_rgb: Callable[[bytes], Pixels]) -> bool:
+    """Whether a framework's decoder gives Pillow's RGB for colour and grey files."""
+    for data in _trial_files():
+        right = Image.open(io.BytesIO(data))
+        if right.mode == "CMYK":
+            continue
+        if not np.array_equal(decode_rgb(data), np.asarray(right.convert("RGB"))):
+            return False
+    return True
+
+
+def _trial_files() -> Iterator[bytes]:
+    """A file for each step in which builds of libjpeg differ. Saturated noise hides nothing."""
+    noise = np.random.default_rng(0).integers(-64, 320, (37, 43, 3)).clip(0, 255).astype(np.uint8)
+
+    def saved(mode: str, **settings: object) -> bytes:
+        Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **settings)
+        return file.getvalue()
+
+    for subsampling in ("4:4:4", "4:2:2", "4:2:0"):
+        yield saved("RGB", subsampling=subsampling)
+    yield saved("L")
+    yield saved("CMYK")
+    progressive = saved("RGB", progressive=True)
+    yield progressive
+    yield progressive[: walk(progressive).scans[0].end] + END  # its blocks are smoothed
