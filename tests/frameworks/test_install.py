@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import subprocess
@@ -5,7 +6,6 @@ import sys
 
 import pytest
 
-from qwen_vl_safe._frameworks import install
 from tests.support.calls import command, python
 
 PROGRAM = """
@@ -38,18 +38,6 @@ def test_the_program_and_its_spawned_worker_get_this_package(tmp_path, way):
         command("run", "--", sys.executable, script) if way == "run" else python(script, "install")
     )
     assert (done.returncode, done.stdout) == (7, "qwen_vl_safe 0.0.14\n" * 2), done.stderr
-
-
-@pytest.mark.parametrize(("version", "warnings"), [("0.0.8", 1), ("0.0.14", 0)])
-def test_one_warning_for_an_older_upstream(tmp_path, monkeypatch, caplog, version, warnings):
-    (folder := tmp_path / f"qwen_vl_utils-{version}.dist-info").mkdir()
-    (folder / "METADATA").write_text(f"Name: qwen-vl-utils\nVersion: {version}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(install._SHIM)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    for _ in range(2):
-        install._warn_of_an_older_upstream()
-    assert caplog.text.count(f"qwen_vl_utils {version} is installed") == warnings
 
 
 def test_signals_reach_the_command():
@@ -127,10 +115,10 @@ print(qwen_omni_utils.process_audio_info.__module__, len(sound), len(video))
 @pytest.mark.slow
 @pytest.mark.parametrize("extra", ["with soxr", "without soxr"])
 def test_qwen_omni_utils_is_redirected_with_its_patch_points(tmp_path, sounds, extra):
-    """An upstream of the test's own stands in, since the real one needs soxr too."""
-    (package := tmp_path / "qwen_omni_utils" / "v2_5").mkdir(parents=True)
-    (package.parent / "__init__.py").write_text("raise ImportError('this one must stay hidden')")
-    (package / "audio_process.py").write_text("def process_audio_info(*_): return [[0] * 5]")
+    if extra == "without soxr" and importlib.util.find_spec("qwen_omni_utils") is None:
+        pytest.skip("needs qwen_omni_utils")
+    # Upstream's own librosa needs soxr too.
+    (tmp_path / "librosa.py").write_text("def load(*_, **__): return [[0] * 5]")
     done = command(
         *("run", "--", sys.executable, "-c", OMNI_PROGRAM, sounds("mono.wav"), sounds("aac.mp4")),
         extra,

@@ -15,7 +15,8 @@ def _patch_qwen_vl_utils(call: Call) -> Any:
     from qwen_vl_safe import vision_process
 
     knows_token_limits = hasattr(call.module, "compat_qwen_vl_utils")
-    if call["vision_process"] is not vision_process or not knows_token_limits:
+    is_ours = hasattr(call["vision_process"], "_SUCCESSORS")  # in an older release's form too
+    if not is_ours or not knows_token_limits:
         return call()
     before = {name: getattr(vision_process, name) for name in vision_process._SUCCESSORS}
     try:
