@@ -10,6 +10,7 @@ block still has its stated size, so it is delivered, and only what should follow
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _EBML_HEADER, _SEGMENT, _CLUSTER = 0x1A45DFA3, 0x18538067, 0x1F43B675
 _VOID_AND_CRC = (0xEC, 0xBF)
 _INFO, _TRACKS, _TRACK, _TRACK_TYPE = 0x1549A966, 0x1654AE6B, 0xAE, 0x83
 _VIDEO_TYPE = b"\x01"
+_POSE = re.compile(rb"\x76[\x73-\x75]")  # the IDs of its yaw, pitch and roll
 _TIMESTAMP_SCALE = 0x2AD7B1
 _CODING = (0xD7, 0x86, 0x63A2)  # TrackNumber, CodecID and CodecPrivate
 # SeekHead, Info, Tracks, Cues, Attachments, Chapters and Tags.
@@ -61,6 +63,16 @@ class Recording(NamedTuple):
     first_cluster: int
     end: int | None  # None if it does not say, and nothing after it can then be found
     coding: list[bytes]  # what its video packets and their times cannot be read without
+
+
+def may_be_turned(blob: Readable, deadline: Deadline) -> bool:
+    """Whether it is a Matroska file whose tracks hold anything like a projection's pose."""
+    if (segment := _segment_of(blob, 0)) is None:
+        return False
+    for element in _children(blob, segment, deadline):
+        if element.id == _TRACKS and element.end is not None:
+            return bool(_POSE.search(blob.read(element.start, element.end - element.start)))
+    return True
 
 
 def is_joined(blob: Readable) -> bool:

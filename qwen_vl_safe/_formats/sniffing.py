@@ -54,6 +54,10 @@ def is_indexed_container(head: bytes) -> bool:
     return bool(_MP4.match(head) or _OTHER_INDEXED.match(head))
 
 
+def is_mp4(head: bytes) -> bool:
+    return bool(_MP4.match(head))
+
+
 def is_plain_mp4(head: bytes) -> bool:
     """Whether it is an MP4 that is not fragmented. A fragmented one says so at its start."""
     return bool(_MP4.match(head)) and b"mvex" not in head

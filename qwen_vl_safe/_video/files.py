@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qwen_vl_safe._formats import sniffing
+from qwen_vl_safe._formats.display_matrix import stated_orientation
 from qwen_vl_safe._image.pages import refuse_paged_tiff
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
@@ -143,7 +144,7 @@ def measure_file(
     with VideoFile(request.source, job) as video:
         if decode_all:
             video.inspect(every_frame)
-        source_size = video.frame_size()
+        source_size = video.stated_size()
         timeline, _ = video.inspect(no_frames)
         selection = _evenly(request, job)(timeline)
         frames, notes = len(selection.indices), list(selection.notes)
@@ -234,6 +235,18 @@ class VideoFile:
             return reader.timeline, _size_of(reader, self._upright)
 
         return self._chain.run(look)
+
+    def stated_size(self) -> Size:
+        """As ``frame_size``, but it decodes nothing where the header tells which way is up."""
+
+        def look(reader: Reader) -> Size | None:
+            reader.settle()
+            if reader.orientation is not None or not self._upright:
+                return _size_of(reader, self._upright)
+            stated = stated_orientation(self.blob, self._job.deadline)
+            return None if stated is None else stated.size(reader.size)
+
+        return self._chain.run(look) or self.frame_size()
 
     def frame_size(self) -> Size:
         """Only a decoded frame tells which way is up, so this decodes one if none has been."""

@@ -4,7 +4,7 @@ import torch
 import qwen_vl_safe as safe
 from qwen_vl_safe._video.pyav.reader import PyAVReader
 from tests.support.barcode import codes_of
-from tests.support.calls import chat
+from tests.support.calls import chat, forbid
 from tests.support.encoding import encode
 
 
@@ -51,14 +51,9 @@ def test_wrong_arguments(videos, times, tolerance):
         safe.fetch_frames(videos("plain.mp4"), times, tolerance)
 
 
-def test_counting_tokens_decodes_only_the_frame_that_tells_which_way_is_up(videos, monkeypatch):
-    decoded, decode = [], PyAVReader.decode
-
-    def noting(reader, indices, on_frame):
-        decoded.append(list(indices))
-        decode(reader, indices, on_frame)
-
-    monkeypatch.setattr(PyAVReader, "decode", noting)
-    parts = [{"video": videos(name)} for name in ("plain.mp4", "rotate_90.mkv", "mpegts.ts")]
-    assert safe.count_vision_tokens(chat(*parts), image_patch_size=14) == [6 * 10 * 14] * 3
-    assert decoded == [[0]] * 3
+def test_counting_tokens_decodes_nothing(videos, monkeypatch):
+    forbid(monkeypatch, PyAVReader, "decode")
+    parts = [
+        {"video": videos(name)} for name in ("plain.mp4", "rotate_90.mp4", "plain.mkv", "mpegts.ts")
+    ]
+    assert safe.count_vision_tokens(chat(*parts), image_patch_size=14) == [6 * 10 * 14] * 4
