@@ -19,7 +19,7 @@ import torch
 from benchmarks import workloads
 from qwen_vl_safe._cli.bench.results import table
 from qwen_vl_safe._cli.bench.worker import keep_memory_warm, use_one_heap
-from qwen_vl_safe._frameworks.vllm import plugin
+from qwen_vl_safe._frameworks.vllm import names, plugin
 from qwen_vl_safe._runtime import process_cache
 from tests.frameworks.real.serving import VARIABLES
 
@@ -57,8 +57,8 @@ def row(registry, path, most_frames, rounds):
         for name, keys in [
             ("qwen3_vl", {"backend": "opencv"}),
             ("qwen3_vl", {"backend": "torchcodec", "num_ffmpeg_threads": 1}),
-            (plugin.QWEN3, {}),
-            (plugin.AS_TRAINED, {"image_patch_size": 16}),
+            (names.QWEN3, {}),
+            (names.AS_TRAINED, {"image_patch_size": 16}),
         ]
     ]
     first_s, results = zip(*map(timed, loaders), strict=True)

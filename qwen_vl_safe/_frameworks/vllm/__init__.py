@@ -1,1 +1,1 @@
-"""Video loaders for vLLM. They go through its own entry point and registry, and patch nothing."""
+"""Video loaders for vLLM, through its entry point. Nothing changes until one of them is named."""

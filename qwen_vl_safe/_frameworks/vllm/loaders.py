@@ -12,10 +12,9 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
-import torch
 from vllm import envs
 from vllm.multimodal.video import Qwen2VLVideoBackend, Qwen3VLVideoBackend
 from vllm.multimodal.video_decoders import (
@@ -25,7 +24,18 @@ from vllm.multimodal.video_decoders import (
     check_frame_pixel_limit,
 )
 
-from qwen_vl_safe._frameworks.vllm.plugin import AS_TRAINED, QWEN2, QWEN3
+from qwen_vl_safe._frameworks.vllm.frames import (
+    RatedFrames,
+    SizedFrames,
+    let_omni_models_read_the_rate,
+)
+from qwen_vl_safe._frameworks.vllm.names import (
+    AS_TRAINED,
+    QWEN2,
+    QWEN3,
+    JpegFrames,
+    refuse_num_frames,
+)
 from qwen_vl_safe._image.resize import frame_resizer
 from qwen_vl_safe._inputs.sizing import checked
 from qwen_vl_safe._loader.cache.lookup import read_by_index
@@ -35,8 +45,9 @@ from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe._request.parts import frames_in
 from qwen_vl_safe._request.requests import Sampling, Sizing
-from qwen_vl_safe._video.clip import Canvas, Clip
+from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.files import VideoFile, no_frames
 from qwen_vl_safe._video.sampling import Selection, by_index, known_damage, planned_by_time
 from qwen_vl_safe._video.timeline import Note, Timeline
@@ -52,8 +63,12 @@ _SAMPLERS = {QWEN3: Qwen3VLVideoBackend, QWEN2: Qwen2VLVideoBackend}
 _SAMPLER_KEYS = ("fps", "min_frames", "max_frames", "temporal_patch_size")
 # vLLM's Qwen loaders ignore the first too. Damaged frames are always replaced here.
 _IGNORED_KEYS = ("max_duration", "frame_recovery")
-_PART_KEYS = tuple(each.name for each in (*fields(Sizing), *fields(Sampling)))
-_UNSET_NUM_FRAMES = (-1, 32)  # vLLM passes 32 unless it is told otherwise
+_PART_KEYS = (
+    *(each.name for each in (*fields(Sizing), *fields(Sampling))),
+    "sample_fps",
+    "raw_fps",
+)
+_ORIGIN_KEYS = ("frames_indices", "total_num_frames", "duration", "do_sample_frames")  # of a list
 _MOST_FRAMES = 768  # of vLLM's Qwen loaders, whatever a request asks for
 _FEWEST_FRAMES = 2  # of Qwen's processors
 _LARGEST_NUMBER = 1e15
@@ -61,15 +76,15 @@ _PIXEL_LIMIT = "VLLM_MAX_IMAGE_PIXELS"
 
 
 def load(name: str, data: bytes, num_frames: object, keywords: Mapping[str, object]) -> Loaded:
+    let_omni_models_read_the_rate()
     options = Options(dtype="uint8")
     # As an option, vLLM's limit also reaches the decoder, and so a video that changes its size.
     if is_vllms_limit := 0 < envs.VLLM_MAX_IMAGE_PIXELS <= options.max_source_pixels:
         options = replace(options, max_source_pixels=envs.VLLM_MAX_IMAGE_PIXELS)
     read: _Read
     if name == AS_TRAINED:
-        patch_size, part = _part(num_frames, keywords)
-        loader = make_loader(patch_size, options)
-        read = partial(_as_trained, loader, {**part, "video": data})
+        refuse_num_frames(num_frames)
+        loader, read = _reader_as_trained(data, keywords, options)
     else:
         loader = make_loader(options=options)
         read = partial(_as_vllm_samples, name, data, _sampler_numbers(name, keywords))
@@ -144,7 +159,9 @@ def _as_vllm_samples(
     total, fps = clip.metadata["total_num_frames"], clip.metadata["fps"]
     source = VideoSourceMetadata(total, fps, total / fps)
     metadata = _SAMPLERS[name].create_hf_metadata(source, clip.metadata["frames_indices"], name)
-    return clip.frames.permute(0, 2, 3, 1).numpy(), metadata
+    frames = clip.frames.permute(0, 2, 3, 1).numpy().view(RatedFrames)
+    frames.sample_fps = len(frames) / source.duration
+    return frames, metadata
 
 
 def _sample(name: str, numbers: _Numbers, options: Options, timeline: Timeline) -> Selection:
@@ -182,9 +199,7 @@ class _PackedCanvas(Canvas):
 # safe_as_trained: the frames, sizes and times of prepare_inputs.
 
 
-def _part(num_frames: object, keywords: Mapping[str, object]) -> tuple[int, dict[str, Any]]:
-    if num_frames not in _UNSET_NUM_FRAMES:
-        raise RequestError(f"{AS_TRAINED} takes nframes, as a part does, and not num_frames")
+def _part(keywords: Mapping[str, object]) -> tuple[int, dict[str, Any]]:
     part = _numbers(AS_TRAINED, keywords, ("image_patch_size", *_PART_KEYS))
     patch_size = part.pop("image_patch_size", None)
     if not isinstance(patch_size, int):
@@ -194,47 +209,68 @@ def _part(num_frames: object, keywords: Mapping[str, object]) -> tuple[int, dict
     return patch_size, checked(part, "video")
 
 
-def _as_trained(loader: Loader, part: dict[str, Any], job: Job, repairs: list[Repair]) -> Loaded:
+def _reader_as_trained(
+    data: bytes, keywords: Mapping[str, object], options: Options
+) -> tuple[Loader, _Read]:
+    is_list = isinstance(data, JpegFrames)
+    origin = {key: keywords[key] for key in _ORIGIN_KEYS if is_list and key in keywords}
+    patch_size, part = _part({key: keywords[key] for key in keywords if key not in origin})
+    part["video"] = data
+    if is_list:
+        part["video"] = frames_in(f"data:video/jpeg;base64,{data.decode()}")
+        if part.get("fps", 0) > 0:  # to vLLM's clients, it is a list's own rate
+            part.setdefault("sample_fps", part["fps"])
+    loader = make_loader(patch_size, options)
+    return loader, partial(_as_trained, loader, part, origin)
+
+
+def _as_trained(
+    loader: Loader,
+    part: dict[str, Any],
+    origin: Mapping[str, object],
+    job: Job,
+    repairs: list[Repair],
+) -> Loaded:
     handler = loader.handler_for(Item("video", part))
     shape, _ = handler.measure(job, "least")
     _charge(shape.frames or 0, shape.size)
     clip, made = handler.load(job)
     assert isinstance(clip, Clip)
     repairs += made
-    total: float = clip.metadata["total_num_frames"]
-    if not clip.evenly_timed:
+    timing = _timed_by_client(clip, len(part["video"]), origin) if origin else clip
+    fps = timing.metadata["fps"]
+    total: float = timing.metadata["total_num_frames"]
+    if not timing.evenly_timed:
         # Qwen2.5-VL's processor works the sampling rate out from this, and a range of a
         # variable-rate video has another rate than the whole.
-        total = len(clip.frames) * clip.metadata["fps"] / clip.sample_fps
-    return clip.frames.permute(0, 2, 3, 1).as_subclass(SizedFrames), {
+        total = len(clip.frames) * fps / timing.sample_fps
+    frames = clip.frames.permute(0, 2, 3, 1).as_subclass(SizedFrames)
+    frames.sample_fps = timing.sample_fps
+    frames.is_excerpt = "video_start" in part or "video_end" in part
+    return frames, {
         "total_num_frames": total,
-        "fps": clip.metadata["fps"],
-        "duration": total / clip.metadata["fps"],
-        "frames_indices": clip.timed_indices,
+        "fps": fps,
+        "duration": total / fps,
+        "frames_indices": timing.timed_indices,
         "do_sample_frames": False,
     }
 
 
-class SizedFrames(torch.Tensor):
-    """Frames at their final size, which raise if the processor resizes them again.
+def _timed_by_client(clip: Clip, sent: int, origin: Mapping[str, object]) -> Timing:
+    """A client of vLLM may say where in a video the frames of its list come from."""
+    if origin.get("do_sample_frames"):
+        raise RequestError(f"{AS_TRAINED} takes every frame of a list; leave do_sample_frames out")
+    indices = origin.get("frames_indices") or list(range(sent))
+    if not (isinstance(indices, list) and len(indices) == sent and all(map(_is_count, indices))):
+        raise RequestError(f"frames_indices must be {sent} whole numbers, one for each frame")
+    total = origin.get("total_num_frames") or max(sent, max(indices) + 1)
+    if not (_is_count(total) and total >= sent):
+        raise RequestError(f"total_num_frames must be a whole number, {sent} or more")
+    metadata = clip.metadata.copy()
+    metadata["frames_indices"] = indices + indices[-1:] * (len(clip.frames) - sent)
+    metadata["total_num_frames"] = total
+    return Timing.from_metadata(metadata, len(clip.frames) / total * metadata["fps"])
 
-    A loader can neither see nor set the processor's keywords, and a second resize would silently
-    undo its work. torch shows a subclass each function that is applied to it, and hands the class
-    on to the result. That ends when the processor cuts the frames into patches, so the model gets
-    a plain tensor.
-    """
 
-    _MOST_DIMENSIONS = 5  # a batch of videos has five, and the view for patches has more
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.nn.functional.interpolate:
-            raise RequestError(
-                f"{AS_TRAINED} has sized these frames, and the processor is about to resize them "
-                'again; pass --mm-processor-kwargs \'{"videos_kwargs": {"do_resize": false}}\''
-            )
-        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        is_patches = isinstance(result, cls) and result.ndim > cls._MOST_DIMENSIONS
-        return result.as_subclass(torch.Tensor) if is_patches else result
+def _is_count(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and 0 <= value <= _LARGEST_NUMBER

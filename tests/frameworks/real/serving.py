@@ -1,6 +1,7 @@
 """A tiny model that vLLM accepts, and a render server for it on loopback."""
 
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -8,7 +9,11 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import requests
+import torch
+
+from qwen_vl_safe._cli.bench import synthetic
 
 # They keep vLLM on this machine, and on the CPU.
 VARIABLES = {
@@ -24,6 +29,22 @@ _SIZES = {
     "Qwen2_5_VL": ((3_136, 12_845_056), (3_136, 12_845_056)),
 }
 _START_S = 400
+PAGE = (Path(__file__).parents[3] / "docs" / "serving.md").read_text()
+
+
+def example(language, text=PAGE):
+    return re.search(rf"```{language}\n(.*?)\n```", text, re.DOTALL)[1]
+
+
+def write_plain(path, frames, *size):
+    grey = np.full((*size, 3), 99, np.uint8)
+    synthetic.encode(path, [grey] * frames, 25, settings={"preset": "ultrafast"})
+
+
+def levels(maker, pixels):
+    """vLLM sends 8-bit pixels, and normalises them on the model's device."""
+    mean, std = (torch.tensor(each)[:, None] for each in (maker.image_mean, maker.image_std))
+    return ((pixels.unflatten(1, (3, -1)) * std + mean) * 255).round().byte().flatten(1)
 
 
 def write_model(folder, family):

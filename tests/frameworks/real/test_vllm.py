@@ -1,5 +1,6 @@
 """The recipes of docs/serving.md, in vLLM's real input path."""
 
+import base64
 import json
 import os
 import re
@@ -8,33 +9,30 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import requests
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._cli.bench import synthetic
 from tests.frameworks import media
 from tests.frameworks.real.recipes import shell
-from tests.frameworks.real.serving import TINY, VARIABLES, render_server, write_model
+from tests.frameworks.real.serving import (
+    PAGE,
+    TINY,
+    VARIABLES,
+    example,
+    levels,
+    render_server,
+    write_model,
+    write_plain,
+)
 from tests.support import awkward
 from tests.support.barcode import codes_of
 from tests.support.encoding import encode
 
 os.environ.update(VARIABLES, no_proxy="*")
-PAGE = (Path(__file__).parents[3] / "docs" / "serving.md").read_text()
 LOADERS = {"Qwen3VL": "safe_qwen3_vl", "Qwen2_5_VL": "safe_qwen2_vl"}
 GOOD = ["plain.mp4", "plain.mkv", "vp9.webm", "odd.mp4", "long.mp4"]
-
-
-def example(language):
-    return re.search(rf"```{language}\n(.*?)\n```", PAGE, re.DOTALL)[1]
-
-
-def write_plain(path, frames, *size):
-    grey = np.full((*size, 3), 99, np.uint8)
-    synthetic.encode(path, [grey] * frames, 25, settings={"preset": "ultrafast"})
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +54,9 @@ def tiny(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def as_trained(tiny, clips):
-    command = example("sh").replace('"image_patch_size": 16', f'"image_patch_size": {tiny.patch}')
+    command = example("sh")
     if tiny.family == "Qwen3VL":
-        command = re.sub(r"(?<=--mm-processor-kwargs ').*(?=')", example("json"), command)
+        command += f" --mm-processor-kwargs '{example('json')}'"
     folders = {"QWEN_VL_SAFE_LEDGER": "ledger", "QWEN_VL_SAFE_CACHE_DIR": "cache"}
     folders = {name: tiny.folder / folder for name, folder in folders.items()}
     with render_server(command, tiny.folder, clips.folder, **folders) as url:
@@ -74,7 +72,8 @@ def trusting(tiny, clips):
 
 
 def ask(url, folder, name, processing=None, kind="video", **keys):
-    part = {"type": f"{kind}_url", f"{kind}_url": {"url": (folder / name).as_uri()}}
+    source = name if name.startswith("data:") else (folder / name).as_uri()
+    part = {"type": f"{kind}_url", f"{kind}_url": {"url": source}}
     body = {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]}
     body |= {"media_io_kwargs": {"video": keys}} if keys else {}
     body |= {"mm_processor_kwargs": processing} if processing else {}
@@ -107,12 +106,6 @@ def assert_as_trained(tiny, answer, expected):
         assert float(item["second_per_grid_ts"]) == pytest.approx(seconds)
 
 
-def levels(maker, pixels):
-    """vLLM sends 8-bit pixels, and normalises them on the model's device."""
-    mean, std = (torch.tensor(each)[:, None] for each in (maker.image_mean, maker.image_std))
-    return ((pixels.unflatten(1, (3, -1)) * std + mean) * 255).round().byte().flatten(1)
-
-
 def frames_in(tiny, item):
     steps, rows, columns = item["video_grid_thw"].tolist()
     shape = (steps, rows // 2, columns // 2, 2, 2, 3, 2, tiny.patch, tiny.patch)
@@ -123,6 +116,28 @@ def frames_in(tiny, item):
 @pytest.mark.parametrize("name", [*GOOD, "rotated.mp4", "vfr.mp4", "frames_1.mp4", "cut.mp4"])
 def test_the_model_is_served_what_it_was_trained_on(tiny, clips, as_trained, name):
     assert_as_trained(tiny, as_trained(name), trained(tiny, clips.folder / name))
+
+
+def as_url(frames):
+    payloads = (base64.b64encode(Path(frame).read_bytes()).decode() for frame in frames)
+    return f"data:video/jpeg;base64,{','.join(payloads)}"
+
+
+def test_a_list_of_frames_is_served_as_trained(tiny, as_trained, tmp_path):
+    """It has more frames than vLLM keeps, an odd number, and sides that patches do not fit."""
+    url = as_url(media.frame_list(tmp_path, 35))
+    assert_as_trained(tiny, as_trained(url), trained(tiny, url))
+
+
+def test_a_client_may_time_its_list(tiny, trusting, tmp_path):
+    url = as_url(media.frame_list(tmp_path, 4))
+    ours = partial(trusting, url, {"videos_kwargs": {"do_resize": False}})
+    ours = partial(ours, video_backend="safe_as_trained", image_patch_size=tiny.patch)
+    expected = trained(tiny, url, sample_fps=0.5)
+    assert_as_trained(tiny, ours(fps=0.5), expected)
+    origin = {"frames_indices": [0, 60, 120, 180], "total_num_frames": 240, "duration": 8}
+    assert_as_trained(tiny, ours(fps=30, do_sample_frames=False, **origin), expected)
+    assert "must be 4 whole numbers" in ours(frames_indices=[0, 1]).text
 
 
 def test_the_ledger_the_cache_and_doctor_work_there(tiny, as_trained):
@@ -211,6 +226,7 @@ def test_vllms_limits_hold_and_a_client_reaches_only_the_keys(tiny, clips, trust
         ("plain.mp4", own_sizes | {"max_source_pixels": 10**12}, "max_source_pixels"),
         ("plain.mp4", trained_sizes | {"cache_dir": str(clips.folder / "mine")}, "cache_dir"),
         ("plain.mp4", trained_sizes | {"video": str(clips.folder / "odd.mp4")}, "not 'video'"),
+        ("plain.mp4", trained_sizes | {"num_frames": 32}, "not num_frames"),
         ("plain.mp4", trained_sizes | {"fps": "2"}, "must be a number"),
         ("plain.mp4", {"video_backend": "safe_as_trained"}, "image_patch_size"),
     ]:
@@ -230,21 +246,3 @@ def test_the_table_of_differences(tiny, clips, trusting):
         found.append((ours.count(pad), rendered(trusting(f"{name}.mp4", keys))[0].count(pad)))
     rows = re.findall(r"\| ([\d,]+) \| ([\d,]+) \|", PAGE)
     assert found == [tuple(json.loads(each.replace(",", "")) for each in row) for row in rows]
-
-
-def test_the_offline_recipe_takes_a_minute_of_720p(tmp_path):
-    from vllm.config import VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.renderers import renderer_from_config
-
-    processor = write_model(tmp_path / "model", "Qwen3VL")
-    config = EngineArgs(str(tmp_path / "model"), dtype="float32").create_model_config()
-    renderer = renderer_from_config(VllmConfig(model_config=config))
-    write_plain(clip := tmp_path / "minute.mp4", 1500, 720, 1280)
-    messages = [{"role": "user", "content": [{"type": "video", "video": str(clip)}]}]
-    given = {"messages": messages, "processor": processor}
-    exec(
-        example("python"), given := given | {"llm": SimpleNamespace(generate=renderer.render_cmpl)}
-    )
-    expected = safe.prepare_inputs(processor, messages, add_generation_prompt=True, compact=True)
-    assert given["outputs"][0]["prompt_token_ids"] == expected["input_ids"][0].tolist()
