@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+from fractions import Fraction
 from types import ModuleType
 
 import av
@@ -38,10 +39,9 @@ def sampled(container, indices, resizes=None):
     return list(indices), [frame.to_image() for index, frame in frames if index in indices]
 
 
-@pytest.mark.parametrize("name", ["plain.mp4", "plain.mkv", "mpegts.ts"])
-def test_the_container_tells_and_shows_what_pyav_does(videos, name):
-    ours = Container(videos(name))
-    with av.open(videos(name)) as theirs:
+def test_the_container_tells_and_shows_what_pyav_does(videos):
+    ours = Container(videos("plain.mp4"))
+    with av.open(videos("plain.mp4")) as theirs:
         for field in ("frames", "duration", "time_base", "average_rate", "width", "height"):
             assert getattr(ours.streams[0], field) == getattr(theirs.streams.video[0], field)
         frames = [f.to_image() for n, f in enumerate(theirs.decode(video=0)) if n in (0, 77)]
@@ -70,9 +70,51 @@ def test_the_container_resizes_as_pillow_and_caches_the_result(videos, tmp_path,
     assert sampled(Container(videos("plain.mp4")), [0, 77], resizes)[1] == expected
 
 
-def test_no_tokens_are_counted_for_frames_past_the_end(videos):
-    indices, frames = sampled(Container(videos("mpegts.ts")), range(140, 200))
-    assert len(indices) == len(frames) == 10
+@pytest.mark.parametrize("rate", ["30", "30000/1001", "24", "25/2"])
+@pytest.mark.parametrize("suffix", ["mkv", "ts", "flv"])
+def test_a_container_without_a_count_has_the_header_of_an_mp4(tmp_path, rate, suffix):
+    def header(source):
+        (stream,) = Container(source).streams
+        return stream.frames, stream.duration * stream.time_base, stream.average_rate
+
+    for name in ("clip.mp4", f"clip.{suffix}"):
+        with av.open(tmp_path / name, "w") as out:
+            stream = out.add_stream("libx264", rate=Fraction(rate), width=32, height=32)
+            for _ in range(120):
+                out.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 32)))))
+            out.mux(stream.encode())
+    expected = (120, 120 / Fraction(rate), Fraction(rate))
+    assert (
+        header(str(tmp_path / f"clip.{suffix}")) == header(str(tmp_path / "clip.mp4")) == expected
+    )
+    assert header((tmp_path / f"clip.{suffix}").read_bytes()) == expected
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_the_container_turns_a_video_upright(tmp_path, degrees):
+    encode(path := tmp_path / "phone.mp4", range(5), rotate=degrees)
+    container = Container(str(path))
+    assert container.streams[0].size == Size(120, 160)
+    assert read_code(np.asarray(sampled(container, [3])[1][0]))[0] == 3
+
+
+def two_streams(path, shown):
+    with av.open(path, "w") as out:
+        streams = [out.add_stream("libx264", rate=25, width=w, height=32) for w in (32, 64)]
+        streams[shown].disposition = av.stream.Disposition.default.value
+        for stream in streams:
+            for _ in range(10):
+                out.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 32)))))
+            out.mux(stream.encode())
+    return str(path)
+
+
+def test_the_first_of_several_streams_is_read_rightly_or_refused(tmp_path):
+    (stream,) = Container(two_streams(tmp_path / "first.mkv", 0)).streams
+    assert (stream.is_left_to_host, stream.frames, stream.width) == (False, 10, 32)
+    assert Container(two_streams(tmp_path / "second.mp4", 1)).streams[0].is_left_to_host
+    with pytest.raises(safe.InvalidElementError, match="several video streams"):
+        Container(two_streams(tmp_path / "second.mkv", 1))
 
 
 def test_the_containers_placeholder(tmp_path, monkeypatch):

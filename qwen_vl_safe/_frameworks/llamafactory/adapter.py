@@ -6,11 +6,12 @@ decoding. All four get the same stand-in for the container, so they agree, and e
 
 from __future__ import annotations
 
+import io
+import os
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.hooks import Call, Hook
-from qwen_vl_safe._frameworks.sources import local_path
 from qwen_vl_safe.options import Options
 
 if TYPE_CHECKING:
@@ -84,6 +85,25 @@ def _get_mm_token_metadata(call: Call) -> Any:
     return call() if grids is None else {**without_images, "image_grid_thw": grids}
 
 
+def _process_messages(call: Call) -> Any:
+    """Has the host write each video's tokens and times by itself.
+
+    For Qwen3-VL it takes video N's times for turn N, and the first video's length for all of them.
+    """
+    from qwen_vl_safe._frameworks.rules import replace_in_order
+
+    messages, videos, tag = call["messages"], call["videos"], call.module.VIDEO_PLACEHOLDER
+    counts = [message["content"].count(tag) for message in messages]
+    is_mismatch = sum(counts) != len(videos)  # which the host reports
+    if not videos or is_mismatch or (len(videos), counts[0]) == (1, 1):
+        return call()
+    alone = [{"role": "user", "content": tag}]
+    written = (call(messages=alone, images=[], videos=[video], audios=[]) for video in videos)
+    messages = [dict(message) for message in messages]
+    replace_in_order(messages, tag, [each[0]["content"] for each in written])
+    return call(messages=messages, videos=[])
+
+
 def _get_mm_inputs(call: Call) -> Any:
     inputs = call()
     if Options().on_unreadable == "placeholder":
@@ -107,10 +127,12 @@ class _PyAV:
     def open(self, file: object, *args: Any, **kwargs: Any) -> Any:
         from qwen_vl_safe._frameworks.llamafactory.container import Container
 
-        path = local_path(file)
-        if path is not None and not kwargs and args in ((), ("r",)):
-            container = Container(path)
-            if not container.streams[0].is_one_of_several:
+        source = file.getvalue() if isinstance(file, io.BytesIO) else file
+        if isinstance(source, os.PathLike):
+            source = os.fsdecode(source)
+        if isinstance(source, (str, bytes)) and not kwargs and args in ((), ("r",)):
+            container = Container(source)
+            if not container.streams[0].is_left_to_host:
                 return container
             container.close()
         return self._av.open(file, *args, **kwargs)
@@ -142,6 +164,14 @@ HOOKS = (
         "Qwen2VLPlugin.get_mm_inputs",
         ("images", "videos", "batch_ids", "processor"),
         _get_mm_inputs,
+    ),
+    Hook(
+        _MODULE,
+        "Qwen3VLPlugin.process_messages",
+        ("messages", "images", "videos", "audios"),
+        _process_messages,
+        optional=True,
+        uses=("VIDEO_PLACEHOLDER",),
     ),
     # It only saves time. Releases before 0.9.5 lack it.
     Hook(

@@ -1,9 +1,12 @@
 """LLaMA-Factory's plugin in this process, first by itself and then adapted."""
 
+import copy
+import io
 import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from llamafactory.data import mm_plugin
@@ -12,6 +15,8 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks import hooks
 from qwen_vl_safe._frameworks.llamafactory.adapter import HOOKS
 from tests.frameworks import media
+from tests.support import encoding
+from tests.support.barcode import draw, read_code
 
 TINY = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "tiny_qwen.py"))
 FAMILIES = {"qwen2_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}
@@ -26,7 +31,7 @@ def encode(request):
     vars(processor).update(BUDGETS)
 
     def run(images=(), videos=(), meanwhile=lambda: None):
-        images, videos = list(images), [v[:] for v in videos]  # the host appends to a list
+        images, videos = list(images), list(map(copy.copy, videos))  # the host appends to a list
         messages = [{"role": "user", "content": "<image>" * len(images) + "<video>" * len(videos)}]
         (message,) = plugin.process_messages(messages, images, videos, [], processor)
         ids = processor.tokenizer.encode(message["content"])
@@ -64,15 +69,103 @@ def assert_same(ours, theirs):
     assert all(torch.equal(ours[key], theirs[key]) for key in theirs.keys() - {"ids"})
 
 
-def test_good_media_keep_their_tokens_and_bits(encode, adapt, files, tmp_path):
+def clip(path, frames=300, **settings):
+    encoding.encode(path, range(frames), **settings)
+    return str(path)
+
+
+def test_good_media_keep_their_tokens_and_bits(encode, adapt, tmp_path):
     images = list(map(str, media.plant_image_kinds(tmp_path)))
-    videos = [str(files / "bt709.mp4"), str(files / "rotated.mp4"), media.frame_list(tmp_path, 5)]
+    videos = [clip(tmp_path / "plain.mp4"), media.frame_list(tmp_path, 5)]
+    videos += [clip(tmp_path / "tagged.mp4", tag=True, full=True)]
     theirs = [encode(images), *(encode(images[:1], [video]) for video in videos)]
     ledger = adapt()
     ours = [encode(images), *(encode(images[:1], [video]) for video in videos)]
     for pair in zip(ours, theirs, strict=True):
         assert_same(*pair)
     assert {line["event"] for line in media.ledger_lines(ledger)} == {"loaded"}
+
+
+def test_any_container_and_source_gives_what_the_mp4_does(encode, adapt, tmp_path):
+    theirs = encode(videos=[mp4 := clip(tmp_path / "clip.mp4")])
+    for name in ("clip.mkv", "clip.ts", "clip.flv"):
+        encoding.remux(mp4, tmp_path / name)
+    encoding.remux(mp4, tmp_path / "pieces.mp4", mux={"movflags": "frag_keyframe+empty_moov"})
+    mkv = tmp_path / "clip.mkv"
+    assert encode(videos=[str(mkv)])["ids"] != theirs["ids"]
+    adapt()
+    for source in (*map(str, tmp_path.glob("*.*")), mkv.as_uri(), io.BytesIO(mkv.read_bytes())):
+        assert_same(encode(videos=[source]), theirs)
+
+
+def frames_of(path):
+    """The frames at their own size, and the times that the model is told."""
+    plugin = mm_plugin.get_mm_plugin("qwen3_vl", "<|image_pad|>", "<|video_pad|>")
+    budgets = {"image_max_pixels": 10**6, "image_min_pixels": 1, "video_maxlen": 128}
+    loaded = plugin._regularize_videos([path], video_fps=2, **budgets)
+    frames = [np.asarray(frame) for frame in loaded["videos"][0]]
+    return frames, [index / 2 for index in loaded["frames_indices"][0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("clip.webm", {"codec": "libvpx-vp9"}),
+        ("recorded.webm", {"codec": "libvpx", "pipe": True, "fmt": "webm"}),
+        ("phone.mp4", {"rotate": 90}),
+        ("phone.mkv", {"rotate": 270}),
+    ],
+)
+def test_the_whole_video_is_shown_upright(encode, adapt, tmp_path, name, settings):
+    ids = encode(videos=[clip(tmp_path / "plain.mp4")])["ids"]
+    path = clip(tmp_path / name, **settings)
+    adapt()
+    codes = [read_code(frame)[0] for frame in frames_of(path)[0]]
+    assert codes == np.linspace(0, 299, 24).astype(int).tolist()
+    assert encode(videos=[path])["ids"] == ids
+
+
+@pytest.mark.parametrize("name", ["uneven.mp4", "uneven.mkv"])
+def test_a_variable_rate_gives_the_frames_of_the_times_told(adapt, tmp_path, name):
+    shown_ms = [*range(0, 2000, 20), *range(2000, 10_000, 200)]
+    path = clip(tmp_path / name, len(shown_ms), ms=shown_ms)
+    adapt()
+    frames, times = frames_of(path)
+    real = [shown_ms[read_code(frame)[0]] / 1000 for frame in frames[: len(times)]]
+    assert real == pytest.approx(times, abs=0.21) and real[-1] > 9
+
+
+@pytest.mark.parametrize(("matrix", "full"), [("bt709", False), ("bt601", True)])
+def test_colour_tags_are_heeded(adapt, tmp_path, matrix, full):
+    lossless = {"codec": "libvpx-vp9", "options": {"lossless": "1"}}
+    tagged = clip(tmp_path / "tagged.webm", 2, matrix=matrix, full=full, tag=True, **lossless)
+    plain = clip(tmp_path / "plain.webm", 2, **lossless)
+    adapt()
+    errors = [
+        np.abs(frames_of(path)[0][0] - draw(0).astype(int)).mean() for path in (tagged, plain)
+    ]
+    assert errors[0] < errors[1] + 0.5
+
+
+def test_each_video_of_a_record_has_its_own_times(adapt, tmp_path):
+    plugin = mm_plugin.get_mm_plugin("qwen3_vl", "<|image_pad|>", "<|video_pad|>")
+    processor = TINY["make_processor"]()
+    processor.video_maxlen = 8
+    videos = [clip(tmp_path / f"{frames}.mp4", frames) for frames in (100, 300, 50)]
+
+    def written(contents, videos):
+        messages = [{"role": "user", "content": content} for content in contents]
+        done = plugin.process_messages(messages, [], videos, [], processor)
+        return [message["content"] for message in done]
+
+    first, second, third = (written(["<video>"], [video])[0] for video in videos)
+    assert written(["<video><video>"], videos[:2]) == [first + first]
+    adapt()
+    contents = ["<video> or <video>?", "Both.", "And <video>?"]
+    assert written(contents, videos) == [f"{first} or {second}?", "Both.", f"And {third}?"]
+    assert written(["Hello", "Hi", "<video>"], videos[:1]) == ["Hello", "Hi", first]
+    with pytest.raises(ValueError, match="does not match"):
+        written(["<video>"], videos)
 
 
 def test_bad_frames_take_their_neighbours(encode, adapt, tmp_path):
@@ -99,13 +192,13 @@ def test_a_placeholder_fits_tokens_counted_earlier(
 ):
     store, away = tmp_path / "store", tmp_path / "away"
     shutil.copytree(files, away if comes_back else store)
-    photo, clip = str(files / "photo.jpg"), str(files / "rotated.mp4")
+    photo, turned = str(files / "photo.jpg"), str(files / "rotated.mp4")
     theirs = encode([photo])["pixel_values"]
     ledger = adapt()
     monkeypatch.setenv("QWEN_VL_SAFE_ON_UNREADABLE", "placeholder")
     inputs = encode(
         [str(store / "turned.jpg"), photo],
-        [str(store / "bt709.mp4"), *([] if comes_back else [clip])],
+        [str(store / "bt709.mp4"), *([] if comes_back else [turned])],
         meanwhile=lambda: away.rename(store) if comes_back else store.rename(away),
     )
     assert torch.equal(inputs["pixel_values"][-len(theirs) :], theirs)
