@@ -16,7 +16,14 @@ from torch.utils.data import get_worker_info
 from qwen_vl_safe._inputs.budget import require_count
 from qwen_vl_safe._inputs.compact import PIXEL_KEYS, CompactPixels, is_compact
 from qwen_vl_safe._inputs.labels import IGNORED
-from qwen_vl_safe._inputs.positions import require_packable, rope_positions, separators
+from qwen_vl_safe._inputs.omni import takes_audio
+from qwen_vl_safe._inputs.positions import (
+    mixes_images_and_videos,
+    require_packable,
+    rope_positions,
+    sees_masked_tokens_of_lone_row,
+    separators,
+)
 from qwen_vl_safe._inputs.sizing import patch_geometry
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import RequestError
@@ -25,15 +32,20 @@ if TYPE_CHECKING:
     from transformers import BatchFeature
 
 Sample = Mapping[str, Any]
-Row = dict[str, torch.Tensor]  # one conversation's values for each token, in the last dimension
+# One conversation's values for each token, in the last dimension.
+TokenRow = dict[str, torch.Tensor]
 
 _POSITIONS = "position_ids"
+_SOUND_OF_VIDEO = "use_audio_in_video"
+_IMAGES, _VIDEOS, _SOUNDS = (*PIXEL_KEYS, "input_features")
 _PER_TOKEN = ("input_ids", "attention_mask", "labels", "mm_token_type_ids", "token_type_ids")
-_SOUND_KEYS = ("input_features", "feature_attention_mask")  # time is their last dimension
+_SOUND_KEYS = (_SOUNDS, "feature_attention_mask")  # time is their last dimension
 _PER_ITEM = (
     *(*PIXEL_KEYS, *_SOUND_KEYS, "image_grid_thw", "video_grid_thw"),
     *("second_per_grid_ts", "video_second_per_grid"),
 )
+_VIDEO_TOKEN_TYPE = 2
+_BLANK_SECONDS = 0.2
 
 
 @public
@@ -43,19 +55,20 @@ class Collator:
     Values for each token are padded, on the tokenizer's ``padding_side``. Patches, grids and rates
     are joined in order, and so are the features of sound, padded to the longest. A key of your
     own is padded with 0 if it has the shape of ``input_ids``, and is otherwise gathered into a
-    tensor or a list.
+    tensor or a list. A batch whose videos have their sound carries ``use_audio_in_video=True``.
 
     Args:
         processor: The one that made the samples.
         config: The model's, which ``padding_free`` needs.
         padding_free: Give one row, with positions by which no sample sees another.
         pad_to_multiple_of: Pad the rows, or that one row, to a multiple of so many tokens.
-        blank_image: Give a batch without images or videos a small image that no sample sees. Under
-            FSDP and ZeRO-3, a rank that skips the vision tower leaves the others waiting.
+        blank_image: Add a small image, video and, for an Omni model, sound to a batch that lacks
+            that kind. No sample sees them. Under DDP, FSDP and ZeRO-3, a rank that runs a tower
+            less often than the others leaves them waiting.
 
     Raises:
         RequestError: The processor has no tokenizer with a pad token, or ``padding_free`` cannot
-            keep this model's samples apart.
+            give this model the loss of a padded batch.
     """
 
     # For a pickle that is older than these settings.
@@ -75,10 +88,10 @@ class Collator:
         if getattr(getattr(processor, "tokenizer", None), "pad_token_id", None) is None:
             raise RequestError("Collator needs a processor whose tokenizer has a pad token")
         require_count(pad_to_multiple_of=pad_to_multiple_of)
-        if padding_free:
-            require_packable(config)
         self.processor, self.config, self.padding_free = processor, config, padding_free
         self.pad_to_multiple_of, self.blank_image = pad_to_multiple_of, blank_image
+        if padding_free:
+            self._require_packable()
 
     def __call__(self, samples: Sequence[Sample | Sequence[Sample]]) -> BatchFeature:
         """One batch of tensors. The samples are not changed.
@@ -88,36 +101,56 @@ class Collator:
                 which are lists of them.
 
         Raises:
-            RequestError: There are no samples, one has no ``input_ids``, or only some have labels
-                or compact pixels.
+            RequestError: There are no samples, one has no ``input_ids``, or only some have labels,
+                compact pixels or the sound of their videos.
         """
         from transformers import BatchFeature
 
         flat = _unpacked(samples)
         keys = list(dict.fromkeys(key for sample in flat for key in sample))
+        keys = [key for key in keys if key != _SOUND_OF_VIDEO]
         per_token = [key for key in keys if _is_per_token(key, flat)]
         batch = {key: _batched(key, flat) for key in keys if key not in per_token}
-        blank = self._blank if self.blank_image and not any(map(_has_media, flat)) else {}
-        per_token += [key for key in blank if key in _PER_TOKEN and key not in per_token]
+        blanks = self._blanks_for(flat)
+        if blanks and not any(map(_has_media, flat)):  # the model wants token types with media
+            per_token += [key for key in blanks[0] if key in _PER_TOKEN and key not in per_token]
         rows = [row for sample in flat for row in _rows(sample, per_token)]
         if self.padding_free:
-            batch |= self._in_one_row(rows, blank, batch)
+            batch |= self._in_one_row(rows, blanks, batch)
         else:
-            batch |= self._padded(_with_alike_positions(rows, flat), blank)
-        batch |= {key: value.clone() for key, value in blank.items() if key in _PER_ITEM}
+            batch |= self._padded(_with_alike_positions(rows, flat), blanks)
+        if _videos_have_sound(flat):
+            batch[_SOUND_OF_VIDEO] = True
         return BatchFeature({key: batch[key] for key in (*keys, *batch) if key in batch})
 
-    @cached_property
-    def _blank(self) -> dict[str, torch.Tensor]:
-        side = 2 * int(np.prod(patch_geometry(self.processor)))
-        text = f"<|vision_start|>{self.processor.image_token}<|vision_end|>"
-        image = Image.new("RGB", (side, side))
-        return dict(
-            self.processor(text=[text], images=[image], do_resize=False, return_tensors="pt")
-        )
+    def _require_packable(self) -> None:
+        with_fillers = self.blank_image or (self.pad_to_multiple_of or 1) > 1
+        require_packable(self.config, with_fillers=with_fillers)
 
-    def _filler(self, like: Row, tokens: Mapping[str, torch.Tensor] | int) -> Row:
-        """Tokens that are neither seen nor learned: either pads, or the blank image's tokens."""
+    def _blanks_for(self, samples: Sequence[Sample]) -> list[Sample]:
+        """A blank of each kind that the samples lack, since a tower runs once for each kind.
+
+        The model computes no positions for a blank, so it must never share a kind with real items:
+        they would be given its grid or length.
+        """
+        if not self.blank_image:
+            return []
+        lacking = [kind for kind in self._blanks if all(s.get(kind) is None for s in samples)]
+        if not mixes_images_and_videos(self.processor, self.config):
+            left_out = PIXEL_KEYS if any(map(_has_media, samples)) else (_VIDEOS,)
+            lacking = [kind for kind in lacking if kind not in left_out]
+        return [self._blanks[kind] for kind in lacking]
+
+    @cached_property
+    def _blanks(self) -> dict[str, Sample]:
+        image = _blank_image(self.processor)
+        blanks = {_IMAGES: image, _VIDEOS: _as_video(image, self.processor)}
+        if takes_audio(self.processor):
+            blanks[_SOUNDS] = _blank_sound(self.processor)
+        return blanks
+
+    def _filler(self, like: TokenRow, tokens: Mapping[str, torch.Tensor] | int) -> TokenRow:
+        """Tokens that are neither seen nor learned: either pads, or a blank's tokens."""
         length = tokens if isinstance(tokens, int) else tokens["input_ids"].shape[-1]
         values = {"input_ids": self.processor.tokenizer.pad_token_id, "labels": IGNORED}
         row = {k: v.new_full((*v.shape[:-1], length), values.get(k, 0)) for k, v in like.items()}
@@ -128,21 +161,37 @@ class Collator:
     def _gap(self, length: int) -> int:
         return -length % (self.pad_to_multiple_of or 1)
 
-    def _padded(self, rows: list[Row], blank: Sample) -> dict[str, torch.Tensor]:
+    def _padded(self, rows: list[TokenRow], blanks: list[Sample]) -> dict[str, torch.Tensor]:
         on_the_left = self.processor.tokenizer.padding_side == "left"
-        if blank:
+        # Behind the text nothing can see a filler, but a prompt for ``generate`` must come last.
+        is_prompt = on_the_left and "labels" not in rows[0]
+        if len(rows) == 1 and self._would_see_fillers(rows[0], blanks, on_the_left):
+            if is_prompt:
+                return _bare_prompt(rows[0], blanks)
+            rows, on_the_left = [_with_padding_behind(rows[0])], False
+        if blanks:
             shortest = min(range(len(rows)), key=lambda number: _length(rows[number]))
-            # Behind the text nothing can see it, but a prompt for ``generate`` must come last.
-            pair = [rows[shortest], self._filler(rows[0], blank)]
-            in_front = on_the_left and "labels" not in rows[0]
-            rows[shortest] = _chained(pair[::-1] if in_front else pair)
+            fillers = [self._filler(rows[0], blank) for blank in blanks]
+            pair = [rows[shortest], _chained(fillers)]
+            rows[shortest] = _chained(pair[::-1] if is_prompt else pair)
         width = max(map(_length, rows))
         width += self._gap(width)
         pairs = ([row, self._filler(row, width - _length(row))] for row in rows)
         padded = [_chained(pair[::-1] if on_the_left else pair) for pair in pairs]
-        return {key: torch.stack([row[key] for row in padded], dim=-2) for key in padded[0]}
+        return _stacked(padded) | _media_of(blanks)
 
-    def _in_one_row(self, rows: list[Row], blank: Sample, media: Sample) -> dict[str, Any]:
+    def _would_see_fillers(
+        self, lone_row: TokenRow, blanks: list[Sample], on_the_left: bool
+    ) -> bool:
+        gets_fillers = on_the_left and (blanks or self._gap(_length(lone_row)))
+        if not (gets_fillers or _leading_pads(lone_row)):
+            return False
+        return sees_masked_tokens_of_lone_row(self.processor, self.config)
+
+    def _in_one_row(
+        self, rows: list[TokenRow], blanks: list[Sample], media: Sample
+    ) -> dict[str, Any]:
+        self._require_packable()  # again, since a trainer may have changed the config
         rows = [_without_padding(row) for row in rows]
         tensors = {key: value for key, value in media.items() if isinstance(value, torch.Tensor)}
         positions = rope_positions(self.config, [row["input_ids"] for row in rows], tensors)
@@ -150,12 +199,70 @@ class Collator:
             row[_POSITIONS] = _in_four_rows(row.get(_POSITIONS, own))
             if "labels" in row:  # or the sample before would be taught this one's first token
                 row["labels"] = torch.cat([row["labels"].new_tensor([IGNORED]), row["labels"][1:]])
-        extras = [self._filler(rows[0], blank)] if blank else []
+        extras = [self._filler(rows[0], blank) for blank in blanks]
         if gap := self._gap(sum(map(_length, rows + extras))):
             extras.append(self._filler(rows[0], gap))
         rows += [row | {_POSITIONS: _in_four_rows(torch.arange(_length(row)))} for row in extras]
-        joined = {key: value.unsqueeze(-2) for key, value in _chained(rows).items()}
-        return joined | separators(self.config, list(map(_length, rows)))
+        lengths = list(map(_length, rows))
+        apart = separators(self.config, lengths, with_fillers=bool(extras))
+        return _stacked([_chained(rows)]) | apart | _media_of(blanks)
+
+
+def _blank_image(processor: Any) -> Sample:
+    side = 2 * int(np.prod(patch_geometry(processor)))
+    start = getattr(processor, "vision_bos_token", "<|vision_start|>")
+    end = getattr(processor, "vision_eos_token", "<|vision_end|>")
+    text = start + processor.image_token + end
+    image = Image.new("RGB", (side, side))
+    return dict(processor(text=[text], images=[image], do_resize=False, return_tensors="pt"))
+
+
+def _as_video(image: Sample, processor: Any) -> Sample:
+    """An image's patches are those of a video of one step."""
+    image_id, video_id = processor.tokenizer.convert_tokens_to_ids(
+        [processor.image_token, processor.video_token]
+    )
+    is_patch = image["input_ids"] == image_id
+    video = {key: value for key, value in image.items() if key in _PER_TOKEN}
+    video["input_ids"] = image["input_ids"].masked_fill(is_patch, video_id)
+    if "mm_token_type_ids" in video:
+        video["mm_token_type_ids"] = video["mm_token_type_ids"] * _VIDEO_TOKEN_TYPE
+    return video | {_VIDEOS: image[_IMAGES], "video_grid_thw": image["image_grid_thw"]}
+
+
+def _blank_sound(processor: Any) -> Sample:
+    text = processor.audio_bos_token + processor.audio_token + processor.audio_eos_token
+    length = round(_BLANK_SECONDS * processor.feature_extractor.sampling_rate)
+    sound = dict(processor(text=[text], audio=[np.zeros(length, np.float32)], return_tensors="pt"))
+    frames = int(sound["feature_attention_mask"].sum())  # the processor may pad them to minutes
+    return sound | {key: sound[key][..., :frames].clone() for key in _SOUND_KEYS}
+
+
+def _media_of(blanks: Sequence[Sample]) -> dict[str, torch.Tensor]:
+    return {key: blank[key].clone() for blank in blanks for key in blank if key in _PER_ITEM}
+
+
+def _bare_prompt(row: TokenRow, blanks: Sequence[Sample]) -> dict[str, torch.Tensor]:
+    """A lone prompt without fillers, for a model that would see them."""
+    has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if blanks and has_peers and torch.distributed.get_world_size() > 1:
+        raise RequestError(
+            "on this transformers, Qwen3.5 would see a blank in front of a lone prompt. Upgrade "
+            "transformers or batch several prompts; for another model, pass config=model.config."
+        )
+    start = _leading_pads(row)
+    return _stacked([{key: value[..., start:] for key, value in row.items()}])
+
+
+def _videos_have_sound(samples: Sequence[Sample]) -> bool:
+    """The model takes one answer for the whole batch, and lays out its positions by it."""
+    answers = {bool(s.get(_SOUND_OF_VIDEO)) for s in samples if s.get(_VIDEOS) is not None}
+    if len(answers) > 1:
+        raise RequestError(
+            "some videos have their sound and some do not, and a model takes one "
+            f"{_SOUND_OF_VIDEO} for the whole batch; prepare all samples with the same"
+        )
+    return True in answers
 
 
 def _unpacked(samples: Sequence[Sample | Sequence[Sample]]) -> list[Sample]:
@@ -182,7 +289,7 @@ def _is_per_token(key: str, samples: Sequence[Sample]) -> bool:
     return bool(shapes) and all(own == of_ids for own, of_ids in shapes)
 
 
-def _rows(sample: Sample, keys: Sequence[str]) -> list[Row]:
+def _rows(sample: Sample, keys: Sequence[str]) -> list[TokenRow]:
     rows = [{"input_ids": ids} for ids in _split(sample["input_ids"])]
     for key in keys:
         if (value := sample.get(key)) is not None:
@@ -215,7 +322,7 @@ def _split_positions(value: Any, rows: int) -> list[torch.Tensor]:
     return [positions] if positions.ndim == 2 and len(positions) != rows else _split(positions)
 
 
-def _with_alike_positions(rows: list[Row], samples: Sequence[Sample]) -> list[Row]:
+def _with_alike_positions(rows: list[TokenRow], samples: Sequence[Sample]) -> list[TokenRow]:
     """Gives every row positions with the same number of axes, if any sample has positions."""
     if not (shapes := [row[_POSITIONS].shape[:-1] for row in rows if _POSITIONS in row]):
         return rows
@@ -235,15 +342,30 @@ def _in_four_rows(positions: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _length(row: Row) -> int:
+def _length(row: TokenRow) -> int:
     return len(row["input_ids"])
 
 
-def _chained(rows: Sequence[Row]) -> Row:
+def _chained(rows: Sequence[TokenRow]) -> TokenRow:
     return {key: torch.cat([row[key] for row in rows], dim=-1) for key in rows[0]}
 
 
-def _without_padding(row: Row) -> Row:
+def _stacked(rows: Sequence[TokenRow]) -> dict[str, torch.Tensor]:
+    return {key: torch.stack([row[key] for row in rows], dim=-2) for key in rows[0]}
+
+
+def _leading_pads(row: TokenRow) -> int:
+    if "attention_mask" not in row:
+        return 0
+    return int((row["attention_mask"].cumsum(0) == 0).sum())
+
+
+def _with_padding_behind(row: TokenRow) -> TokenRow:
+    pads = _leading_pads(row)
+    return {key: value.roll(-pads, dims=-1) for key, value in row.items()}
+
+
+def _without_padding(row: TokenRow) -> TokenRow:
     real = row.get("attention_mask", torch.ones(_length(row))) > 0
     return {key: value[..., real] for key, value in row.items() if key != "attention_mask"}
 

@@ -3,12 +3,16 @@
 transformers takes ``position_ids`` of 4 x 1 x tokens. The last three rows are the model's M-RoPE
 positions. The first counts each sample's tokens from 0, and where it starts again, attention is
 cut. That happens only if there is neither a padding mask nor a cache.
+
+The table of families says which models allow that, and what else their batches must avoid.
 """
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,19 +20,79 @@ from torch.nn.utils.rnn import pad_sequence
 
 from qwen_vl_safe.errors import RequestError
 
-# Those for which the tests show a packed row to give the padded batch's loss and gradients.
-_PACKABLE = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+
+@dataclass(frozen=True)
+class _Traits:
+    processor: str
+    packable: bool = False  # the tests show one row to give the padded batch's loss and gradients
+    experts: bool = False
+    linear_attention: bool = False
+    mixes_visuals_from: int = 4  # the major version that takes images and videos in one batch
+
+
+_FAMILIES = {
+    "qwen2_vl": _Traits("Qwen2VLProcessor", packable=True),
+    "qwen2_5_vl": _Traits("Qwen2_5_VLProcessor", packable=True),
+    "qwen3_vl": _Traits("Qwen3VLProcessor", packable=True),
+    "qwen3_vl_moe": _Traits("Qwen3VLProcessor", packable=True, experts=True),
+    "qwen3_5": _Traits("Qwen3VLProcessor", linear_attention=True),
+    "qwen3_5_moe": _Traits("Qwen3VLProcessor", linear_attention=True, experts=True),
+    "qwen4": _Traits("Qwen3VLProcessor", linear_attention=True),
+    "qwen4_moe": _Traits("Qwen3VLProcessor", linear_attention=True, experts=True),
+    "qwen4_exp": _Traits("Qwen3VLProcessor", linear_attention=True, experts=True),
+    "qwen2_5_omni_thinker": _Traits("Qwen2_5OmniProcessor"),
+    "qwen3_omni_moe_thinker": _Traits("Qwen3OmniMoeProcessor", experts=True, mixes_visuals_from=5),
+}
 _MASKED_ATTENTION = (None, "eager", "sdpa", "flex_attention")
+_ROUTER_LOSS = "output_router_logits"
 
 
-def require_packable(config: Any) -> None:
-    if (family := getattr(config, "model_type", None)) is None:
+def mixes_images_and_videos(processor: Any, config: Any) -> bool:
+    """Whether the model can take both in one batch."""
+    import transformers
+
+    major = int(transformers.__version__.partition(".")[0])
+    return all(major >= traits.mixes_visuals_from for traits in _possible(processor, config))
+
+
+def sees_masked_tokens_of_lone_row(processor: Any, config: Any) -> bool:
+    """In some releases, such as 5.6, linear attention ignores the mask of a batch of one row."""
+    import transformers
+
+    is_linear = any(traits.linear_attention for traits in _possible(processor, config))
+    if not (is_linear and hasattr(transformers, "Qwen3_5Config")):
+        return False
+    modeling = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    states, mask = torch.ones(1, 2, 1), torch.zeros(1, 2)
+    return bool(modeling.apply_mask_to_padding_states(states, mask).any())
+
+
+def _possible(processor: Any, config: Any) -> list[_Traits]:
+    """The config's family, or else every family that takes this processor."""
+    family = getattr(config, "model_type", None)
+    if family in _FAMILIES:
+        return [_FAMILIES[family]]
+    classes = {each.__name__ for each in type(processor).__mro__}
+    return [traits for traits in _FAMILIES.values() if traits.processor in classes]
+
+
+def require_packable(config: Any, *, with_fillers: bool) -> None:
+    family = getattr(config, "model_type", None)
+    if family is None:
         raise RequestError("padding_free needs the model's positions; pass config=model.config")
-    if family not in _PACKABLE:
-        why = "its linear attention carries state from one sample to the next"
-        if "linear_attention" not in (getattr(config.get_text_config(), "layer_types", None) or ()):
-            why = f"only {', '.join(_PACKABLE)} are known to keep the samples of one row apart"
+    traits = _FAMILIES.get(family, _Traits(processor=""))
+    if not traits.packable:
+        packable = ", ".join(name for name, each in _FAMILIES.items() if each.packable)
+        why = f"only {packable} are known to keep the samples of one row apart"
+        if traits.linear_attention:
+            why = "its linear attention carries state from one sample to the next"
         raise RequestError(f"padding_free cannot serve {family}: {why}. Use padded batches.")
+    parts = (config, config.get_text_config())
+    if with_fillers and traits.experts and any(getattr(p, _ROUTER_LOSS, False) for p in parts):
+        raise RequestError(
+            f"with {_ROUTER_LOSS}, the experts' auxiliary loss would count what blank_image and "
+            "pad_to_multiple_of add to a padding-free row. Leave both out, or use padded batches."
+        )
     if (attention := _attention(config)) not in _MASKED_ATTENTION and "flash" not in str(attention):
         raise RequestError(f"padding_free cannot tell whether {attention} keeps samples apart")
     if _needs_mask(config) and getattr(config.get_text_config(), "use_sliding_window", False):
@@ -54,15 +118,20 @@ def rope_positions(
     return [positions[:, number, : len(row)] for number, row in enumerate(rows)]
 
 
-def separators(config: Any, lengths: Sequence[int]) -> dict[str, Any]:
-    """The inputs, beside ``position_ids``, without which samples would see each other."""
+def separators(config: Any, lengths: Sequence[int], *, with_fillers: bool) -> dict[str, Any]:
+    """The inputs, beside ``position_ids``, that keep samples from each other and from fillers."""
+    inputs: dict[str, Any] = {"use_cache": False}
+    if with_fillers and _FAMILIES[config.model_type].experts:
+        # Only a padding mask hides tokens from the auxiliary loss, and this row can have none.
+        # A call that asks for that loss by keyword now fails on the repeated keyword.
+        inputs[_ROUTER_LOSS] = False
     if not _needs_mask(config):
-        return {"use_cache": False}
+        return inputs
     sample = torch.repeat_interleave(torch.tensor(lengths))
     mask = (sample[:, None] == sample).tril()[None, None]
     if _attention(config) != "sdpa":  # the others add their mask to the scores
         mask = torch.where(mask, 0.0, -torch.inf)
-    return {"use_cache": False, "attention_mask": mask}
+    return inputs | {"attention_mask": mask}
 
 
 def _needs_mask(config: Any) -> bool:

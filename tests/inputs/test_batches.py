@@ -25,13 +25,31 @@ LINEAR = {
     },
 }
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 16}
+# The budget is below a sample's length, so the indexer really chooses.
+INDEXED = LINEAR | {
+    "indexer_n_heads": 8,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "hc_count": 2,
+    "hc_lowrank": 8,
+}
+N_GRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2}
+N_GRAMS |= {"ngram_vocab_size_base": 100, "split_ngram_parts": 2}
 FAMILIES = {
     "Qwen2VL": {},
     "Qwen2_5_VL": {},
     "Qwen3VL": {},
     "Qwen3VLMoe": EXPERTS,
     "Qwen3_5": LINEAR,
+    "Qwen3_5Moe": LINEAR | SHARED_EXPERTS,
+    "Qwen4": INDEXED,
+    "Qwen4Moe": INDEXED | SHARED_EXPERTS,
+    "Qwen4Exp": INDEXED | SHARED_EXPERTS | N_GRAMS,
 }
+PACKABLE = ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe"]
 SMALL = {"min_pixels": 32 * 32, "max_pixels": 100 * 100}
 
 
@@ -40,13 +58,13 @@ def processor_of(family):
     return tiny_qwen.make_processor(family if family in tiny_qwen.PATCH_SIZES else "Qwen3VL")
 
 
-def new_model(family, attention="sdpa"):
+def new_model(family, attention="sdpa", **settings):
     if not hasattr(transformers, f"{family}Config"):
         pytest.skip(f"this transformers has no {family}")
     torch.manual_seed(0)
     # With the usual small weights, attention is nearly even and a wrong position would not show.
     model = tiny_qwen.make_model(
-        processor_of(family), family, initializer_range=0.2, **FAMILIES[family]
+        processor_of(family), family, initializer_range=0.2, **FAMILIES[family] | settings
     )
     model.set_attn_implementation(attention)
     return model
@@ -101,7 +119,7 @@ CHATS = st.builds(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*PACKABLE, "Qwen3_5"])
 @settings(max_examples=8)
 @given(
     chats=st.lists(CHATS, min_size=2, max_size=4),
@@ -110,14 +128,13 @@ CHATS = st.builds(
     side=st.sampled_from(["right", "left"]),
 )
 def test_every_batch_gives_the_padded_loss_and_gradients(family, chats, attention, multiple, side):
-    model, processor = prepared_model(family, attention), copy.deepcopy(processor_of(family))
-    processor.tokenizer.padding_side = side
+    model, processor = prepared_model(family, attention), padding_on(side, family)
     texts = [chat(each[1]["content"][0]["text"]) for each in chats]
     for conversations in (chats, texts):
         floats, compact = (samples_of(family, conversations, compact=c) for c in (False, True))
         right = outcome(model, safe.Collator(processor)(floats))
         assert torch.equal(outcome(model, safe.Collator(processor)(compact)), right)
-        for padding_free in (False,) if family == "Qwen3_5" else (False, True):
+        for padding_free in (False, True) if family in PACKABLE else (False,):
             batch = safe.Collator(
                 processor,
                 config=model.config,
@@ -129,6 +146,110 @@ def test_every_batch_gives_the_padded_loss_and_gradients(family, chats, attentio
             assert rows == (1 if padding_free else len(chats)) and width % (multiple or 1) == 0
             assert_alike(outcome(model, batch), right)
             assert model.model.visual.patch_embed.proj.weight.grad is not None
+
+
+def padding_on(side, family):
+    processor = copy.deepcopy(processor_of(family))
+    processor.tokenizer.padding_side = side
+    return processor
+
+
+def outcome_of_each_alone(model, samples):
+    counts = [int((sample["labels"] >= 0).sum()) for sample in samples]
+    return sum(n * outcome(model, s) for n, s in zip(counts, samples, strict=True)) / sum(counts)
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in PACKABLE])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_linear_attention_trains_on_padded_batches_only(family, side):
+    model, processor = prepared_model(family), padding_on(side, family)
+    chats = [chat(image(), "What?"), chat("Hi", answer="Hello there."), chat(video(), image(32))]
+    samples = samples_of(family, chats, compact=True)
+    filled = safe.Collator(processor, blank_image=True, pad_to_multiple_of=16)
+    for collate, some in ((safe.Collator(processor), samples), (filled, samples[:2])):
+        assert_alike(outcome(model, collate(some)), outcome_of_each_alone(model, some))
+    with pytest.raises(safe.RequestError, match="linear attention"):
+        safe.Collator(processor, config=model.config, padding_free=True)
+
+
+@pytest.fixture
+def lone_rows_unmasked(monkeypatch):
+    """Qwen3.5 as transformers 5.6 has it."""
+    modeling = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    masked = modeling.apply_mask_to_padding_states
+    monkeypatch.setattr(
+        modeling,
+        "apply_mask_to_padding_states",
+        lambda states, mask: masked(states, mask) if len(states) > 1 else states,
+    )
+
+
+@pytest.mark.usefixtures("lone_rows_unmasked")
+@pytest.mark.parametrize(
+    ("settings", "own_padding"),
+    [
+        ({"pad_to_multiple_of": 64}, {}),
+        ({"blank_image": True}, {}),
+        ({}, {"padding": "max_length", "max_length": 64, "padding_side": "left"}),
+    ],
+)
+def test_a_lone_row_sees_no_filler(settings, own_padding):
+    model = prepared_model("Qwen3_5")
+    collate = safe.Collator(padding_on("left", "Qwen3_5"), **settings)
+    (sample,) = samples_of("Qwen3_5", [chat("Hi")])
+    batch = collate(samples_of("Qwen3_5", [chat("Hi")], **own_padding))
+    assert batch["input_ids"].numel() > sample["input_ids"].numel()
+    assert_alike(outcome(model, batch), outcome(model, sample))
+
+    (prompt,) = samples_of("Qwen3_5", [chat("Hi")[:1]], labels=None)
+    batch = collate(samples_of("Qwen3_5", [chat("Hi")[:1]], labels=None, **own_padding))
+    torch.testing.assert_close(model(**batch).logits[:, -1], model(**prompt).logits[:, -1])
+
+
+@pytest.mark.usefixtures("lone_rows_unmasked")
+def test_a_blank_that_other_ranks_wait_for_is_not_left_out(monkeypatch):
+    processor, config = padding_on("left", "Qwen3VL"), prepared_model("Qwen3VL").config
+    prompts = samples_of("Qwen3VL", [chat("Hi")[:1]], labels=None)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    assert "pixel_values" in safe.Collator(processor, config=config, blank_image=True)(prompts)
+    with pytest.raises(safe.RequestError, match="lone prompt"):
+        safe.Collator(processor, blank_image=True)(prompts)
+
+
+@pytest.mark.parametrize("fillers", [{"blank_image": True}, {"pad_to_multiple_of": 256}])
+def test_the_experts_auxiliary_loss_counts_no_filler(fillers):
+    model = new_model("Qwen3VLMoe", num_experts=4)
+    collator = functools.partial(safe.Collator, processor_of("Qwen3VLMoe"), config=model.config)
+    samples = samples_of("Qwen3VLMoe", [chat("Hi"), chat(image())])
+    made_earlier = collator(padding_free=True, **fillers)
+    with pytest.raises(TypeError, match="output_router_logits"):
+        model(**made_earlier(samples), output_router_logits=True)
+
+    model.config.text_config.output_router_logits = True
+    with pytest.raises(safe.RequestError, match="auxiliary loss"):
+        collator(padding_free=True, **fillers)
+    with pytest.raises(safe.RequestError, match="auxiliary loss"):
+        made_earlier(samples)
+    if torch.__version__ >= "2.6" and not transformers.__version__.startswith("4."):
+        right, *others = (
+            model(**collator(**settings)(samples), output_router_logits=True).aux_loss
+            for settings in ({}, fillers, {"padding_free": True})
+        )
+        torch.testing.assert_close(others, [right, right])
+
+
+@pytest.mark.parametrize("family", ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL"])
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_with_blanks_every_batch_runs_the_vision_tower_twice(family, padding_free):
+    model, processor = prepared_model(family), processor_of(family)
+    collate = safe.Collator(
+        processor, config=model.config, padding_free=padding_free, blank_image=True
+    )
+    for parts in (["Hi"], [image(), image(32)], [video(6, 0.5)], [image(), video()]):
+        samples = samples_of(family, [chat(*parts), chat("Hello")], compact=True)
+        assert len(received_by(model, collate(samples))) == 2
+        assert_alike(outcome(model, collate(samples)), outcome_of_each_alone(model, samples))
 
 
 def test_in_one_row_no_sample_sees_or_learns_another():
@@ -156,11 +277,9 @@ def test_padding_free_is_refused_where_samples_would_not_stay_apart():
             safe.Collator(processor, config=config, padding_free=True)
 
 
-def test_a_blank_image_is_only_for_text_and_leaves_a_prompt_last():
-    model, processor = prepared_model("Qwen3VL"), copy.deepcopy(processor_of("Qwen3VL"))
-    processor.tokenizer.padding_side = "left"
+def test_blanks_leave_a_prompt_last():
+    model, processor = prepared_model("Qwen3VL"), padding_on("left", "Qwen3VL")
     plain, blank = safe.Collator(processor), safe.Collator(processor, blank_image=True)
-    assert "pixel_values" not in blank(samples_of("Qwen3VL", [chat("Hi"), chat(video())]))
     prompts = samples_of("Qwen3VL", [chat("Hi")[:1], chat("Hello")[:1]], labels=None)
     answers = [model.generate(**c(prompts), max_new_tokens=3)[:, -3:] for c in (plain, blank)]
     assert "pixel_values" in blank(prompts) and torch.equal(*answers)
