@@ -8,15 +8,17 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from qwen_vl_safe._frameworks.access import Reads, has_allow_list, vetted_for
 from qwen_vl_safe._runtime.imports import when_imported
 from qwen_vl_safe._runtime.logs import warn_once
-from qwen_vl_safe.errors import VisionError, is_machine_fault, summary_of
+from qwen_vl_safe.errors import RequestError, VisionError, is_machine_fault, summary_of
 
 
 def locate(name: str) -> ModuleSpec | None:
@@ -34,19 +36,33 @@ class Call:
     """One call of a hooked function. Calling it runs the host's code, with any changes given."""
 
     def __init__(
-        self, module: ModuleType, function: Callable[..., Any], bound: inspect.BoundArguments
+        self,
+        module: ModuleType,
+        function: Callable[..., Any],
+        bound: inspect.BoundArguments,
+        reads: Reads | None = None,
     ) -> None:
         self.module, self.function, self._bound = module, function, bound
+        self._reads = reads
         self.hosts_own_error: Exception | None = None  # what it raised with nothing changed
 
     def __call__(self, /, **changes: Any) -> Any:
-        changed = inspect.BoundArguments(self._bound.signature, self._bound.arguments | changes)
+        arguments = self._bound.arguments | changes
         try:
-            return self.function(*changed.args, **changed.kwargs)
+            if self._reads is None:
+                return self._call(arguments)
+            with ExitStack() as files:
+                name = self._reads.parameter
+                arguments[name] = vetted_for(self._reads, arguments[name], files)
+                return self._call(arguments)
         except Exception as error:
             if not changes:
                 self.hosts_own_error = error
             raise
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        bound = inspect.BoundArguments(self._bound.signature, arguments)  # type: ignore[arg-type]
+        return self.function(*bound.args, **bound.kwargs)
 
     def __getitem__(self, name: str) -> Any:
         """An argument. None if this version of the host has no such parameter."""
@@ -83,6 +99,7 @@ class Hook:
     uses: tuple[str, ...] = ()  # other names in the module that the adapter relies on
     formerly: str | None = None  # the module's name in older versions of the host
     steps_aside: bool = True  # if the adapter fails, the host's own function may be run instead
+    reads: Reads | None = None  # held to the allow-lists whenever the host's own function runs
 
     @property
     def package(self) -> str:
@@ -131,24 +148,32 @@ class Hook:
 
     def _warn_if_the_module_is_gone(self, package: ModuleType) -> None:
         if not any(name in sys.modules for name in self._module_names) and not self._locate():
-            _warn_of_misfit(self.module, self._misfit(None, ()))
+            self._go_without(self._misfit(None, ()))
+
+    def _go_without(self, problem: str | None) -> None:
+        if problem is not None and self.steps_aside and has_allow_list():
+            raise RequestError(
+                f"this version of {self.package} cannot be held to allowed_hosts or "
+                f"allowed_folders ({problem}); change its version, or leave it out of --hosts"
+            )
+        _warn_of_misfit(self.module, problem)
 
     def _apply(self, module: ModuleType) -> None:
         class_name, _, name = self.function.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         if not callable(original := getattr(owner, name, None)):
-            _warn_of_misfit(self.module, self._misfit(None, ()))
+            self._go_without(self._misfit(None, ()))
             return
         signature = inspect.signature(original)
         if problem := self._misfit(signature.parameters, vars(module)):
-            _warn_of_misfit(self.module, problem)
+            self._go_without(problem)
             return
 
         @functools.wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return self._run(Call(module, original, bound))
+            return self._run(Call(module, original, bound, self.reads))
 
         if self.prepare is not None:
             self.prepare(module)
@@ -171,11 +196,21 @@ class Hook:
             stands = isinstance(error, VisionError) or is_machine_fault(error)
             if stands or error is call.hosts_own_error or not self.steps_aside:
                 raise
+            if self.reads is None and has_allow_list():  # the host's function may read anything
+                raise
             result = call()
             _warn_of_misfit(self.module, f"{self.function} gave {summary_of(error)}")
             return result
         finally:
             call.hosts_own_error = None  # its traceback leads back here, and would pin the media
+
+
+def guard(module: str, function: str, reads: Reads, formerly: str | None = None) -> Hook:
+    """A hook that only holds a framework's loader to the allow-lists, if this version has it."""
+    needs = (reads.parameter,)
+    return Hook(
+        module, function, needs, Call.__call__, optional=True, formerly=formerly, reads=reads
+    )
 
 
 def _rebind_everywhere(name: str, original: object, replacement: object) -> None:

@@ -6,7 +6,8 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe._frameworks.hooks import Call, Hook
+from qwen_vl_safe._frameworks.access import Reads
+from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import local_path
 from qwen_vl_safe.errors import InvalidElementError
 from qwen_vl_safe.options import Options
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _MODULE = "lerobot.datasets.video_utils"
 _NEEDED = ("video_path", "timestamps", "tolerance_s", "backend")
+_VIDEO = Reads("video_path", "video", by_fsspec=True)
 _DECODERS = ("torchcodec", "pyav", "video_reader")
 
 
@@ -86,5 +88,7 @@ HOOKS = (
         _NEEDED,
         _decode_video_frames,
         uses=("FrameTimestampError",),
+        reads=_VIDEO,
     ),
+    guard(_MODULE, "decode_video_frames_torchcodec", _VIDEO),  # a streaming dataset calls it
 )

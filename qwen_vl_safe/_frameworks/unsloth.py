@@ -1,17 +1,21 @@
 """unsloth, whose ``unsloth_zoo.vision_utils`` is a copy of an older ``qwen_vl_utils``.
 
-It guards what it downloads, so URLs stay with its own code.
+It guards what it downloads, so URLs stay with its own downloader, whose every request we check.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from qwen_vl_safe._frameworks import access
 from qwen_vl_safe._frameworks.hooks import Call, Hook
-from qwen_vl_safe._frameworks.sources import is_data_url, stored_image
+from qwen_vl_safe._frameworks.sources import is_data_url, is_http, stored_image
+from qwen_vl_safe._loader import nesting
 
 if TYPE_CHECKING:
     from qwen_vl_safe._frameworks.media import AnyVideo, WholeImage
@@ -21,18 +25,30 @@ _DECODERS = ("decord", "torchcodec", "torchvision")
 
 def _decode_image(call: Call) -> Any:
     """Loads an image for ``fetch_image`` and the collator, in releases that share this function."""
-    return _load_image(call["image"], lambda image: call(image=image))
+    return _load_image(call.module, call["image"], lambda image: call(image=image))
 
 
 def _fetch_image(call: Call) -> Any:
     part = call["ele"]
-    if hasattr(call.module, "_decode_image") or "image" not in part:
+    key = "image" if "image" in part else "image_url"
+    if hasattr(call.module, "_decode_image") or key not in part:
         return call()
-    return _load_image(part["image"], lambda image: call(ele={**part, "image": image}))
+    return _load_image(call.module, part[key], lambda image: call(ele={**part, "image": image}))
 
 
-def _load_image(source: Any, hosts_load: Callable[[object], Any]) -> Any:
+def _check_fetchable_url(call: Call) -> Any:
+    """It calls this before each request, and so for each redirect."""
+    access.check_next_request(call["url"])
+    return call()
+
+
+def _downloads_it_itself(module: ModuleType, source: object) -> bool:
+    return is_http(source) and hasattr(module, "_check_fetchable_url")
+
+
+def _load_image(module: ModuleType, source: Any, hosts_load: Callable[[object], Any]) -> Any:
     from qwen_vl_safe._frameworks.media import load_image
+    from qwen_vl_safe._request.parts import unwrap
 
     def decode(file: WholeImage) -> Any:
         image = hosts_load(file.open())
@@ -41,23 +57,49 @@ def _load_image(source: Any, hosts_load: Callable[[object], Any]) -> Any:
 
     is_url = is_data_url(source) or (isinstance(source, str) and source.startswith("file:///"))
     stored = (source, None) if is_url else stored_image(source)
-    return hosts_load(source) if stored is None else load_image(stored[0], decode, stored[1])
+    if stored is not None:
+        return load_image(stored[0], decode, stored[1])
+    name = unwrap(source)
+    if isinstance(name, str) and _downloads_it_itself(module, name):
+        return load_image(module.fetch_remote_media_bytes(name).getvalue(), decode, name)
+    if isinstance(name, str) and access.has_allow_list():
+        return load_image(name, decode)
+    return hosts_load(source)
 
 
 def _fetch_video(call: Call) -> Any:
     from qwen_vl_safe._frameworks.frame_lists import grey_frames, load_frames
     from qwen_vl_safe._frameworks.media import load_item
+    from qwen_vl_safe._sources.names import describe
 
     def fetch(video: object) -> Any:
         return call(ele={**call["ele"], "video": video})
 
+    def load_frame(frame: object) -> Any:
+        return _load_image(call.module, frame, lambda image: image)
+
+    def load_file(*_: object) -> Any:
+        video, item = read_file(), nesting.open_item()
+        assert item is not None
+        # They may name a temporary file.
+        item.repairs[:] = [replace(each, source=describe(source)) for each in item.repairs]
+        return video
+
+    def read_file() -> Any:
+        with ExitStack() as files:
+            if access.has_allow_list() and _downloads_it_itself(call.module, source):
+                # Its own temporary file would lie outside allowed_folders.
+                content = call.module.fetch_remote_media_bytes(source).getvalue()
+                return fetch(files.enter_context(access.private_file(content, source)))
+            return fetch(access.vetted(source, "video", files))
+
     source = call["ele"]["video"]
     if isinstance(source, (list, tuple)):
-        return fetch(load_frames(source, lambda frame: _load_image(frame, lambda image: image)))
+        return fetch(load_frames(source, load_frame))
     if not isinstance(source, str):
         return call()
     # The host tries a second reader after any error. As one item, that is one refusal.
-    return load_item("video", source, lambda *_: call(), lambda: fetch(grey_frames(())))
+    return load_item("video", source, load_file, lambda: fetch(grey_frames(())))
 
 
 def _replace_readers(module: ModuleType) -> None:
@@ -85,6 +127,13 @@ def _read_video(module: ModuleType, hosts_reader: Callable[..., Any], ele: dict[
 
 
 HOOKS = (
+    Hook(
+        "unsloth_zoo.vision_utils",
+        "_check_fetchable_url",
+        ("url",),
+        _check_fetchable_url,
+        optional=True,
+    ),
     Hook("unsloth_zoo.vision_utils", "_decode_image", ("image",), _decode_image, optional=True),
     Hook("unsloth_zoo.vision_utils", "fetch_image", ("ele",), _fetch_image),
     Hook(

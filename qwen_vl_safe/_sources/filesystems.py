@@ -268,7 +268,8 @@ def _answer_in(error: BaseException) -> tuple[int, Mapping[str, str]] | None:
     return None if code is None else (code, CaseInsensitiveDict(headers or {}))
 
 
-def _locate(url: str, options: Options) -> tuple[Any, str]:
+def check_url(url: str, options: Options) -> None:
+    """Raises unless the scheme is known and the allow-lists admit what the URL names."""
     import fsspec
     from fsspec.implementations.local import LocalFileSystem
 
@@ -279,8 +280,17 @@ def _locate(url: str, options: Options) -> tuple[Any, str]:
     if restricted and "::" in url:
         raise LimitError("a chained URL cannot be checked against allowed_hosts or allowed_folders")
     if issubclass(fsspec.get_filesystem_class(scheme), LocalFileSystem):
-        filesystem, path = fsspec.core.url_to_fs(url)
-        return filesystem, permitted_path(path, options)
-    check_host(url, options)
+        permitted_path(fsspec.core.url_to_fs(url)[1], options)
+    else:
+        check_host(url, options)
+
+
+def _locate(url: str, options: Options) -> tuple[Any, str]:
+    import fsspec
+    from fsspec.implementations.local import LocalFileSystem
+
+    check_url(url, options)
     filesystem, path = fsspec.core.url_to_fs(url)
+    if isinstance(filesystem, LocalFileSystem):
+        path = permitted_path(path, options)  # with its links resolved
     return filesystem, path

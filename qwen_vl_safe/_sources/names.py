@@ -25,6 +25,8 @@ _LONGEST_PATH = 4096
 _BLANKS = re.compile(r"\s")
 _LONGEST_LABEL = 400
 
+OWN_FILES: set[str] = set()  # temporary copies of sources that the allow-lists have admitted
+
 
 def is_remote(name: str) -> bool:
     return bool(_URL.match(name[:_LONGEST_PATH])) and not name.startswith("file://")
@@ -130,7 +132,7 @@ def check_host(url: str, options: Options) -> None:
 
 def permitted_path(path: str, options: Options) -> str:
     """The path to open: with its links resolved, if there is an allow-list to hold it to."""
-    if options.allowed_folders is None:
+    if options.allowed_folders is None or path in OWN_FILES:
         return path
     real = Path(os.path.realpath(path))
     if not any(real.is_relative_to(os.path.realpath(f)) for f in options.allowed_folders):

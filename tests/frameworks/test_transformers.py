@@ -1,8 +1,8 @@
 """The adapter beside the host's own code. Whole programs under `run` are in real/."""
 
 import base64
-import importlib
 import io
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,11 +10,10 @@ import torch
 from PIL import Image, ImageFile
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._frameworks import hooks
-from qwen_vl_safe._frameworks.hooks import locate
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
 from qwen_vl_safe._kernels import why_unavailable
 from tests.frameworks import media
+from tests.frameworks.adapting import applied
 from tests.support.barcode import codes_of
 from tests.support.libraries import backend_works, torchcodec_works
 from tests.support.server import reply
@@ -43,24 +42,11 @@ def adapt(monkeypatch, tmp_path):
 
     def apply():
         monkeypatch.setenv("QWEN_VL_SAFE_LEDGER", str(tmp_path / "ledger"))
-        # After a misfit the host's own code runs, and would pass any comparison with itself.
-        monkeypatch.setattr(hooks, "warn_once", lambda message, **_: pytest.fail(message))
-        for hook in HOOKS:
-            if locate(hook.module):
-                module = importlib.import_module(hook.module)
-                class_name, _, name = hook.function.rpartition(".")
-                owner = getattr(module, class_name) if class_name else module
-                original = getattr(owner, name, None)
-                hook._apply(module)
-                applied.append((owner, name, original))
+        undoing.enter_context(applied(HOOKS))
         return tmp_path / "ledger"
 
-    applied = []
-    yield apply
-    for owner, name, original in reversed(applied):
-        if original is not None:
-            hooks._rebind_everywhere(name, getattr(owner, name), original)
-            setattr(owner, name, original)
+    with ExitStack() as undoing:
+        yield apply
 
 
 def inputs_for(processor, *paths, **keywords):

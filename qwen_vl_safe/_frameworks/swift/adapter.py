@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe._frameworks.hooks import Call, Hook
+from qwen_vl_safe._frameworks.access import Reads, vetted
+from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import is_data_url, is_http, local_path
 
 if TYPE_CHECKING:
     from qwen_vl_safe._frameworks.media import WholeImage
+
+_MODULE, _FORMER_MODULE = "swift.template.vision_utils", "swift.llm.template.vision_utils"
 
 
 def _load_image(call: Call) -> Any:
@@ -42,6 +46,17 @@ def _resolved(source: object) -> str | bytes | None:
     return os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), name))
 
 
+def _name_opened(source: str) -> str:
+    return str(_resolved(source) or source)
+
+
+def _resolve_video_local_path(call: Call) -> Any:
+    """A file that it has made came through ``load_file``. Any other goes straight to OpenCV."""
+    path, is_temporary = call()
+    with ExitStack() as files:
+        return (path if is_temporary else vetted(path, "video", files)), is_temporary
+
+
 def _wrap_reader(call: Call) -> Any:
     """Marks ms-swift's wrapper of our reader as one that returns the reader's result unchanged."""
     from qwen_vl_safe import vision_process
@@ -52,13 +67,18 @@ def _wrap_reader(call: Call) -> Any:
 
 
 HOOKS = (
-    Hook(
-        "swift.template.vision_utils",
-        "load_image",
-        ("image",),
-        _load_image,
-        formerly="swift.llm.template.vision_utils",
+    Hook(_MODULE, "load_image", ("image",), _load_image, formerly=_FORMER_MODULE),
+    *(
+        guard(_MODULE, function, reads, _FORMER_MODULE)
+        for function, reads in {
+            "load_file": Reads("path", "video", resolve=_name_opened),
+            # If load_file fails, it gives the name to FFmpeg.
+            "load_audio": Reads("audio", "audio", resolve=_name_opened),
+            "load_video_ovis2": Reads("video_path", "video"),
+            "load_video_ovis2_5": Reads("video_path", "video"),
+        }.items()
     ),
+    Hook(_MODULE, "_resolve_video_local_path", (), _resolve_video_local_path, optional=True),
     # It only saves memory, so nothing else is lost where the private function is gone.
     Hook(
         "swift.model.models.qwen",

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
-from qwen_vl_safe._frameworks.hooks import Call, Hook
+from qwen_vl_safe._frameworks.access import Reads, has_allow_list
+from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import is_data_url, is_http, local_path, stored_image
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ def _load_image_as_tensor(call: Call) -> Any:
 def _takes_image(call: Call) -> bool:
     image = call["image"]
     if is_http(image):
-        return call["timeout"] is None  # it limits each wait, which no option of ours does
+        # A timeout limits each wait, which no option of ours does.
+        return call["timeout"] is None or has_allow_list()
     return isinstance(image, str) and (is_data_url(image) or local_path(image) is not None)
 
 
@@ -217,6 +219,7 @@ def _preprocess(call: Call) -> Any:
     return tensors.in_one_pass(call.function, part, media, settings)
 
 
+_IMAGE = Reads("image", "image")
 _QWEN_PROCESSORS = {
     "qwen2_vl.image_processing_qwen2_vl": "Qwen2VLImageProcessor",
     "qwen2_vl.image_processing_qwen2_vl_fast": "Qwen2VLImageProcessorFast",
@@ -224,13 +227,14 @@ _QWEN_PROCESSORS = {
     "qwen3_vl.video_processing_qwen3_vl": "Qwen3VLVideoProcessor",
 }
 HOOKS = (
-    Hook("transformers.image_utils", "load_image", ("image",), _load_image),
+    Hook("transformers.image_utils", "load_image", ("image",), _load_image, reads=_IMAGE),
     Hook(
         "transformers.image_utils",
         "load_image_as_tensor",
         ("image",),
         _load_image_as_tensor,
         optional=True,
+        reads=_IMAGE,
     ),
     Hook(
         "transformers.video_utils",
@@ -238,6 +242,11 @@ HOOKS = (
         ("video", "backend", "sample_indices_fn"),
         _load_video,
         uses=("VideoMetadata", "default_sample_indices_fn"),
+        reads=Reads("video", "video"),
+    ),
+    *(
+        guard("transformers.audio_utils", f"load_audio{suffix}", Reads("audio", "audio"))
+        for suffix in ("", "_as", "_librosa", "_torchcodec")
     ),
     Hook(
         "transformers.video_processing_utils",
@@ -260,6 +269,13 @@ HOOKS = (
         ("self", "value"),
         _decode_image_column,
         optional=True,
+        reads=Reads("value", "image", by_fsspec=True),
+    ),
+    guard(
+        "datasets.features.audio", "Audio.decode_example", Reads("value", "audio", by_fsspec=True)
+    ),
+    guard(
+        "datasets.features.video", "Video.decode_example", Reads("value", "video", by_fsspec=True)
     ),
     Hook(
         "datasets.features.features",
