@@ -150,11 +150,15 @@ def _upright_rgb(picture: Picture, job: Job, white_of: WhiteFinder) -> Image.Ima
     return image.transpose(_TRANSPOSITIONS[picture.orientation])
 
 
-def image_header_size(source: Any, job: Job) -> Size:
-    """The upright size, read without decoding."""
+def image_header(source: Any, job: Job) -> tuple[Orientation, Size]:
+    """The turn that loading applies, and the upright size, read without decoding."""
     turns = _turns_by_exif(source, job)
     with opening.opened(source, job) as (image, _):
-        return _upright(image, turns)[1]
+        return _upright(image, turns)
+
+
+def image_header_size(source: Any, job: Job) -> Size:
+    return image_header(source, job)[1]
 
 
 def image_differences(source: Any, job: Job) -> list[str]:

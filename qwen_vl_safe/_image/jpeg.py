@@ -4,9 +4,9 @@ Pillow notices none. So a baseline colour file goes to the kernel, and any other
 Both give Pillow's pixels, and both decline a file at its first irregularity. That is only a
 suspicion: ``jpeg_damage`` then says whether it is damage, and where, and Pillow decodes the file.
 
-libjpeg has one blind spot. In a scan that refines a progressive file's detail, a decoder that
-damage has put out of step often falls back into step, and libjpeg accepts the codes that it meets
-on the way. FFmpeg does not, so it reads such files too, on a second thread if there is one.
+libjpeg accepts a code that leads past the end of a block, which the kernel and FFmpeg do not. Where
+a decoder that damage has put out of step falls back into step, such a code is the only trace. To
+have FFmpeg read the file as well takes over half as long again, so ``_needs_ffmpeg`` rations that.
 """
 
 from __future__ import annotations
@@ -131,9 +131,21 @@ class Jpeg:
         self._checked(partial(libjpeg.read_scans, self.data, size))
 
     def _for_kernel(self) -> jpeg_kernel.BaselineJpeg | None:
-        if self._has_kernels and self._is_regular is not False and jpeg_kernel.matches_pillow():
+        if self._is_regular is not False and self._kernel_serves():
             return self.baseline
         return None
+
+    def _kernel_serves(self) -> bool:
+        return self._has_kernels and jpeg_kernel.matches_pillow()
+
+    def _needs_ffmpeg(self) -> bool:
+        """Without the kernel, too much damage of all kinds together would pass.
+
+        Most of it is in the scans that refine a progressive file, so those files are read twice.
+        """
+        if is_thorough(self._job):
+            return True
+        return not self._kernel_serves() and refines_detail(self.data)
 
     def _suits_libjpeg(self) -> bool:
         return self._is_regular is not False and libjpeg.matches_pillow()
@@ -166,7 +178,7 @@ class Jpeg:
             return not has_bad_codes(self.data, walk(self.data).scans)
 
         checks = [libjpeg_accepts]
-        if self._is_regular is None and (is_thorough(self._job) or refines_detail(self.data)):
+        if self._is_regular is None and self._needs_ffmpeg():
             checks.append(ffmpeg_accepts)
         self._is_regular = all(map_in_threads(lambda check: check(), checks, self._threads))
         return self._is_regular

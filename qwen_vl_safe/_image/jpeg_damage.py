@@ -80,8 +80,8 @@ def _salvage(data: bytes) -> Salvage | None:
         return None
     data = data.rstrip(b"\0")  # what a pre-allocated download leaves
     structure = walk(data)
-    for scan in structure.scans[:_MOST_SCANS_EXAMINED]:
-        if (zeroed := _zeroed_from(data, scan)) is not None:
+    for count in range(1, min(len(structure.scans), _MOST_SCANS_EXAMINED) + 1):
+        if (zeroed := _zeroed_from(data, structure.scans[:count])) is not None:
             data = data[:zeroed]
             structure = walk(data)
             break
@@ -110,13 +110,14 @@ def _restart(data: bytes) -> int:
     return again if data.startswith(data[:again], again) else 0
 
 
-def _zeroed_from(data: bytes, scan: JpegScan) -> int | None:
-    """Where the scan is overwritten with zeros, which decode as well as any other bits.
+def _zeroed_from(data: bytes, scans: list[JpegScan]) -> int | None:
+    """Where the last of these scans is overwritten with zeros, which decode as well as any other bits.
 
     Zeros spell the first code of a Huffman table over and over. With most tables, no picture does
     that. With one that was fitted to a flat picture they mean "the same block again", and then
-    only the count of blocks can tell.
+    only the count of blocks can tell, or in a progressive file the codes that follow.
     """
+    scan = scans[-1]
     if scan.zeros == "anything":
         return None
     run = _ZEROS_IF_FLAT if scan.zeros == "flat" else _ZEROS
@@ -126,6 +127,8 @@ def _zeroed_from(data: bytes, scan: JpegScan) -> int | None:
         end = after.start() if after else len(data)
         if not _ANY_MARKER.match(data, end):  # before a marker, they are padding
             is_wrong = scan.zeros == "nothing" or _miscounts_blocks(data, scan)
+            if not is_wrong and scan.zeros == "pattern" and scan.end < len(data):
+                is_wrong = has_bad_codes(data, scans)
             return start if is_wrong else None
     return None
 

@@ -164,8 +164,17 @@ def test_a_last_scan_that_falls_back_into_step(threads):
     start = len(data) * 5 // 6
     damaged = footage.dropped(data, start, start + 700)
     simplejpeg.decode_jpeg(damaged, strict=True)  # which sees nothing
-    (repair,) = load(damaged, threads=threads)[1]
+    (repair,) = load(damaged, threads=threads, kernels=False)[1]
     assert "bad codes" in repair.detail
+    with pytest.raises(safe.DecodeError, match="bad codes"):
+        load(damaged, threads=threads, max_damage=0)
+
+
+def test_zeros_in_a_last_scan_that_falls_back_into_step():
+    data = photograph(progressive=True)
+    for start in range(len(data) * 5 // 6, len(data) - 2000, 1000):
+        (repair,) = load(footage.zeroed(data, start, start + 700))[1]
+        assert "and detail" in repair.detail
 
 
 @with_and_without_kernels
