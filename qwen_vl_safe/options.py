@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import InitVar, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -16,8 +16,8 @@ _CHOICES = {
     "on_unreadable": ("raise", "placeholder", "drop"),
     "resize": ("exact", "fast"),
     "dtype": ("float32", "uint8"),
-    "appearance": ("stored", "displayed"),
-    "sample_by": ("index", "time"),
+    "appearance": (None, "stored", "displayed"),
+    "sample_by": (None, "index", "time"),
     "frame_list_sizes": ("pypi", "github"),
 }
 _LIMITS = (
@@ -39,9 +39,7 @@ class DefaultBackends(tuple[str, ...]):
     __slots__ = ()
 
 
-_NOT_GIVEN: Any = object()
-# Left unset, these can be overruled: by FORCE_QWENVL_VIDEO_READER, and by a host's own orientation.
-_OVERRULABLE_DEFAULTS = {"backends": BACKEND_NAMES, "exif_orientation": True}
+_PICKLE_VERSION = 2
 
 
 def _flag(text: str) -> bool:
@@ -77,18 +75,15 @@ def _from_env(name: str, default: Any, parse: Callable[[str], Any]) -> Callable[
 
 
 @public
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """How media is loaded. A field left unset comes from ``QWEN_VL_SAFE_<FIELD>``.
-
-    Setting ``backends`` or ``exif_orientation`` to its default value is not the same as leaving it
-    unset. If you set ``backends``, for example, FORCE_QWENVL_VIDEO_READER is ignored. So ``repr``
-    ends with those of the two that are unset, and options that print alike are equal.
 
     Attributes:
         max_damage: The share of an item that may be lost and still be repaired.
         on_unreadable: Raise, put a grey placeholder in the item's place, or drop its part.
-        backends: The video decoders to try, in order.
+        backends: The video decoders to try, in order. None tries all, with
+            FORCE_QWENVL_VIDEO_READER first.
         isolate: Decode video in a killable child process.
         threads: How many to use. None picks a number that suits the process.
         timeout_s: Seconds for one item, its download included.
@@ -97,10 +92,12 @@ class Options:
         dtype: The type of a video's tensor. Either type holds the same values.
         frame_tolerance_s: How far a sampled frame may move to one that is cheaper to decode.
         exif_orientation: Turn images upright. False suits boxes drawn on the stored pixels.
+            None turns all but those that a framework has opened itself.
         frame_list_sizes: Whose sizes a frame list gets: upstream's on PyPI, or on GitHub.
-        appearance: "displayed" gives colours and shape as a player or browser shows them.
-        sample_by: "time" samples a variable-rate video evenly in time, with true timestamps. It
-            also counts a time range from the start of the sound, if the picture starts later.
+        appearance: "displayed" gives colours and shape as a player or browser shows them, and
+            "stored" the samples in the file. None displays HDR and alpha in video, and no more.
+        sample_by: "time" samples a variable-rate video evenly in time, and counts a time range
+            as a player does; "index" does neither. None does so where "index" is over 0.5 s out.
         cache_dir: A folder in which loaded videos and frame lists are kept. None keeps nothing.
         cache_max_bytes: The most that the cache may take.
         max_download_bytes: Limit on a download, or on what is read from a file object.
@@ -118,7 +115,7 @@ class Options:
     on_unreadable: Literal["raise", "placeholder", "drop"] = field(
         default_factory=_from_env("on_unreadable", "raise", str)
     )
-    backends: tuple[str, ...] = field(default_factory=_from_env("backends", _NOT_GIVEN, _names))
+    backends: tuple[str, ...] | None = field(default_factory=_from_env("backends", None, _names))
     isolate: bool = field(default_factory=_from_env("isolate", False, _flag))
     threads: int | None = field(default_factory=_from_env("threads", None, _whole))
     timeout_s: float = field(default_factory=_from_env("timeout_s", 300.0, float))
@@ -126,15 +123,17 @@ class Options:
     kernels: bool = field(default_factory=_from_env("kernels", True, _flag))
     dtype: Literal["float32", "uint8"] = field(default_factory=_from_env("dtype", "float32", str))
     frame_tolerance_s: float = field(default_factory=_from_env("frame_tolerance_s", 0.0, float))
-    exif_orientation: bool = field(default_factory=_from_env("exif_orientation", _NOT_GIVEN, _flag))
+    exif_orientation: bool | None = field(
+        default_factory=_from_env("exif_orientation", None, _flag)
+    )
     frame_list_sizes: Literal["pypi", "github"] = field(
         default_factory=_from_env("frame_list_sizes", "pypi", str)
     )
-    appearance: Literal["stored", "displayed"] = field(
-        default_factory=_from_env("appearance", "stored", str)
+    appearance: Literal["stored", "displayed"] | None = field(
+        default_factory=_from_env("appearance", None, str)
     )
-    sample_by: Literal["index", "time"] = field(
-        default_factory=_from_env("sample_by", "index", str)
+    sample_by: Literal["index", "time"] | None = field(
+        default_factory=_from_env("sample_by", None, str)
     )
     cache_dir: str | os.PathLike[str] | None = field(
         default_factory=_from_env("cache_dir", None, str)
@@ -154,22 +153,14 @@ class Options:
     allowed_folders: tuple[str, ...] | None = field(
         default_factory=_from_env("allowed_folders", None, _folders)
     )
-    # Programs read the fields as a plain tuple and a plain bool, so neither can carry a mark of
-    # its own. This is no field, but ``dataclasses.replace`` hands it on to a copy.
-    _unset: InitVar[tuple[str, ...]] = ()
 
-    def __post_init__(self, _unset: tuple[str, ...]) -> None:
-        unset = []
-        for name, default in _OVERRULABLE_DEFAULTS.items():
-            value = getattr(self, name)
-            if value is _NOT_GIVEN or (name in _unset and value == default):
-                object.__setattr__(self, name, default)
-                unset.append(name)
-        object.__setattr__(self, "_unset", tuple(unset))
+    def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
-        for name in ("isolate", "kernels", "exif_orientation"):
+        for name in ("isolate", "kernels"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        is_flag = isinstance(self.exif_orientation, bool | None)
+        self._require("exif_orientation", is_flag, "True, False or None")
         for name in _LIMITS:
             self._require(name, _number(getattr(self, name)) >= 1, "a number, at least 1")
         self._require("max_damage", 0 <= _number(self.max_damage) <= 1, "a number from 0 to 1")
@@ -188,38 +179,22 @@ class Options:
             object.__setattr__(self, "cache_dir", os.fspath(self.cache_dir))
         for name in ("backends", "allowed_hosts", "allowed_folders"):
             self._freeze(name)
-        self._require(
-            "backends",
-            bool(self.backends) and set(self.backends) <= set(BACKEND_NAMES),
-            f"one or more of {BACKEND_NAMES}",
-        )
+        if self.backends is not None:
+            are_known = bool(self.backends) and set(self.backends) <= set(BACKEND_NAMES)
+            self._require("backends", are_known, f"one or more of {BACKEND_NAMES}")
 
-    def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, Options) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __repr__(self) -> str:
-        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self))
-        return f"{type(self).__qualname__}({', '.join(shown)}, _unset={vars(self)['_unset']!r})"
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_version": _PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A field that is newer than the pickle counts as left unset."""
+        if "_version" not in state:
+            state = state | dict.fromkeys(_left_unset_in_version_1(state))
         for each in fields(self):
-            if each.name not in state and callable(each.default_factory):
+            if each.name in state:
+                vars(self)[each.name] = state[each.name]
+            elif callable(each.default_factory):
                 vars(self)[each.name] = each.default_factory()
-        vars(self).update(state)
-        if "_unset" not in state:  # earlier releases marked each of the two in its own way
-            was_unset = {
-                "backends": isinstance(self.backends, DefaultBackends),
-                "exif_orientation": vars(self).pop("_exif_by_default", self.exif_orientation),
-            }
-            unset = tuple(name for name in was_unset if was_unset[name])
-            vars(self).update(backends=tuple(self.backends), _unset=unset)
-
-    def _key(self) -> tuple[object, ...]:
-        return (*(getattr(self, each.name) for each in fields(self)), vars(self)["_unset"])
 
     def _require(self, name: str, is_valid: bool, expected: str) -> None:
         if not is_valid:
@@ -231,7 +206,7 @@ class Options:
     def _freeze(self, name: str) -> None:
         """Store one name, or any collection of them, as a tuple of strings."""
         value = getattr(self, name)
-        if value is None or value is BACKEND_NAMES:
+        if value is None:
             return
         one_name = isinstance(value, (str, os.PathLike)) or not isinstance(value, Iterable)
         items = [value] if one_name else list(value)
@@ -239,9 +214,24 @@ class Options:
         object.__setattr__(self, name, tuple(dict.fromkeys(map(os.fspath, items))))
 
 
-def is_chosen(options: Options, name: Literal["backends", "exif_orientation"]) -> bool:
-    """Whether an argument or a variable set the field."""
-    return name not in vars(options)["_unset"]
+def _left_unset_in_version_1(state: dict[str, Any]) -> list[str]:
+    """The fields of an older pickle that hold their default of the time.
+
+    Nothing there tells a chosen "index" or "stored" from the default, which is far likelier.
+    """
+    was_default = {
+        "backends": isinstance(state["backends"], DefaultBackends),
+        "exif_orientation": state.get("_exif_by_default", state["exif_orientation"]),
+    }
+    if "_unset" in state:
+        was_default = dict.fromkeys(state["_unset"], True)
+    was_default["appearance"] = state.get("appearance") == "stored"
+    was_default["sample_by"] = state.get("sample_by") == "index"
+    return [name for name in was_default if was_default[name]]
+
+
+def is_chosen(options: Options, name: Literal["exif_orientation"]) -> bool:
+    return getattr(options, name) is not None
 
 
 def _number(value: object) -> float:

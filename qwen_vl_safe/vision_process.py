@@ -18,7 +18,7 @@ from PIL import Image
 
 from qwen_vl_safe._image.colour import to_rgb as to_rgb
 from qwen_vl_safe._loader import patched
-from qwen_vl_safe._loader.handlers import Item, items_in, warn_of_false_times
+from qwen_vl_safe._loader.handlers import Item, items_in
 from qwen_vl_safe._loader.making import (
     current_rules,
     make_loader,
@@ -211,7 +211,6 @@ def fetch_video(
     """
     loader = make_loader(image_patch_size, options, on_repair, image_factor, can_drop=False)
     loaded = loader.load([Item("video", ele)])
-    warn_of_false_times(loaded)
     clip = loaded[0].value
     assert isinstance(clip, Clip)
     video, sample_fps = _video_and_rate(clip, return_video_metadata)
@@ -247,7 +246,6 @@ def process_vision_info(
     fetchers = _replaced_fetchers(image_patch_size, return_video_metadata, options, on_repair)
     loader = replace(loader, replaced=replace(loader.replaced, fetchers=fetchers))
     loaded = loader.load(_items(conversations))
-    warn_of_false_times(loaded)
     images = [each.value for each in loaded if each.item.kind == "image"]
     pairs = [
         _video_and_rate(each.value, return_video_metadata)

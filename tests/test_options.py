@@ -5,6 +5,7 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime import threads
+from qwen_vl_safe.options import BACKEND_NAMES
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_environment_fills_only_unset_fields(monkeypatch, name, text, value):
     "wrong",
     [
         {"max_damage": 1.5}, {"max_damage": float("nan")}, {"resize": "quick"}, {"backends": ()},
-        {"backends": ("vlc",)}, {"backends": None}, {"timeout_s": 0}, {"threads": 1.5},
+        {"backends": ("vlc",)}, {"exif_orientation": 1}, {"timeout_s": 0}, {"threads": 1.5},
         {"isolate": "no"},
         {"frame_tolerance_s": -1}, {"max_list_frames": 0}, {"allowed_hosts": [1]},
     ],
@@ -75,30 +76,20 @@ def test_cgroup_quota(tmp_path, text, cores):
     assert threads._cgroup_quota(tmp_path) == cores
 
 
-@pytest.mark.parametrize("name", ["backends", "exif_orientation"])
-def test_a_default_that_gives_way_differs_from_the_same_value_chosen(monkeypatch, name):
-    default = safe.Options()
-    value = tuple(default.backends) if name == "backends" else True
-    assert safe.Options(**{name: value}) != default
-    assert dataclasses.replace(default, threads=2) == safe.Options(threads=2)
-    monkeypatch.setenv(f"QWEN_VL_SAFE_{name.upper()}", "1" if value is True else ",".join(value))
-    assert safe.Options() == safe.Options(**{name: value})
-
-
-def test_options_are_equal_exactly_if_they_print_alike():
-    default = safe.Options()
-    variants = [
-        default,
-        safe.Options(exif_orientation=True),
-        safe.Options(backends=default.backends),
-        safe.Options(backends=default.backends, exif_orientation=True),
-        dataclasses.replace(default, backends="decord"),
-        dataclasses.replace(default, exif_orientation=False),
-    ]
-    assert len(set(variants)) == len(set(map(repr, variants))) == len(variants)
-    assert [eval(repr(each), {"Options": safe.Options}) for each in variants] == variants
-    assert variants[-2:] == [safe.Options(backends="decord"), safe.Options(exif_orientation=False)]
-    assert default.exif_orientation is True and type(default.backends) is tuple
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {"backends": BACKEND_NAMES},
+        {"exif_orientation": True},
+        {"sample_by": "index"},
+        {"appearance": "stored"},
+    ],
+)
+def test_a_choice_is_kept_apart_from_the_default(chosen):
+    default, options = safe.Options(), safe.Options(**chosen)
+    assert getattr(default, *chosen) is None and options != default
+    assert pickle.loads(pickle.dumps(options)) == options == dataclasses.replace(default, **chosen)
+    assert eval(repr(options), {"Options": safe.Options}) == options
 
 
 def test_a_call_without_options_follows_the_environment(monkeypatch, jpeg):

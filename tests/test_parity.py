@@ -212,7 +212,8 @@ def test_public_files(upstream, public_media):
         "ax_edit_list_positive_shift.mp4",
     ):
         element = {"video": str(public_media / "videos" / name), "nframes": 4}
-        (ours, data), fps = safe.fetch_video(element, 14, True, True)
+        options = safe.Options(appearance="stored" if "transparent" in name else None)
+        (ours, data), fps = safe.fetch_video(element, 14, True, True, options=options)
         (theirs, their_data), their_fps = upstream.fetch_video(element, 14, True, True)
         assert torch.equal(ours, theirs), name
         # Before 1.0, torchcodec rounds the rate to six decimals.

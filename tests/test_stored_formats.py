@@ -96,7 +96,7 @@ def test_pickled_options_keep_what_was_left_unset():
     assert unpickled("options", "09f47a6") == [
         default,
         safe.Options(exif_orientation=True),
-        safe.Options(backends=default.backends),
+        safe.Options(backends=("pyav", "torchcodec", "decord", "torchvision")),
         safe.Options(dtype="uint8", timeout_s=20, cache_dir="clips", **chosen),
     ]
 

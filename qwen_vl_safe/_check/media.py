@@ -128,7 +128,7 @@ def _appearance(task: MediaTask, job: Job) -> list[str]:
     except MediaError:  # a list's first frame is unreadable, which is reported as a repair
         return []
     remarks = []
-    if TURNED in reasons and job.options.exif_orientation:
+    if TURNED in reasons and job.options.exif_orientation is not False:
         remarks.append("images that EXIF turns")
     elif TURNED in reasons:
         remarks.append("images that are loaded as stored, though a viewer turns them by EXIF")

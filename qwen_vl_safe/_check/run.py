@@ -35,14 +35,15 @@ from qwen_vl_safe._datasets.records import Record
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import RequestError
-from qwen_vl_safe.options import Options
+from qwen_vl_safe.options import BACKEND_NAMES, Options
 
 Wanted = Callable[[str | None, int, int], bool]  # asked of an input's name and offset, and a record
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
 _SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
-# Reports that are older than these options were written with these values.
-_OMITTED_AT = {"appearance": "stored", "sample_by": "index"}
+# What a report's header holds for an option that is None. Older reports lack the last two.
+_UNSET_AS = {"backends": BACKEND_NAMES, "exif_orientation": True}
+_OMITTED_IF_UNSET = ("appearance", "sample_by")
 
 
 @public
@@ -310,9 +311,9 @@ def _report_header(
         "shard": shard,
         "factor": settings.loader.factor,
         "options": {
-            name: value
+            name: _UNSET_AS.get(name) if value is None else value
             for name, value in asdict(settings.loader.options).items()
-            if name not in _SPEED_ONLY_OPTIONS and (name, value) not in _OMITTED_AT.items()
+            if name not in _SPEED_ONLY_OPTIONS and not (name in _OMITTED_IF_UNSET and value is None)
         },
         "constants": asdict(settings.loader.rules),
         "host": trainer.name and {"name": trainer.name, "from": str(Path.cwd()), **vars(trainer)},

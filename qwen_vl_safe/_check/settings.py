@@ -77,7 +77,9 @@ class CheckSettings:
         """A copy whose loader has the processor's and the trainer's limits."""
         rules, factor, options = self.loader.rules, self.loader.factor, self.loader.options
         if (turns := self.trainer.turns_images) is not None:
-            options = replace(options, exif_orientation=turns, appearance="stored")
+            options = replace(options, exif_orientation=turns)
+            if options.appearance == "displayed":  # the trainer applies no ICC profile
+                options = replace(options, appearance=None)
         if (model := self.model) is not None:
             factor = model.factor
             if self.trainer.sizing is not None:

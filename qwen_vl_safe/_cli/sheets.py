@@ -151,12 +151,12 @@ def _appearance_lines(item: Item, settings: CheckSettings) -> list[str]:
     lines, options = [], settings.loader.options
     if TURNED in reasons:
         reasons.remove(TURNED)
-        is_applied = options.exif_orientation
+        is_applied = options.exif_orientation is not False
         lines.append(TURNED if is_applied else "shown as stored, though a viewer turns it by EXIF")
     if MORE_PAGES in reasons:
         reasons.remove(MORE_PAGES)
         lines.append("it has more pages or frames, and only the first is used")
-    if reasons and options.appearance == "stored":
+    if reasons:
         remedy = "; QWEN_VL_SAFE_APPEARANCE=displayed loads it that way"
         lines.append(
             f"it would look different when displayed ({', '.join(reasons)})"

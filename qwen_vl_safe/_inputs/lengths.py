@@ -23,7 +23,7 @@ from qwen_vl_safe._request.requests import (
 )
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._video import files
-from qwen_vl_safe._video.sampling import planned_by_time, sample_evenly
+from qwen_vl_safe._video.sampling import sample_file
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError, is_machine_fault, summary_of
 
 
@@ -110,8 +110,7 @@ def planned_times(part: Mapping[str, Any], frames: int, job: Job) -> list[float]
 def _times_in_file(request: VideoFileRequest, job: Job) -> list[float]:
     with files.VideoFile(request.source, job) as video:
         timeline, _ = video.inspect(files.no_frames)
-    plan = functools.partial(sample_evenly, request=request, rules=job.rules, options=job.options)
-    chosen = planned_by_time(plan, timeline) if job.options.sample_by == "time" else plan(timeline)
+    chosen = sample_file(timeline, request, job.rules, job.options)
     if timeline.is_variable_rate and chosen.labels is None:
         return [float(timeline.seconds[index]) for index in chosen.indices]
     return [index / timeline.fps for index in chosen.labels or chosen.indices]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from qwen_vl_safe._loader.handlers import Item, Loaded, Sound, items_in, warn_of_false_times
+from qwen_vl_safe._loader.handlers import Item, Loaded, Sound, items_in
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._request.parts import Place, as_batch, is_sequence, parts_of
@@ -56,7 +56,6 @@ def load_vision(
         RequestError: An argument is wrong.
     """
     loaded = make_loader(image_patch_size, options).load(items_in(conversations))
-    warn_of_false_times(loaded)
     batch = in_step(conversations, loaded, _template_ready)
     return VisionInputs(
         batch[0] if as_batch(conversations)[1] else batch,

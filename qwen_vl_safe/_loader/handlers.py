@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -50,7 +49,6 @@ from qwen_vl_safe._video import decoded, files, frame_list
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.frame_list import list_timing
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
-from qwen_vl_safe._video.sampling import warn_of_false_labels
 from qwen_vl_safe.errors import MediaError
 from qwen_vl_safe.repairs import Repair, refuse_past
 
@@ -99,16 +97,6 @@ def sounds_in(conversations: Any, of_videos: bool) -> list[Item]:
         for place, part in placed_parts(conversations)
         if (of_videos and kind_of(part) == "video") or (not kind_of(part) and is_audio_part(part))
     ]
-
-
-def warn_of_false_times(loaded: Iterable[Loaded[Any]]) -> None:
-    """Warns of each video in which index / fps is not a frame's real time.
-
-    ``prepare_inputs`` does not call this, since it passes the real times on.
-    """
-    for each in loaded:
-        if isinstance(each.value, Clip) and not each.value.evenly_timed:
-            warn_of_false_labels(each.value, each.item.source)
 
 
 class Handler(Protocol):
@@ -277,7 +265,7 @@ def grey_clip(sizing: Sizing, job: Job) -> Clip:
 
 
 def differences(item: Item, job: Job) -> list[str]:
-    """How the item would look different in a viewer.
+    """How the item would look different in a viewer, less what ``appearance`` has applied.
 
     The reasons are "turned by EXIF", "ICC profile", "HDR", "non-square pixels" and "alpha".
 
@@ -285,11 +273,11 @@ def differences(item: Item, job: Job) -> list[str]:
     """
     request = parse(item.part, item.kind)
     if isinstance(request, ImageRequest):
-        return image_differences(request.source, job)
+        return _image_differences(request.source, job)
     if isinstance(request, FrameListRequest):
-        return image_differences(request.frames[0], job) if len(request.frames) else []
+        return _image_differences(request.frames[0], job) if len(request.frames) else []
     if (frames := frames_in_folder(request.source, job.options)) is not None:
-        return image_differences(frames[0], job)
+        return _image_differences(frames[0], job)
     from qwen_vl_safe._video.pyav import stream
     from qwen_vl_safe._video.pyav.convert import display_properties
 
@@ -301,4 +289,11 @@ def differences(item: Item, job: Job) -> list[str]:
         except CannotReadError:  # another backend may read it, and shows it as stored
             return []
         with closing(opened):
-            return display_properties(opened.video).differences()
+            applied = opened.display.differences()
+            found = display_properties(opened.video).differences()
+            return [reason for reason in found if reason not in applied]
+
+
+def _image_differences(source: Any, job: Job) -> list[str]:
+    applied = "ICC profile" if job.options.appearance == "displayed" else None
+    return [reason for reason in image_differences(source, job) if reason != applied]

@@ -20,7 +20,7 @@ from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._loader.patched import CustomReader, Replacements
 from qwen_vl_safe._request.geometry import Rules
 from qwen_vl_safe.errors import RequestError
-from qwen_vl_safe.options import BACKEND_NAMES, Options, is_chosen
+from qwen_vl_safe.options import BACKEND_NAMES, Options
 from qwen_vl_safe.repairs import OnRepair
 
 
@@ -114,9 +114,9 @@ def require_positive(**values: object) -> None:
 def _backends_and_reader(options: Options) -> tuple[tuple[str, ...], CustomReader | None]:
     """The order of the backends, and the host program's own reader if it has set one."""
     module = _vision_process()
-    backends, name = options.backends, module.get_video_reader_backend()
+    backends, name = options.backends or BACKEND_NAMES, module.get_video_reader_backend()
     forced, readers = module.FORCE_QWENVL_VIDEO_READER, module.VIDEO_READER_BACKENDS
-    if forced and is_chosen(options, "backends"):
+    if forced and options.backends is not None:
         name = unforced_reader()
     elif forced in BACKEND_NAMES:
         backends = tuple(sorted(backends, key=lambda backend: backend != forced))

@@ -24,7 +24,7 @@ from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._video.clip import Canvas, Clip
 from qwen_vl_safe._video.files import VideoFile, no_frames
-from qwen_vl_safe._video.sampling import by_index, by_time, known_damage, planned_by_time, resampled
+from qwen_vl_safe._video.sampling import by_index, by_time, known_damage, resampled, with_true_times
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -53,11 +53,12 @@ class Frames:
 class Video:
     """An open video, as ``open_video`` gives it. Threads that share one take turns."""
 
-    def __init__(self, source: Any, loader: Loader) -> None:
+    def __init__(self, source: Any, loader: Loader, is_sampled: bool = False) -> None:
         self._loader, self._item = loader, Item("video", {"video": source})
         self._lock, self._closed = threading.RLock(), False
         self._size: Size | None = None
         self._by_time = loader.options.sample_by == "time"
+        self._is_sampled = is_sampled
         with ExitStack() as on_failure:
             with keeping_interrupts(), loader.single(self._item) as (self._job, repairs):
                 self._file = on_failure.enter_context(VideoFile(source, self._job))
@@ -150,11 +151,12 @@ def read_resized(video: Video, indices: Iterable[SupportsIndex], sizes: Sequence
     """
     wanted, file, job = _indices(indices), video._file, video._job
     plan = partial(by_index, indices=wanted, options=job.options)
-    if video._by_time:
-        plan = partial(planned_by_time, plan)
+    if video._by_time or video._is_sampled:
+        plan = partial(with_true_times, plan, job.options)
+    what = (wanted, sizes, video._is_sampled)
     make_canvas = (lambda frames, _: _PillowCanvas(frames, sizes, job)) if sizes else None
     with video._in_use() as repairs:
-        clip, made = read_by_index(file, (wanted, sizes), job, lambda: file.load(plan, make_canvas))
+        clip, made = read_by_index(file, what, job, lambda: file.load(plan, make_canvas))
         repairs += made
         video._look()
     if not sizes:
@@ -189,6 +191,11 @@ def open_video(
         BackendUnavailableError: None of the backends is installed.
     """
     return Video(source, make_loader(options=options, on_repair=on_repair))
+
+
+def open_for_sampling(source: object) -> Video:
+    """``open_video`` for a framework that picks indices, and tells its model index / fps."""
+    return Video(source, make_loader(), is_sampled=True)
 
 
 @public

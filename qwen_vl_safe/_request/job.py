@@ -14,9 +14,8 @@ class Rendering:
     """How decoded frames become RGB. An adapter departs from the defaults to match its host."""
 
     upright: bool = True  # apply the display matrix
-    pyavs_own_colours: bool = (
-        False  # as PyAV's ``to_ndarray``, which before 17 misreads colour tags
-    )
+    # As PyAV's ``to_ndarray``, wherever that reads the colour tags rightly.
+    pyavs_own_colours: bool = False
 
 
 @dataclass(frozen=True)

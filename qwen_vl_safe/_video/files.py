@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -24,17 +23,15 @@ from qwen_vl_safe._video.chain import Chain
 from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.metadata import VideoMetadata
 from qwen_vl_safe._video.protocol import CannotReadError, Reader
-from qwen_vl_safe._video.sampling import Selection, planned_by_time, sample_evenly
+from qwen_vl_safe._video.sampling import Planner, Selection, sample_file
 from qwen_vl_safe._video.timeline import Note, Timeline
 from qwen_vl_safe.errors import DecodeError, MediaError
 from qwen_vl_safe.repairs import Repair
 
-Planner = Callable[[Timeline], Selection]
 CanvasMaker = Callable[[int, Size], Canvas]  # from the number of frames and the source's size
 Chooser = Callable[[Timeline], Iterable[int]]
 
 _EMPTY = -1
-_logger = logging.getLogger("qwen_vl_safe")
 
 
 class Reading(NamedTuple):
@@ -164,8 +161,7 @@ def no_frames(timeline: Timeline) -> range:
 
 
 def _evenly(request: VideoFileRequest, job: Job) -> Planner:
-    plan = partial(sample_evenly, request=request, rules=job.rules, options=job.options)
-    return partial(planned_by_time, plan) if job.options.sample_by == "time" else plan
+    return partial(sample_file, request=request, rules=job.rules, options=job.options)
 
 
 class VideoFile:
@@ -202,8 +198,6 @@ class VideoFile:
             self.blob.check_unchanged()  # which would be the real cause
             raise
         self.blob.check_unchanged()
-        if selection.warning is not None:
-            _logger.warning("%s: %s", self.name, selection.warning)
         timing = self.timing(selection, timeline)
         clip = timing.clip(canvas.tensor(), source_size, selection.replaced_slots)
         return clip, self.repairs(selection.notes)

@@ -5,11 +5,11 @@ These are pure functions of a timeline and a request.
 
 from __future__ import annotations
 
-import logging
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from qwen_vl_safe._request.geometry import Rules, Size
 from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.requests import Sampling, VideoFileRequest
 from qwen_vl_safe._runtime.threads import serial_torch
-from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.timeline import (
     Indices,
     Note,
@@ -36,9 +35,8 @@ from qwen_vl_safe.options import Options
 TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
 _SMALLEST_FRAME = Size(28, 28)
 _ROUNDING_S = 1e-9
-_TOLERATED_ERROR_S = 0.5  # in a frame's time, before a warning is given
+_TOLERATED_ERROR_S = 0.5  # in a frame's time, up to which upstream's choice of frames is kept
 _USUAL_DELAY_S = 0.1  # encoders start the sound of most files a little before the picture
-_logger = logging.getLogger("qwen_vl_safe")
 
 
 @dataclass(frozen=True)
@@ -51,22 +49,27 @@ class Selection:
     notes: tuple[Note, ...]
     replaced_slots: frozenset[int]
     labels: list[int] | None = None  # the indices to tell, if the video is seen at its mean rate
-    warning: str | None = None
+
+
+Planner = Callable[[Timeline], Selection]
+
+
+def sample_file(
+    timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
+) -> Selection:
+    """``sample_evenly``, on the clock that ``sample_by`` asks for."""
+    sampling = counted_from_first_frame(request.sampling, timeline, options)
+    moved = replace(request, sampling=sampling)
+    plan = partial(sample_evenly, request=moved, rules=rules, options=options)
+    if sampling != request.sampling:
+        return planned_by_time(plan, timeline)
+    return with_true_times(plan, options, timeline)
 
 
 def sample_evenly(
     timeline: Timeline, request: VideoFileRequest, rules: Rules, options: Options
 ) -> Selection:
-    warning = None
-    is_by_index = options.sample_by == "index"
-    if is_by_index and _is_range(request.sampling) and timeline.delay_s > _TOLERATED_ERROR_S:
-        warning = (
-            f"its picture starts {timeline.delay_s:.1f} s after its sound, and the time range "
-            'is counted from the first frame; sample_by="time" (QWEN_VL_SAFE_SAMPLE_BY=time) '
-            "counts it as a player does"
-        )
-    sampling = counted_from_first_frame(request.sampling, timeline, options)
-    request = replace(request, sampling=sampling)
+    sampling = request.sampling
     first, last, beyond_the_cut = _frame_range(timeline, request, rules)
     total, fps = last - first + 1, _rate_in_range(timeline, sampling, first, last)
     notes = damage_in_range(timeline, first, last, beyond_the_cut, options)
@@ -82,9 +85,7 @@ def sample_evenly(
     replacements = replacement_notes(timeline, wanted, used, first, last)
     notes += replacements or loss_notes(timeline, first, last)
     replaced = replaced_slots(wanted, used)
-    return Selection(
-        used.tolist(), total, count / total * fps, tuple(notes), replaced, warning=warning
-    )
+    return Selection(used.tolist(), total, count / total * fps, tuple(notes), replaced)
 
 
 def _is_range(sampling: Sampling) -> bool:
@@ -92,12 +93,13 @@ def _is_range(sampling: Sampling) -> bool:
 
 
 def counted_from_first_frame(sampling: Sampling, timeline: Timeline, options: Options) -> Sampling:
-    """Moves a range from a player's clock to ours, which starts at the first frame.
-
-    Only with ``sample_by="time"`` are ranges given on a player's clock.
-    """
-    is_late = timeline.delay_s > _USUAL_DELAY_S
-    if not (options.sample_by == "time" and is_late and _is_range(sampling)):
+    """Moves a range from a player's clock to ours, which starts at the first frame."""
+    tolerated_s = _TOLERATED_ERROR_S
+    if options.sample_by == "time" or (
+        timeline.is_variable_rate and timeline.drift_s > tolerated_s
+    ):
+        tolerated_s = _USUAL_DELAY_S
+    if options.sample_by == "index" or timeline.delay_s <= tolerated_s or not _is_range(sampling):
         return sampling
     start, end, delay = sampling.video_start or 0.0, _end_of(sampling), timeline.delay_s
     picture_end = delay + timeline.duration + timeline.missing_tail / timeline.fps
@@ -280,7 +282,7 @@ def resampled(timeline: Timeline) -> tuple[Timeline, Indices]:
     return even, shown
 
 
-def planned_by_time(plan: Callable[[Timeline], Selection], timeline: Timeline) -> Selection:
+def planned_by_time(plan: Planner, timeline: Timeline) -> Selection:
     if not timeline.is_variable_rate:
         return plan(timeline)
     even, shown = resampled(timeline)
@@ -288,14 +290,16 @@ def planned_by_time(plan: Callable[[Timeline], Selection], timeline: Timeline) -
     return replace(selection, indices=shown[selection.indices].tolist(), labels=selection.indices)
 
 
-def warn_of_false_labels(clip: Clip, source: str) -> None:
-    """Processors take index / fps for a frame's time."""
-    if clip.evenly_timed or "video_backend" not in clip.metadata:
-        return
-    labels = np.array(clip.metadata["frames_indices"]) / clip.metadata["fps"]
-    if (error_s := np.abs(labels - clip.seconds).max()) > _TOLERATED_ERROR_S:
-        _logger.warning(
-            "%s: its frame rate varies, so index / fps is up to %.1f s from a frame's real time; "
-            'sample_by="time" (QWEN_VL_SAFE_SAMPLE_BY=time) gives even samples and true times',
-            *(source, error_s),
-        )
+def with_true_times(plan: Planner, options: Options, timeline: Timeline) -> Selection:
+    """Plans for a caller that takes index / fps for a frame's time, as processors do.
+
+    Unless ``sample_by`` is set, the plan by index is kept wherever that is about true.
+    """
+    if options.sample_by == "time":
+        return planned_by_time(plan, timeline)
+    selection = plan(timeline)
+    if options.sample_by == "index" or not timeline.is_variable_rate:
+        return selection
+    indices = np.array(selection.indices)
+    error_s = np.abs(indices / timeline.fps - timeline.seconds[indices]).max()
+    return selection if error_s <= _TOLERATED_ERROR_S else planned_by_time(plan, timeline)

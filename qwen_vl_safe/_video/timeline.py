@@ -50,12 +50,15 @@ class Timeline:
     delay_s: float = 0.0  # for how long a player plays sound before it shows the first frame
     start_s: float | None = None  # the first frame's time on the container's clock, if known
     # Not a cached_property, whose one lock for all instances can be held across a fork.
-    is_variable_rate: bool = field(init=False)
+    drift_s: float = field(init=False)  # the most that index / fps is from a frame's time
 
     def __post_init__(self) -> None:
         drift = np.abs(self.seconds - np.arange(len(self)) / self.fps).max()
-        variable = bool(drift > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps))
-        object.__setattr__(self, "is_variable_rate", variable)
+        object.__setattr__(self, "drift_s", float(drift))
+
+    @property
+    def is_variable_rate(self) -> bool:
+        return self.drift_s > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps)
 
     def __len__(self) -> int:
         return len(self.seconds)

@@ -82,7 +82,7 @@ def test_qwen_3_timestamps(videos, jpeg):
     assert of(video=videos("plain.mp4"), fps=1) == [0.6, 3.0, 5.4]
     assert of(video=videos("plain.mp4"), video_start=2, video_end=5, nframes=4) == [2.5, 4.5]
     assert of(video=[jpeg()] * 6, sample_fps=1, raw_fps=30) == [0.5, 2.5, 4.5]
-    assert of(video=videos("vfr.mkv"), nframes=4) == [0.2, 5.9]  # frames 0, 50, 99 and 149
+    assert of(video=videos("vfr.mkv"), nframes=4) == [1.8, 9.0]  # evenly over its 11 s
 
 
 def test_dropping_keeps_text_and_media_in_step(images):

@@ -16,7 +16,7 @@ from tests.support.barcode import PATCHES, codes_of, draw
 from tests.support.calls import image, video
 from tests.support.libraries import backend_works
 
-DISPLAYED = {"appearance": "displayed"}
+DISPLAYED, STORED = {"appearance": "displayed"}, {"appearance": "stored"}
 # The XYZ of each primary, under the D50 white that ICC profiles use.
 SRGB = np.array([[0.4361, 0.2225, 0.0139], [0.3851, 0.7169, 0.0971], [0.1431, 0.0606, 0.7141]])
 ADOBE = np.array([[0.6097, 0.3111, 0.0195], [0.2053, 0.6257, 0.0609], [0.1492, 0.0632, 0.7446]])
@@ -42,8 +42,9 @@ def first_frame(path, options):
     return video(path, options).frames[0].permute(1, 2, 0).numpy()
 
 
-def reasons(kind, source):
-    return differences(Item(kind, {kind: source}), make_loader().job(1))
+def reasons(kind, source, options=STORED):
+    loader = make_loader(options=safe.Options(**options))
+    return differences(Item(kind, {kind: source}), loader.job(1))
 
 
 def write(path, codec, pixel_format, frame, options=None, **settings):
@@ -79,9 +80,10 @@ def test_hdr(tmp_path, transfer, number):
         plane.update(np.pad(np.rint(values).astype(np.uint16), ((0, 0), (0, padding))))
     tags = {"color_trc": number, "color_primaries": 9, "colorspace": 9, "color_range": 1}
     path = write(tmp_path / "hdr.mkv", "ffv1", "yuv444p10le", frame, **tags)
-    assert np.abs(patches(first_frame(path, {})) - PATCHES).max() > 40
+    assert np.abs(patches(first_frame(path, STORED)) - PATCHES).max() > 40
     assert np.abs(patches(first_frame(path, DISPLAYED)) - PATCHES).max() < 16
-    assert reasons("video", path) == ["HDR"]
+    assert reasons("video", path) == ["HDR"] and not reasons("video", path, {})
+    assert video(path).frames.equal(video(path, DISPLAYED).frames)
 
 
 def profile(primaries, gamma):
@@ -163,12 +165,46 @@ def test_alpha_is_laid_on_white(tmp_path, name, codec, pixel_format):
     pixels[40:80, 60:100, 3] = 255
     frame = av.VideoFrame.from_ndarray(pixels, format="rgba")
     path = write(tmp_path / name, codec, pixel_format, frame, {"auto-alt-ref": "0"})
-    assert video(path).frames.max() < 8
-    loaded = video(path, DISPLAYED)
+    assert video(path, STORED).frames.max() < 8
+    loaded = video(path)
+    assert loaded.frames.equal(video(path, DISPLAYED).frames)
     assert loaded.frames[..., :20, :20].min() > 245 and loaded.frames[..., 50:60, 80:88].max() < 10
     assert not loaded.repairs and reasons("video", path) == ["alpha"]
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "pixel_format", "alpha"),
+    [
+        ("a.mov", "qtrle", "argb", 255),
+        ("a.mov", "prores_ks", "yuva444p10le", 255),
+        ("a.webm", "libvpx-vp9", "yuva420p", 255),
+        ("a.mkv", "ffv1", "yuva420p", 255),
+        ("a.gif", "gif", "rgb8", 255),
+        ("a.avi", "rawvideo", "bgra", 0),
+    ],
+)
+def test_alpha_that_hides_nothing_changes_no_bit(tmp_path, name, codec, pixel_format, alpha):
+    pixels = np.dstack([draw(5), np.full((120, 160), alpha, np.uint8)])
+    frame = av.VideoFrame.from_ndarray(pixels, format="rgba")
+    path = write(tmp_path / name, codec, pixel_format, frame, {"auto-alt-ref": "0"})
+    assert video(path).frames.equal(video(path, STORED).frames)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png", "%d.png"])
+def test_a_clear_colour_of_a_palette_is_white(tmp_path, name):
+    pictures = [Image.new("P", (56, 56)) for _ in range(2)]
+    for number, picture in enumerate(pictures):
+        picture.putpalette([200, 0, 0, 0, 0, 0])
+        picture.paste(1, (40, 40 + number, 56, 56))
+        picture.save(tmp_path / f"{number}.png", transparency=0)
+    if "%" not in name:
+        pictures[0].save(tmp_path / name, save_all=True, append_images=pictures[1:], transparency=0)
+    for options in [{}, STORED] if name == "a.gif" else [{}]:
+        assert video(tmp_path / name, options).frames[..., :20, :20].min() == 255
+
+
 def test_an_ordinary_video_is_the_same_either_way(videos):
     path = videos("rotate_90.mp4")
-    assert video(path, DISPLAYED).frames.equal(video(path).frames) and not reasons("video", path)
+    assert video(path, DISPLAYED).frames.equal(video(path, STORED).frames) and not reasons(
+        "video", path
+    )

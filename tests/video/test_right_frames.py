@@ -29,7 +29,8 @@ def test_valid_clips(videos, keys, threads):
         truth = videos.truth[name]
         if "video_start" in keys and len(truth["codes"]) == 1:
             continue
-        loaded = video(videos(name), {"threads": threads}, **keys)
+        options = {"threads": threads, "sample_by": "index" if "vfr" in name else None}
+        loaded = video(videos(name), options, **keys)
         assert codes_of(loaded.frames) == [truth["codes"][i] for i in loaded.indices], name
         assert loaded.frames.shape[2:] == safe.smart_resize(*truth["size"][::-1]), name
         assert set(loaded.kinds) <= {"frames_repeated"}, name
@@ -48,7 +49,7 @@ def test_real_times(videos):
 
 @pytest.mark.parametrize("name", ["vfr.mp4", "vfr.mkv"])
 def test_variable_rate_range_goes_by_time(videos, name):
-    loaded = video(videos(name), video_start=2, video_end=6)
+    loaded = video(videos(name), {"sample_by": "index"}, video_start=2, video_end=6)
     times = [videos.truth[name]["times"][i] for i in loaded.indices]
     assert (times[0], times[-1], len(times)) == (2, 6, 8)
     assert loaded.sample_fps == pytest.approx(8 / 4.2)
@@ -174,5 +175,5 @@ def test_a_long_pause_in_an_avi_is_no_damage(tmp_path):
     """The muxer fills it with empty chunks, which the demuxer passes over."""
     ms = [40 * n + 2000 * (n > 30) for n in range(60)]
     encode(path := tmp_path / "pause.avi", range(60), ms=ms, params="bframes=0")
-    loaded = video(path, nframes=60)
+    loaded = video(path, {"sample_by": "index"}, nframes=60)
     assert codes_of(loaded.frames) == list(range(60)) and not loaded.repairs

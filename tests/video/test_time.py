@@ -5,9 +5,12 @@ import pytest
 import torch
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._loader.open_video import open_for_sampling
 from tests.support.barcode import codes_of
-from tests.support.calls import chat, video
+from tests.support.calls import video
 from tests.support.encoding import encode
+
+BY_INDEX = {"sample_by": "index"}
 
 
 @pytest.fixture(scope="module", params=["screen.mp4", "screen.mkv"])
@@ -18,12 +21,12 @@ def screen(tmp_path_factory, request):
     return path
 
 
-def test_a_range_starts_with_the_frame_on_screen(screen):
-    assert set(codes_of(video(screen, video_start=3, video_end=8).frames)) == {29}
-    loaded = video(screen, video_start=3, video_end=11.5)
+def test_a_range_by_index_starts_with_the_frame_on_screen(screen):
+    assert set(codes_of(video(screen, BY_INDEX, video_start=3, video_end=8).frames)) == {29}
+    loaded = video(screen, BY_INDEX, video_start=3, video_end=11.5)
     assert codes_of(loaded.frames) == loaded.indices
     assert (loaded.indices[0], loaded.indices[-1]) == (29, 45)
-    assert video(screen, video_start=11, video_end=11.5).indices[0] == 30
+    assert video(screen, BY_INDEX, video_start=11, video_end=11.5).indices[0] == 30
 
 
 def test_a_range_shorter_than_a_frame_at_a_constant_rate(videos):
@@ -32,8 +35,9 @@ def test_a_range_shorter_than_a_frame_at_a_constant_rate(videos):
 
 @pytest.mark.parametrize("name", ["vfr.mp4", "vfr.mkv"])
 @pytest.mark.parametrize("keys", [{}, {"video_start": 0.5, "video_end": 7}])
-def test_sampling_by_time(videos, name, keys, caplog):
-    loaded = video(videos(name), {"sample_by": "time"}, **keys)
+@pytest.mark.parametrize("options", [{}, {"sample_by": "time"}])
+def test_sampling_by_time(videos, name, keys, options, caplog):
+    loaded = video(videos(name), options, **keys)
     labels = np.array(loaded.indices) / loaded.metadata["fps"]
     on_screen = np.searchsorted(videos.truth[name]["times"], labels + 1e-6, "right") - 1
     assert codes_of(loaded.frames) == on_screen.tolist() and np.ptp(np.diff(loaded.indices)) <= 1
@@ -41,7 +45,7 @@ def test_sampling_by_time(videos, name, keys, caplog):
 
 
 def test_a_still_screen_is_sampled_as_long_as_it_lasts(screen):
-    codes = codes_of(video(screen, {"sample_by": "time"}).frames)
+    codes = codes_of(video(screen).frames)
     assert codes.count(29) > 0.75 * len(codes)
 
 
@@ -57,8 +61,27 @@ def test_a_constant_rate_is_sampled_alike_either_way(videos):
     assert torch.equal(by_index.frames, by_time.frames) and by_index[1:] == by_time[1:]
 
 
-def test_false_labels_get_one_warning(videos, screen, caplog):
-    for source in (videos("plain.mp4"), videos("vfr.mp4"), screen):
-        safe.process_vision_info(chat({"video": source}))
-    assert ['sample_by="time"' in record.message for record in caplog.records] == [True, True]
-    assert "vfr.mp4" in caplog.records[0].message
+def test_upstreams_frames_are_kept_where_their_times_are_about_true(tmp_path, screen):
+    ms = [40 * n + 300 * (n > 30) for n in range(100)]
+    encode(path := tmp_path / "stutter.mp4", range(100), ms=ms)
+    for source, keys in [(path, {}), (screen, {"nframes": 2})]:
+        loaded = video(source, **keys)
+        assert codes_of(loaded.frames) == loaded.indices == video(source, BY_INDEX, **keys).indices
+    assert not torch.equal(video(path).frames, video(path, {"sample_by": "time"}).frames)
+
+
+def test_a_pair_keeps_the_times_of_its_frames(videos):
+    first = video(videos("vfr.mp4"), video_start=2)
+    again = video((first.frames, first.metadata))
+    told = np.array(again.indices) / again.metadata["fps"]
+    on_screen = np.searchsorted(videos.truth["vfr.mp4"]["times"], told + 1e-6, "right") - 1
+    assert codes_of(again.frames) == on_screen.tolist()
+
+
+def test_an_index_names_its_own_frame_unless_a_framework_samples(screen, monkeypatch, tmp_path):
+    monkeypatch.setenv("QWEN_VL_SAFE_CACHE_DIR", str(tmp_path))
+    with safe.open_video(screen) as opened:
+        assert codes_of(opened.read([20, 40]).data) == [20, 40]
+    with open_for_sampling(screen) as opened:
+        frames = opened.read([20, 40])
+    assert (codes_of(frames.data), frames.indices) == ([29, 29], [20, 40])

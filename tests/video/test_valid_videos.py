@@ -189,17 +189,16 @@ def late_picture(tmp_path_factory, request):
     return path
 
 
-def test_a_late_picture_gives_upstreams_frames_and_a_warning(late_picture, caplog):
-    assert video(late_picture).indices[-1] == 99 and not caplog.records
-    codes = codes_of(video(late_picture, video_start=2, video_end=3).frames)
-    assert (codes[0], codes[-1]) == (50, 75)
-    (record,) = caplog.records
-    assert str(late_picture) in record.message and 'sample_by="time"' in record.message
+def test_a_late_picture_by_index_gives_upstreams_frames(late_picture):
+    assert video(late_picture).indices[-1] == 99
+    loaded = video(late_picture, {"sample_by": "index"}, video_start=2, video_end=3)
+    assert codes_of(loaded.frames[[0, -1]]) == [50, 75]
 
 
-def test_a_late_picture_by_time(late_picture, caplog):
+@pytest.mark.parametrize("options", [{}, {"sample_by": "time"}])
+def test_a_late_picture_as_a_player_shows_it(late_picture, options, caplog):
     def ends(**keys):
-        loaded = video(late_picture, {"sample_by": "time"}, **keys)
+        loaded = video(late_picture, options, **keys)
         assert codes_of(loaded.frames) == loaded.indices
         return loaded.indices[0], loaded.indices[-1]
 

@@ -49,7 +49,7 @@ from qwen_vl_safe._request.parts import frames_in
 from qwen_vl_safe._request.requests import Sampling, Sizing
 from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.files import VideoFile, no_frames
-from qwen_vl_safe._video.sampling import Selection, by_index, known_damage, planned_by_time
+from qwen_vl_safe._video.sampling import Selection, by_index, known_damage, with_true_times
 from qwen_vl_safe._video.timeline import Note, Timeline
 from qwen_vl_safe.errors import LimitError, MediaError, RequestError, cause_of
 from qwen_vl_safe.options import Options
@@ -145,16 +145,14 @@ def _sampler_numbers(name: str, keywords: Mapping[str, object]) -> _Numbers:
 def _as_vllm_samples(
     name: str, data: bytes, numbers: _Numbers, job: Job, repairs: list[Repair]
 ) -> Loaded:
-    plan = partial(_sample, name, numbers, job.options)
-    if job.options.sample_by == "time":
-        plan = partial(planned_by_time, plan)
+    plan = partial(with_true_times, partial(_sample, name, numbers, job.options), job.options)
     with VideoFile(data, job) as file:
         timeline, size = file.inspect(no_frames)
         repairs += file.repairs(known_damage(timeline, job.options))
-        indices = plan(timeline).indices
-        _charge(len(indices), size)
+        chosen = plan(timeline)
+        _charge(len(chosen.indices), size)
         read = partial(file.load, plan, lambda frames, size: _PackedCanvas(frames, size, job))
-        clip, made = read_by_index(file, (name, indices), job, read)
+        clip, made = read_by_index(file, (name, chosen.indices, chosen.labels), job, read)
     repairs += made
     total, fps = clip.metadata["total_num_frames"], clip.metadata["fps"]
     source = VideoSourceMetadata(total, fps, total / fps)

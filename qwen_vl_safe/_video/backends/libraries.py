@@ -72,7 +72,9 @@ class ForeignReader:
                     "the file is damaged, and only pyav can tell which frames are"
                 )
             if survey.looks_different:
-                raise CannotReadError("only pyav can show it as displayed")
+                raise CannotReadError(
+                    'only pyav can show it as displayed; appearance="stored" allows others'
+                )
             self.timeline, self.size = survey.timeline, survey.orientation.size(survey.stored_size)
         with guarding():
             self._library = open_library(survey)

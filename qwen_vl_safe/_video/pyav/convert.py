@@ -1,7 +1,7 @@
 """Turns decoded frames into upright RGB, with the same bits on every PyAV from 15 on.
 
-By default the pixels are as stored. ``DisplayedConverter`` gives them as a player shows them: HDR
-in sRGB, alpha on white, and square pixels.
+``Converter`` gives the pixels as stored. ``DisplayedConverter`` gives them as a player shows them:
+HDR in sRGB, and alpha on white.
 """
 
 from __future__ import annotations
@@ -10,14 +10,15 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
 from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image
 
 from qwen_vl_safe._image.colour import to_rgb
@@ -27,11 +28,14 @@ from qwen_vl_safe._request.orientation import Orientation, Pixels
 from qwen_vl_safe._video.hdr import Transfer, to_srgb
 from qwen_vl_safe._video.pyav.filters import FilterChain
 from qwen_vl_safe._video.pyav.versions import MAJOR, ONE_THREAD
+from qwen_vl_safe.options import Options
 
 _DISPLAY_MATRIX = "DISPLAYMATRIX"
 # FFmpeg's numbers for colour matrices.
 _BT709, _UNSPECIFIED, _BT601, _BT2020, _BT2020_CONSTANT_LUMINANCE = 1, 2, 5, 9, 10
-_KNOWN_TO_SWSCALE = (0, _BT709, _UNSPECIFIED, 4, _BT601, 6, 7, _BT2020)
+_SMPTE170M = 6  # the same matrix as BT.601
+_KNOWN_TO_SWSCALE = (0, _BT709, _UNSPECIFIED, 4, _BT601, _SMPTE170M, 7, _BT2020)
+_FULL_RANGE = 2
 # At an even height, swscale repeats their chroma samples, so it does not matter where those lie.
 _CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
@@ -40,6 +44,8 @@ _HDR_TRANSFERS: dict[int, Transfer] = {16: "PQ", 18: "HLG"}
 _BT709_PRIMARIES = 1
 # FFmpeg's own decoders for these pass over the alpha that Matroska keeps beside each packet.
 _DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_PACKED_WITH_ALPHA = ("rgba", "bgra", "argb", "abgr")
+_OPAQUE = 255
 _MOST_STRETCH = 4  # a pixel shape beyond this is a broken header
 
 
@@ -65,14 +71,16 @@ class Converter:
         return self.orientation
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
-        rgb: Any = self._to_rgb(frame).to_ndarray()
-        return self.observe(frame).apply(rgb)
+        return self.observe(frame).apply(self._unturned(frame))
+
+    def _unturned(self, frame: av.VideoFrame) -> Pixels:
+        return cast(Pixels, self._to_rgb(frame).to_ndarray())
 
     def _to_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
         if not hasattr(self._local, "reformatter"):
             self._local.reformatter = VideoReformatter()
         reformatter: VideoReformatter = self._local.reformatter
-        if self._pyavs_own_colours:
+        if self._pyavs_own_colours and not _pyav_misreads(frame):
             return reformatter.reformat(frame, format="rgb24", **ONE_THREAD)
         _use_a_known_matrix(frame)
         if MAJOR >= 17:
@@ -90,6 +98,15 @@ class Converter:
             # It heeds the frame's matrix only if the output's differs, though RGB has none.
             dst_colorspace=_BT709 if frame.colorspace == _BT601 else _BT601,
         )
+
+
+def _pyav_misreads(frame: av.VideoFrame) -> bool:
+    """Before 17, PyAV takes all YUV for BT.601, and for limited range unless its format is yuvj."""
+    layout = frame.format.name
+    if MAJOR >= 17 or not layout.startswith("yuv"):
+        return False
+    is_bt601 = frame.colorspace in (_UNSPECIFIED, _BT601, _SMPTE170M)
+    return not is_bt601 or (frame.color_range == _FULL_RANGE and not layout.startswith("yuvj"))
 
 
 def _use_a_known_matrix(frame: av.VideoFrame) -> None:
@@ -143,6 +160,7 @@ class DisplayProperties:
     pixel_aspect: Fraction = Fraction(1)
     has_alpha: bool = False
     alpha_decoder: str | None = None
+    alpha_may_be_padding: bool = False  # AVI's 32-bit pixels have a spare byte, which is often 0
 
     def size(self, stored: Size) -> Size:
         if self.pixel_aspect == 1:
@@ -158,6 +176,16 @@ class DisplayProperties:
         return [name for name, applies in found.items() if applies]
 
 
+def heeded_properties(video: av.VideoStream, options: Options) -> DisplayProperties:
+    """Those that ``appearance`` asks to be applied."""
+    if options.appearance == "stored":
+        return DisplayProperties()
+    display = display_properties(video)
+    if options.appearance == "displayed":
+        return display
+    return replace(display, pixel_aspect=Fraction(1))
+
+
 def display_properties(video: av.VideoStream) -> DisplayProperties:
     decoder, ratio = video.codec_context, video.sample_aspect_ratio
     aspect = Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
@@ -165,12 +193,15 @@ def display_properties(video: av.VideoStream) -> DisplayProperties:
     alpha_decoder = _DECODERS_WITH_ALPHA.get(decoder.codec.canonical_name)
     if tags.get("alpha_mode") != "1" or alpha_decoder not in av.codecs_available:
         alpha_decoder = None
+    is_white_already = decoder.codec.canonical_name == "gif"  # where it is transparent
     return DisplayProperties(
         transfer=_HDR_TRANSFERS.get(decoder.color_trc),
         wide_gamut=decoder.color_primaries != _BT709_PRIMARIES,
         pixel_aspect=aspect if 1 / _MOST_STRETCH <= aspect <= _MOST_STRETCH else Fraction(1),
-        has_alpha=alpha_decoder is not None or _has_alpha(decoder.format),
+        has_alpha=alpha_decoder is not None
+        or (_has_alpha(decoder.format) and not is_white_already),
         alpha_decoder=alpha_decoder,
+        alpha_may_be_padding=video.container.format.name == "avi",
     )
 
 
@@ -181,17 +212,43 @@ def _has_alpha(pixel_format: av.VideoFormat | None) -> bool:
 class DisplayedConverter(Converter):
     """Pixels stay as wide as they are stored. The resize that follows makes them square."""
 
-    def __init__(self, display: DisplayProperties, chroma_location: Callable[[], str]) -> None:
-        super().__init__(chroma_location)
+    def __init__(
+        self,
+        display: DisplayProperties,
+        chroma_location: Callable[[], str],
+        pyavs_own_colours: bool,
+    ) -> None:
+        super().__init__(chroma_location, pyavs_own_colours)
         self._display = display
 
-    def pixels(self, frame: av.VideoFrame) -> Pixels:
-        if self._display.transfer is not None:
+    def _unturned(self, frame: av.VideoFrame) -> Pixels:
+        if self._display.transfer is None:
+            rgb = super()._unturned(frame)
+        else:
             signal: Any = through_filter(frame, "left", "rgb48le").to_ndarray()
             rgb = to_srgb(signal, self._display.transfer, self._display.wide_gamut)
-        elif _has_alpha(frame.format) or frame.format.has_palette:
-            with_alpha = through_filter(frame, "left", "rgba").to_ndarray()
-            rgb = np.asarray(to_rgb(Image.fromarray(with_alpha)))
-        else:
-            return super().pixels(frame)
-        return self.observe(frame).apply(rgb)
+        alpha = _alpha_of(frame)
+        if alpha is None or alpha.min() == _OPAQUE:
+            return rgb
+        if self._display.alpha_may_be_padding and not alpha.any():
+            return rgb
+        return np.asarray(to_rgb(Image.fromarray(np.dstack([rgb, alpha]))))
+
+
+def _alpha_of(frame: av.VideoFrame) -> NDArray[np.uint8] | None:
+    """None if the frame cannot have any. The usual formats need no conversion."""
+    name = frame.format.name
+    pixels: Any
+    if name in _PACKED_WITH_ALPHA:
+        pixels = frame.to_ndarray()
+    elif _has_alpha(frame.format) or (frame.format.has_palette and _has_clear_colours(frame)):
+        name, pixels = "rgba", through_filter(frame, "left", "rgba").to_ndarray()
+    else:
+        return None
+    alpha: NDArray[np.uint8] = pixels[..., name.index("a")]
+    return alpha
+
+
+def _has_clear_colours(frame: av.VideoFrame) -> bool:
+    palette = np.frombuffer(bytes(frame.planes[1]), np.uint32)  # ARGB
+    return bool((palette >> 24 != _OPAQUE).any())

@@ -34,7 +34,7 @@ class Index:
     format: str
     codec: str
     stored_size: Size
-    display: DisplayProperties  # plain, unless frames are to be shown as displayed
+    display: DisplayProperties  # those that are heeded
     stream_index: int
     is_first_video_stream: bool
     stream_bytes: int  # about what an idle ``OpenStream`` of it holds

@@ -55,11 +55,10 @@ class PyAVReader:
         self._settings = settings
         self._streams = Streams(blob, settings)
         self.index = self._streams.index
-        self.converter = (
-            DisplayedConverter(self.index.display, self._streams.chroma_location)
-            if settings.options.appearance == "displayed"
-            else Converter(self._streams.chroma_location, settings.pyavs_own_colours)
-        )
+        colours = (self._streams.chroma_location, settings.pyavs_own_colours)
+        self.converter = Converter(*colours)
+        if settings.options.appearance != "stored":
+            self.converter = DisplayedConverter(self.index.display, *colours)
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
         self._mode = Mode.IN_OUTPUT_ORDER if self.layout.is_misdated else Mode.QUICK

@@ -15,7 +15,7 @@ from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._runtime.signals import InterruptGuard, uninterrupted
 from qwen_vl_safe._sources.blob import Blob, DeferringCursor, MemoryBlob
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
-from qwen_vl_safe._video.pyav.convert import DisplayProperties, display_properties
+from qwen_vl_safe._video.pyav.convert import heeded_properties
 from qwen_vl_safe._video.pyav.versions import TAKES_OPTIONS_FOR_ANY_FORMAT, open_container
 from qwen_vl_safe.errors import EmptyVideoError
 
@@ -97,8 +97,7 @@ class OpenStream:
         self.time_base = (time_base.numerator, time_base.denominator)
         self.format: str = self.container.format.name.partition(",")[0]
         self.codec: str = self.decoder.codec.canonical_name
-        displayed = self.settings.options.appearance == "displayed"
-        self.display = display_properties(self.video) if displayed else DisplayProperties()
+        self.display = heeded_properties(self.video, self.settings.options)
         if self.display.alpha_decoder:
             self.decoder = cast(
                 "av.VideoCodecContext", av.CodecContext.create(self.display.alpha_decoder, "r")
