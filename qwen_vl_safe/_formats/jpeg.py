@@ -15,7 +15,7 @@ SIGNATURE, END = b"\xff\xd8\xff", b"\xff\xd9"
 HUFFMAN_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL = 0xC4, 0xDB, 0xDD
 START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
 SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
-EXIF = 0xE1
+_EXIF = 0xE1
 METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
@@ -73,7 +73,7 @@ def refines_detail(data: bytes) -> bool:
 
 def exif_of(data: bytes) -> bytes:
     """The EXIF block, and whatever else shares its marker."""
-    return b"".join(data[start:end] for marker, _, start, end in header(data) if marker == EXIF)
+    return b"".join(data[start:end] for marker, _, start, end in header(data) if marker == _EXIF)
 
 
 def huffman_tables(payload: bytes) -> Iterator[tuple[int, bytes]]:

@@ -26,7 +26,6 @@ from qwen_vl_safe._image import jpeg_damage, png
 from qwen_vl_safe._image.decode import decode_image, image_header_size
 from qwen_vl_safe._image.jpeg import Jpeg, is_thorough
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY, Salvage
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg
 from qwen_vl_safe._loader.handlers import PLACEHOLDER_SOURCE, Item
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.open_video import Frames, Video, open_video
@@ -34,7 +33,7 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
-from qwen_vl_safe._request.orientation import Orientation, Pixels, from_exif
+from qwen_vl_safe._request.orientation import from_exif
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._runtime.threads import thread_budget
 from qwen_vl_safe._sources.names import describe, is_inline, is_remote
@@ -85,13 +84,6 @@ class WholeImage:
     data: bytes
     path: str | None = None  # set if the file there holds just this
     jpeg: Jpeg | None = None
-
-    @property
-    def baseline(self) -> BaselineJpeg | None:
-        return self.jpeg.baseline if self.jpeg and self.jpeg.suits_kernel() else None
-
-    def decode_upright(self, orientation: Orientation, rgbx: Pixels) -> bool:
-        return self.jpeg is not None and self.jpeg.decode_into(rgbx, orientation)
 
     def header(self) -> ImageFile.ImageFile:
         """The image as Pillow opens it. Nothing is decoded yet."""

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import functools
 import io
-import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,15 +31,13 @@ from qwen_vl_safe._request.orientation import Pixels
 
 Tables = tuple[bytes, bytes, bytes]  # a component's quantisation steps, DC codes and AC codes
 
-_EXIF, _ADOBE = 0xE1, 0xEE
+_ADOBE = 0xEE
 _TABLE_NUMBERS = frozenset(kind | number for kind in (0, AC_TABLE) for number in range(4))
 _ADOBE_TRANSFORM_AT, _ADOBE_YCC = 11, b"\1"
 _EVERY_COEFFICIENT = b"\0\x3f\0"  # how the header of a sequential scan ends
 _LUMA_SAMPLINGS = {0x11: (1, 1), 0x21: (2, 1), 0x22: (2, 2)}
 _FULL_MCU = 0x11  # the sampling of a component with one block in each MCU
 _LONGEST_SIDE = 65500  # libjpeg's limit
-# EXIF's orientation tag in either byte order, unless it holds one number, which says "upright".
-_TURNING_TAG = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
 
 
 class _KernelArguments(NamedTuple):
@@ -59,7 +55,6 @@ class BaselineJpeg(NamedTuple):
 
     data: bytes
     scan: _KernelArguments
-    exif: bytes  # and whatever else shares its marker
 
     @property
     def size(self) -> Size:
@@ -73,26 +68,21 @@ class BaselineJpeg(NamedTuple):
         """Decodes and resizes in one pass, so that the rows stay in the processor's cache."""
         return matches_pillow() and _run_kernel(self, rgbx, down_first)
 
-    def may_be_turned(self) -> bool:
-        """Whether any reader of EXIF might turn the picture."""
-        return _TURNING_TAG.search(self.exif) is not None
-
 
 @functools.cache
 def matches_pillow() -> bool:
-    """Whether the kernel gives Pillow's pixels. It does not if Pillow uses another libjpeg."""
-    return matches(lambda data: np.asarray(Image.open(io.BytesIO(data))))
+    """Whether the kernel gives Pillow's pixels. It does not if Pillow uses another libjpeg.
 
-
-def matches(decode: Callable[[bytes], Pixels]) -> bool:
-    """Whether the kernel gives that decoder's RGB. Saturated noise hides no difference."""
+    Saturated noise hides no difference.
+    """
     if why_unavailable():
         return False
     noise = np.random.default_rng(0).integers(-64, 320, (37, 43, 3)).clip(0, 255).astype(np.uint8)
     for subsampling in ("4:4:4", "4:2:2", "4:2:0"):
         Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         jpeg, pixels = baseline_jpeg(file.getvalue()), np.empty_like(noise)
-        if not (jpeg and _run_kernel(jpeg, pixels) and np.array_equal(pixels, decode(jpeg.data))):
+        right = np.asarray(Image.open(file))
+        if not (jpeg and _run_kernel(jpeg, pixels) and np.array_equal(pixels, right)):
             return False
     return True
 
@@ -109,7 +99,7 @@ def baseline_jpeg(data: bytes) -> BaselineJpeg | None:
         return None
     steps: dict[int, bytes] = {}
     codes: dict[int, bytes] = {}
-    frame, exif, interval, expected = b"", bytearray(), 0, 2
+    frame, interval, expected = b"", 0, 2
     for marker, position, start, end in header(data):
         payload = data[start:end]
         if position != expected:
@@ -127,9 +117,7 @@ def baseline_jpeg(data: bytes) -> BaselineJpeg | None:
             if (ycc := _tables(frame, payload, steps, codes)) is None:
                 return None
             scan = _KernelArguments(end, _size(frame), *ycc, _LUMA_SAMPLINGS[frame[7]], interval)
-            return BaselineJpeg(data, scan, bytes(exif))
-        elif marker == _EXIF:
-            exif += payload
+            return BaselineJpeg(data, scan)
         elif marker not in METADATA or _names_other_colours(marker, payload):
             return None
     return None

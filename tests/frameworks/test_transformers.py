@@ -11,10 +11,13 @@ from PIL import Image, ImageFile
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
+from qwen_vl_safe._image import libjpeg
 from qwen_vl_safe._kernels import why_unavailable
 from tests.frameworks import media
 from tests.frameworks.adapting import applied
+from tests.support import footage
 from tests.support.barcode import codes_of
+from tests.support.calls import forbid
 from tests.support.libraries import backend_works, torchcodec_works
 from tests.support.server import reply
 
@@ -258,6 +261,48 @@ def test_a_jpeg_comes_back_in_the_hosts_form(tmp_path, adapt, name, tag):
         assert ours.info == theirs.info
     elif tag in (None, 1):
         assert ours.stride() == theirs.stride()
+
+
+JPEGS = {
+    "baseline": ("RGB", {}),
+    "progressive": ("RGB", {"progressive": True}),
+    "grey": ("L", {}),
+    "CMYK": ("CMYK", {}),
+}
+
+
+def load_by(way, path):
+    if way.startswith("column"):
+        feature = pytest.importorskip("datasets").Image(mode=way[7:] or None)
+        return feature.decode_example({"path": str(path), "bytes": None})
+    if not hasattr(image_utils, way):
+        pytest.skip("this release lacks it")
+    return getattr(image_utils, way)(str(path))
+
+
+@pytest.mark.parametrize("kernels", ["0", "1"])
+@pytest.mark.parametrize("way", ["load_image", "load_image_as_tensor", "column", "column RGB"])
+def test_every_jpeg_is_verified_as_it_is_decoded(tmp_path, adapt, monkeypatch, way, kernels):
+    monkeypatch.setenv("QWEN_VL_SAFE_KERNELS", kernels)
+    theirs = {}
+    for kind, (mode, settings) in JPEGS.items():
+        for tag, byte_order in [(None, "<"), (1, ">"), (6, "<"), (7, ">")]:
+            (exif := Image.Exif()).update({0x0112: tag} if tag else {})
+            exif.endian = byte_order
+            path = tmp_path / f"{kind}{tag}.jpg"
+            media.picture(0).convert(mode).save(path, exif=exif, **settings)
+            theirs[path] = load_by(way, path)
+    ledger = adapt()
+    for path, right in theirs.items():
+        with monkeypatch.context() as patch:
+            if not (way == "load_image_as_tensor" and "CMYK" in path.name):
+                forbid(patch, libjpeg, "read_scans")
+            ours = load_by(way, path)
+        assert type(ours) is type(right) and np.array_equal(ours, right)
+        data = path.read_bytes()
+        path.write_bytes(footage.repeated(data, len(data) - 400, len(data) - 100))
+        load_by(way, path)
+    assert media.files_named(ledger, "repair") == {path.name for path in theirs}
 
 
 def test_urls_and_base64(processor, files, adapt, server):

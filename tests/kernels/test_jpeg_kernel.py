@@ -183,15 +183,6 @@ def test_loading_uses_it_unless_the_kernels_are_off(monkeypatch):
     assert results == [True]
 
 
-@pytest.mark.parametrize("byte_order", "<>")
-@pytest.mark.parametrize("tag", [None, *range(1, 9)])
-def test_which_files_may_be_turned(byte_order, tag):
-    (exif := Image.Exif()).update({0x010F: "a camera", **({0x0112: tag} if tag else {})})
-    exif.endian = byte_order
-    data = saved(content("ramps", 20, 30), exif=exif)
-    assert baseline_jpeg(data).may_be_turned() == (tag not in (None, 1))
-
-
 @pytest.mark.parametrize(
     ("spoilt", "message"),
     [

@@ -24,9 +24,9 @@ def _load_image(call: Call) -> Any:
         return call()
 
     def decode(file: WholeImage) -> Any:
-        image = call(image=file.data)
+        image = call(image=file.open())
         if isinstance(source, str) and not is_data_url(source):
-            image.filename = source  # it may be decoded only later, by fetch_image
+            image.filename = source  # by which fetch_image names it
         return image
 
     return load_image(source, decode, counted=False)  # fetch_image counts it

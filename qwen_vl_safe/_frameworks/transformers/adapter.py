@@ -23,7 +23,7 @@ def _load_image(call: Call) -> Any:
 
     def decode(file: WholeImage) -> Any:
         # The host would copy the pixels twice: to turn them upright, and to make them RGB.
-        return file.upright() or call(image=file.header())
+        return file.upright() or call(image=file.open())
 
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
@@ -52,22 +52,23 @@ def _decode_image_column(call: Call) -> Any:
     stored = stored_image(call["value"]) if isinstance(call["value"], dict) else None
     if stored is None or not call["self"].decode:
         return call()
-    from PIL import ExifTags
+    from PIL import ExifTags, ImageOps
 
     from qwen_vl_safe._frameworks.media import load_image
 
-    def by_kernel(file: WholeImage) -> Any:
+    def decode_jpeg(file: WholeImage) -> Any:
         if ExifTags.Base.Orientation in file.header().getexif():
-            return file.upright()
+            return file.upright() or ImageOps.exif_transpose(file.open())
         image = file.open()  # without that tag, all that the host does is load it
         image.load()
         vars(image)["filename"] = file.path or ""
         return image
 
     def decode(file: WholeImage) -> Any:
-        keeps_rgb = getattr(call["self"], "mode", None) in (None, "RGB")
-        image = by_kernel(file) if file.baseline and keeps_rgb else None
-        return image or call(value={"path": file.path, "bytes": None if file.path else file.data})
+        if file.jpeg is None:
+            return call(value={"path": file.path, "bytes": None if file.path else file.data})
+        image, mode = decode_jpeg(file), getattr(call["self"], "mode", None)
+        return image if mode in (None, image.mode) else image.convert(mode)
 
     return load_image(stored[0], decode, name=stored[1])
 

@@ -18,11 +18,13 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
+from qwen_vl_safe._formats.jpeg import exif_of
 from qwen_vl_safe._frameworks.frame_lists import load_frames
 from qwen_vl_safe._frameworks.media import WholeImage
+from qwen_vl_safe._image import libjpeg
+from qwen_vl_safe._image.jpeg import Jpeg
 from qwen_vl_safe._inputs.pixel_values import preprocess
 from qwen_vl_safe._kernels import why_unavailable
-from qwen_vl_safe._kernels.jpeg import BaselineJpeg, matches
 from qwen_vl_safe._kernels.reference import interpolate
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
@@ -37,6 +39,8 @@ HostsStage = Callable[..., Any]
 # Settings under which a processor looks at nothing but a tensor's shape.
 _SHAPES_ONLY = {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False}
 
+# EXIF's orientation tag in either byte order, unless it holds one number, which says "upright".
+_TURNING_TAG = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
 _EXIF_ORIENTATION = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0(.)|\x12\x01\x03\0\x01\0\0\0(.)\0")
 _resizes_alike: dict[tuple[type, str], bool] = {}  # by the processor's class and its filter
 
@@ -48,24 +52,31 @@ def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
 
     It is None for an animation, which the host loads whole and its processor then refuses.
     """
-    orientation = _certain_orientation(file.baseline) if file.baseline else None
-    if file.baseline and orientation is not None and _kernel_matches(hosts_decoder):
-        channels = 3 if orientation == UPRIGHT else 4  # the former is the host's own layout
-        pixels = np.empty((*orientation.size(file.baseline.size), channels), np.uint8)
-        if file.decode_upright(orientation, pixels):
-            return _as_tensor(pixels)
+    if file.jpeg is not None and _decodes_like_pillow(hosts_decoder):
+        tensor = _decode_jpeg(file.jpeg)
+        if tensor is not None:
+            return tensor
     decoded = hosts_decoder(file.path or _as_text(file.data))
     return decoded if decoded.ndim == 3 else None
 
 
-def _certain_orientation(jpeg: BaselineJpeg) -> Orientation | None:
-    """The JPEG's orientation, or None if the host's reader of EXIF might see another one."""
-    if not jpeg.may_be_turned():
-        return UPRIGHT
-    entry = _EXIF_ORIENTATION.search(jpeg.exif)
-    if entry is None or not jpeg.exif.startswith((b"Exif\0\0II*\0", b"Exif\0\0MM\0*")):
+def _decode_jpeg(jpeg: Jpeg) -> torch.Tensor | None:
+    orientation, stored = _certain_orientation(exif_of(jpeg.data)), jpeg.rgb_size()
+    if orientation is None or stored is None:
         return None
-    (exif := Image.Exif()).load(jpeg.exif)
+    channels = 3 if orientation == UPRIGHT else 4  # the former is the host's own layout
+    pixels = np.empty((*orientation.size(stored), channels), np.uint8)
+    return _as_tensor(pixels) if jpeg.decode_into(pixels, orientation) else None
+
+
+def _certain_orientation(block: bytes) -> Orientation | None:
+    """What an EXIF block says, or None if the host's reader might see another orientation."""
+    if not _TURNING_TAG.search(block):
+        return UPRIGHT
+    entry = _EXIF_ORIENTATION.search(block)
+    if entry is None or not block.startswith((b"Exif\0\0II*\0", b"Exif\0\0MM\0*")):
+        return None
+    (exif := Image.Exif()).load(block)
     tag = ord(entry[1] or entry[2])
     return from_exif(tag) if exif.get(ExifTags.Base.Orientation) == tag else None
 
@@ -75,8 +86,10 @@ def _as_tensor(pixels: Pixels) -> torch.Tensor:
 
 
 @functools.cache
-def _kernel_matches(decoder: Decoder) -> bool:
-    return matches(lambda data: decoder(_as_text(data)).permute(1, 2, 0).numpy())
+def _decodes_like_pillow(decoder: Decoder) -> bool:
+    return libjpeg.decodes_like_pillow(
+        lambda data: decoder(_as_text(data)).permute(1, 2, 0).numpy()
+    )
 
 
 def _as_text(data: bytes) -> str:
