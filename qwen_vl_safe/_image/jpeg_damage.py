@@ -111,7 +111,7 @@ def _restart(data: bytes) -> int:
 
 
 def _zeroed_from(data: bytes, scans: list[JpegScan]) -> int | None:
-    """Where the last of these scans is overwritten with zeros, which decode as well as any other bits.
+    """Where the last of these scans is overwritten with zeros, which decode like any other bits.
 
     Zeros spell the first code of a Huffman table over and over. With most tables, no picture does
     that. With one that was fitted to a flat picture they mean "the same block again", and then

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
+
 from PIL import Image, TiffImagePlugin
 
 from qwen_vl_safe._image import opening
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe.errors import DecodeError
+from qwen_vl_safe.errors import DecodeError, summary_of
 
 _TIFF_SIGNATURES = tuple(TiffImagePlugin.PREFIXES)
 _SUBFILE_TYPE, _THUMBNAILS_AND_MASKS = 254, (1, 4, 5)
 _WITHOUT_PAGES = ("JPEG", "MPO", "PSD")  # their other pictures are previews, depth maps and layers
+
+_logger = logging.getLogger("qwen_vl_safe")
 
 
 def has_more_pages(image: Image.Image, blob: Blob, deadline: Deadline) -> bool:
@@ -27,6 +31,7 @@ def has_more_pages(image: Image.Image, blob: Blob, deadline: Deadline) -> bool:
     except Exception as error:
         if not opening.is_pillows_verdict(error):
             raise
+        _logger.info("a later page of the %s is unreadable: %s", image.format, summary_of(error))
         return True
 
 
