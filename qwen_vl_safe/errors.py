@@ -8,6 +8,7 @@ import errno
 import inspect
 import re
 import signal
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -182,8 +183,12 @@ def is_from_signal_handler(error: BaseException) -> bool:
     """A handler can raise any type on any line, so only the traceback tells its errors apart."""
     handlers = map(signal.getsignal, signal.valid_signals())
     codes = [getattr(handler, "__code__", None) for handler in handlers]
-    frames = (frame for frame, _ in walk_tb(error.__traceback__))
-    return any(frame.f_code in codes or _is_called_as_handler(frame) for frame in frames)
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if any(frame.f_code in codes for frame in frames):
+        return True
+    # Not the first, which caught the error. To look at its variables would leave it a copy of them,
+    # and that copy would keep the error, and all that was half loaded, until the collector runs.
+    return any(map(_is_called_as_handler, frames[1:]))
 
 
 def _is_called_as_handler(frame: FrameType) -> bool:
@@ -232,16 +237,49 @@ def earlier_error(error: BaseException) -> BaseException | None:
     return error.__cause__ or given or (None if error.__suppress_context__ else error.__context__)
 
 
+def drop_tracebacks(error: BaseException) -> None:
+    """Lets go of the frames behind an error that is dealt with, and so of what was half loaded."""
+    seen: set[int] = set()
+    links = [error]
+    while links:
+        link = links.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            # The context may also be an error that the program was handling before this one began.
+            earlier = (earlier_error(link), link.__context__)
+            links += [
+                each for each in earlier if each is not None and each is not sys.exc_info()[1]
+            ]
+
+
+def add_advice(error: Exception, advice: str) -> None:
+    """Puts a sentence at the end of an error's message, and leaves its type and cause alone."""
+    if advice in str(error):
+        return
+    if isinstance(error, MediaError):
+        error._cause = cause_of(error)
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror} ({advice})"
+    else:
+        error.args = (f"{str(error).rstrip().removesuffix('.')}. {advice}",)
+
+
 @contextmanager
 def naming(source: str, place: str = "") -> Iterator[None]:
     """Put the source and its place in front of any MediaError that does not name one yet."""
     try:
         yield
     except MediaError as error:
-        if error._source is None:
-            error._source, error._cause = source, str(error)
-            error.args = (f"{source}{f' ({place})' if place else ''}: {error}",)
+        name_source(error, source, place)
         raise
+
+
+def name_source(error: MediaError, source: str, place: str = "") -> MediaError:
+    if error._source is None:
+        error._source, error._cause = source, str(error)
+        error.args = (f"{source}{f' ({place})' if place else ''}: {error}",)
+    return error
 
 
 def source_of(error: BaseException) -> str | None:

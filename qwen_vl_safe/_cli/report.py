@@ -14,7 +14,6 @@ from qwen_vl_safe._cli.summary import Causes, place_of, problem_line, totals_lin
 from qwen_vl_safe._cli.terminal import counted, counted_media
 from qwen_vl_safe._datasets.findings import Totals
 from qwen_vl_safe._ledger import jsonlines
-from qwen_vl_safe._ledger.ledger import STREAM
 from qwen_vl_safe.errors import RequestError, safe_line
 
 _HEADINGS = {
@@ -25,6 +24,8 @@ _HEADINGS = {
     "repaired": "Repairs",
     "unchecked": "Unchecked",
 }
+# Before version 3, a line's "dataset" was no name but one of these.
+_KINDS_OF_DATASET = {"stream": None, "evaluation": "the evaluation set"}
 _MOST_CAUSES, _MOST_PROBLEMS, _LONGEST_LINE = 10, 20, 400
 
 
@@ -171,7 +172,7 @@ def _problem_lines(title: str, problems: list[_Problem], everything: bool) -> It
     shown = worst_first if everything else worst_first[:_MOST_PROBLEMS]
     if shown:
         yield f"\n{title}:"
-    for problem in sorted(shown):
+    for problem in shown:
         line = problem_line(problem.place, problem.source, problem.cause)
         if not everything and len(line) > _LONGEST_LINE:
             line = f"{line[:_LONGEST_LINE]}..."
@@ -204,15 +205,18 @@ def _ledger_problem(entry: dict[str, Any]) -> _Problem:
         return _Problem(-1, "", source, cause, kind, heading, source)
     record, record_id = int(entry["record"]), entry["record_id"]
     place = f"record {record}"
-    if dataset == STREAM:
+    is_stream = bool(entry.get("stream")) or dataset == "stream"
+    dataset = _KINDS_OF_DATASET.get(str(dataset), dataset)
+    within = f" in {dataset}" if dataset else ""
+    if is_stream:
         worker = "" if entry["worker"] is None else f", worker {entry['worker']}"
-        within = f" in the stream of rank {entry['rank']}{worker}"
+        stream = f" in the stream of rank {entry['rank']}{worker}"
         # A stream's order may change with each epoch, so any name is better than the position.
         is_named = source and not source.startswith("<")
-        identity = str(record_id or (source if is_named else place + within))
+        identity = f"{record_id or (source if is_named else place + stream)}{within}"
+        within += stream.replace(" in", ",", 1) if within else stream
     else:
-        within = f" in the {dataset} set" if dataset else ""
-        # A record is skipped for one file. Another file means another dataset with this ledger.
+        # A record is skipped for one file. Another file means another dataset of the same name.
         identity = place + within + (source if heading == "Skips" else "")
     place += f" (id {record_id})" if record_id else ""
     return _Problem(

@@ -11,9 +11,9 @@ import sys
 
 from qwen_vl_safe._frameworks.install import host_names, set_skipping, variables_for
 from qwen_vl_safe._frameworks.known import ADAPTERS
-from qwen_vl_safe._frameworks.skipping.settings import RATE_VARIABLE
 from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE, note_start
 from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
+from qwen_vl_safe._skipping.settings import RATE_VARIABLE
 from qwen_vl_safe.errors import RequestError
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them

@@ -10,11 +10,12 @@ from typing import Literal
 
 from qwen_vl_safe._frameworks.hooks import Hook
 from qwen_vl_safe._frameworks.known import ADAPTERS, FRAMEWORKS, UPSTREAM
-from qwen_vl_safe._frameworks.skipping import settings, switch
+from qwen_vl_safe._frameworks.skipping import switch
 from qwen_vl_safe._frameworks.upstream import takeover
 from qwen_vl_safe._frameworks.upstream.copies import SHIM
 from qwen_vl_safe._loader.nesting import HOSTS_VARIABLE, SKIP_VARIABLE
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._skipping import settings
 from qwen_vl_safe.errors import RequestError
 
 # A sitecustomize, through which a new process applies the hooks.

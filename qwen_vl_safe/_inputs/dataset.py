@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
-from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from qwen_vl_safe._datasets.lengths_file import read_lengths
@@ -22,13 +19,16 @@ from qwen_vl_safe._datasets.records import Chat
 from qwen_vl_safe._inputs.budget import plan, require_count
 from qwen_vl_safe._inputs.call import read_call
 from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION
+from qwen_vl_safe._inputs.grouping import offer_lengths_to_the_trainer
 from qwen_vl_safe._inputs.packing import Numbers, pack
 from qwen_vl_safe._inputs.prepare import prepare_inputs, row_lengths
 from qwen_vl_safe._inputs.records import Folder, chats_of_row, roots_for
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.logs import warn_once
-from qwen_vl_safe._skipping.dataset import is_map_style, stand_in_order
+from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.guard import Guard
+from qwen_vl_safe._skipping.indexed import GuardedDataset, is_map_style
+from qwen_vl_safe._skipping.origins import id_in, id_of, new_name
 from qwen_vl_safe.errors import (
     InvalidElementError,
     LimitError,
@@ -43,16 +43,13 @@ if TYPE_CHECKING:
 
 _NOT_FOR_MEASURING = ("labels", "transform", "compact", "max_tokens")
 _RECOUNTED = 16  # records of a lengths file that are counted again, to find other settings
-# Where transformers goes through a whole dataset, only to take ``len(sample["input_ids"])``.
-_LENGTH_READERS = (
-    ("transformers.trainer_pt_utils", "__init__"),
-    ("transformers.trainer", "_get_train_sampler"),
-)
 
 
 @public
-class ChatDataset(Dataset[Any]):
-    """The samples of ``prepare_inputs`` for a dataset's records, protected as by ``SafeDataset``.
+class ChatDataset(GuardedDataset[Any]):
+    """The samples of ``prepare_inputs`` for a dataset's records.
+
+    Another record stands in for a bad one. A DataLoader hands it on only where a model trains.
 
     Args:
         records: A file that ``check`` reads, such as JSON Lines or Parquet; or a sequence of
@@ -91,7 +88,10 @@ class ChatDataset(Dataset[Any]):
         with suppress(MediaError):  # a wrong keyword is told now, and not from a worker
             prepare_inputs(processor, PLAIN_CONVERSATION, **self._keywords)
         self._records = _opened(records)
-        beside = [self._records.path.parent] if isinstance(self._records, FileRows) else []
+        is_file = isinstance(self._records, FileRows)
+        self._name = os.fspath(records) if is_file else new_name(records)
+        offer_lengths_to_the_trainer()
+        beside = [self._records.path.parent] if is_file else []
         self._roots, self._pack_to = roots_for(root, *beside), pack_to
         if lengths is not None:
             self._record_lengths = self._stored_lengths(lengths)
@@ -100,6 +100,10 @@ class ChatDataset(Dataset[Any]):
             self._record_lengths[self._record_lengths > pack_to] = 0
             self._require_one_length(pack_to)
             self._packs = pack(self._record_lengths, pack_to)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        offer_lengths_to_the_trainer()
 
     def __len__(self) -> int:
         return len(self._records) if self._packs is None else len(self._packs.starts) - 1
@@ -116,13 +120,12 @@ class ChatDataset(Dataset[Any]):
             IndexError: There is no such item.
         """
         number = range(len(self))[index]
-        if _wants_only_lengths(sys._getframe(1)):
-            return {"input_ids": range(self.lengths[number])}
         if self._packs is not None and self._pack_to is not None:
             return self._pack(self._packs.members(number), self._pack_to)
-        if (sample := self._first_to_load(number, self._stand_ins(number), None)) is None:
+        found = self._load_guarded(number, self._load)
+        if found is None:
             raise self._guard.give_up(f"record {number} failed, and no other in the dataset loads")
-        return sample
+        return found[1]
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -137,7 +140,7 @@ class ChatDataset(Dataset[Any]):
             self._require_one_length(None)
             totals = own.copy()
             for bad in np.flatnonzero(own == 0).tolist():
-                totals[bad] = next(own[other] for other in self._stand_ins(bad) if own[other])
+                totals[bad] = next(own[other] for other in self._stand_in_order(bad) if own[other])
         lengths: list[int] = totals.tolist()
         return lengths
 
@@ -159,19 +162,27 @@ class ChatDataset(Dataset[Any]):
     def _length(self, sample: BatchFeature) -> int:
         return sum(row_lengths(sample, self._processor.tokenizer))
 
-    def _stand_ins(self, number: int) -> Iterator[int]:
-        return stand_in_order(number, len(self._records), self._seed)
+    def _record_count(self) -> int:
+        return len(self._records)
 
-    def _first_to_load(
-        self, number: int, stand_ins: Iterable[int], room: int | None
-    ) -> BatchFeature | None:
-        load, size = partial(self._load, room=room), len(self._records)
-        for candidate in chain([number], stand_ins):
-            if loaded := self._guard.attempt(
-                load, candidate, candidate, dataset_size=size, is_stand_in=candidate != number
-            ):
-                return loaded.sample
-        return None
+    def _record_id(self, number: int) -> object:
+        if isinstance(self._records, FileRows):
+            return id_of(self._records[number].value)
+        return id_in(self._records, number)
+
+    def _need(self) -> Need:
+        return Need.TRAINING if self._keywords.get("add_generation_prompt") else Need.EVIDENCE
+
+    def _item_of(self, number: int) -> int:
+        return number if self._packs is None else int(self._pack_of_record[number])
+
+    @cached_property
+    def _pack_of_record(self) -> Numbers:
+        assert self._packs is not None
+        sizes = np.diff(self._packs.starts)
+        packs = np.empty(len(self._records), np.int64)
+        packs[self._packs.records] = np.repeat(np.arange(len(sizes)), sizes)
+        return packs
 
     def _pack(self, members: list[int], capacity: int) -> list[BatchFeature]:
         """Loads a pack. Each record may use the room that the records after it do not need.
@@ -183,11 +194,18 @@ class ChatDataset(Dataset[Any]):
         room = capacity - int(lengths[members].sum())
         for number in members:
             room += int(lengths[number])
-            others = self._stand_ins(number) if lengths[number] else ()
-            fitting = (n for n in others if 0 < lengths[n] <= room and n not in members)
-            if (sample := self._first_to_load(number, fitting, room)) is not None:
-                samples.append(sample)
-                room -= self._length(sample)
+
+            def fits(other: int, room: int = room) -> bool:
+                return 0 < lengths[other] <= room and other not in members
+
+            load = partial(self._load, room=room)
+            if lengths[number]:
+                found = self._load_guarded(number, load, fits, is_optional=True)
+            else:
+                found = self._load_alone(number, load)
+            if found is not None:
+                samples.append(found[1])
+                room -= self._length(found[1])
         if not samples:
             raise self._guard.give_up(f"record {members[0]} failed, and no other that fits loads")
         return samples
@@ -254,7 +272,7 @@ class ChatDataset(Dataset[Any]):
 
     def _require_one_length(self, room: int | None) -> None:
         if not self._record_lengths.any():
-            self._first_to_load(0, (), room)  # for its cause
+            self._load_alone(0, partial(self._load, room=room))  # for its cause
             raise self._guard.give_up("no record of the dataset can be used")
 
 
@@ -280,18 +298,3 @@ class _Values:
     def __iter__(self) -> Iterator[Any]:
         rows = map(self._records.__getitem__, range(len(self._records)))
         return (row.value for row in rows) if isinstance(self._records, FileRows) else rows
-
-
-def _wants_only_lengths(caller: FrameType | None) -> bool:
-    """Whether the ``Trainer`` is asking, to group by length.
-
-    It takes ready lengths from a ``datasets`` table alone. Any other dataset it would decode from
-    end to end, and it would then find each sample to have a length of 1.
-    """
-    while caller is not None:
-        module, function = caller.f_globals.get("__name__"), caller.f_code.co_name
-        passes_on = module == "torch.utils.data.dataset"  # a Subset or a ConcatDataset
-        if not (passes_on or function in ("<listcomp>", "<genexpr>")):
-            return (module, function) in _LENGTH_READERS
-        caller = caller.f_back
-    return False

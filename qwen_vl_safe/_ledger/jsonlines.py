@@ -10,7 +10,7 @@ from typing import Any
 from qwen_vl_safe.errors import RequestError
 
 LEDGER, CHECK = "qwen-vl-safe-ledger", "qwen-vl-safe-check"
-VERSIONS = {LEDGER: 2, CHECK: 2}  # the newest that can be read
+VERSIONS = {LEDGER: 3, CHECK: 2}  # the newest that can be read
 
 
 def encode(format_name: str, entry: Mapping[str, Any], version: int | None = None) -> bytes:

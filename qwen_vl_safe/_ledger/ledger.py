@@ -10,16 +10,16 @@ import sys
 import threading
 import uuid
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from time import monotonic
 
 from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError, safe_line, without_secrets
+from qwen_vl_safe.repairs import Repair
 
-# As a line's "dataset": its record is a position in one worker's stream, and not an index.
-STREAM = "stream"
-
+_LONGEST_CAUSE = 1000
 _COUNT_LINE_BYTES = 256  # room to grow, so that rewriting it never needs more disk
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -44,6 +44,37 @@ def prepare_folder(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
+@dataclass(frozen=True)
+class Fault:
+    """What was wrong with an item, without secrets."""
+
+    kind: str  # an error's class or a repair's kind
+    source: str | None
+    cause: str
+    lost: float
+    passing: bool = False  # a busy server or a failed read, so the record may well be good
+
+    @classmethod
+    def cleaned(
+        cls, kind: str, source: str | None, cause: str, lost: float, passing: bool = False
+    ) -> Fault:
+        cause = " ".join(without_secrets(cause).split())[:_LONGEST_CAUSE]
+        return cls(kind, source, cause, lost, passing)
+
+    @classmethod
+    def of_repair(cls, repair: Repair) -> Fault:
+        return cls.cleaned(repair.kind, repair.source, repair.detail, repair.lost)
+
+    def fields(self) -> dict[str, object]:
+        fields = asdict(self)
+        if not self.passing:
+            del fields["passing"]
+        return fields
+
+    def in_words(self) -> str:
+        return ": ".join(safe_line(each) for each in (self.kind, self.source, self.cause) if each)
+
+
 class Ledger:
     """One process's ledger file. Ranks need no lock, and a kill can tear only the last line."""
 
@@ -53,11 +84,7 @@ class Ledger:
         self._lock = threading.Lock()
 
     def write(self, **entry: object) -> None:
-        """A skip helper's line about a record, which every release can read."""
-        self.append(entry, version=1)
-
-    def append(self, entry: Mapping[str, object], version: int | None = None) -> None:
-        line = _stamped_line(entry, version)
+        line = _stamped_line(entry)
         with self._lock:
             self._path = self._path or _new_file_in(self._folder)
             try:
@@ -65,6 +92,13 @@ class Ledger:
             except OSError as error:  # a full disk must not end the run; the log keeps the entry
                 kept = safe_line(line.decode().strip())
                 _logger.error("cannot write to the ledger (%s): %s", error, kept)
+
+
+_ledgers: dict[tuple[Path, int], Ledger] = {}  # by folder and process: a fork needs its own
+
+
+def ledger_in(folder: Path) -> Ledger:
+    return _ledgers.setdefault((folder, os.getpid()), Ledger(folder))
 
 
 class LoadCount:
@@ -106,14 +140,14 @@ class LoadCount:
             self._file.close()
 
 
-def _stamped_line(entry: Mapping[str, object], version: int | None = None) -> bytes:
+def _stamped_line(entry: Mapping[str, object]) -> bytes:
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    stamp = {"rank": _rank(), "worker": _worker(), "time": time}
-    return jsonlines.encode(jsonlines.LEDGER, {**entry, **stamp}, version)
+    stamp = {"rank": _rank(), "worker": entry.get("worker", current_worker()), "time": time}
+    return jsonlines.encode(jsonlines.LEDGER, {**entry, **stamp})
 
 
 def _new_file_in(folder: Path, suffix: str = "") -> Path:
-    writer = "main" if (worker := _worker()) is None else f"worker{worker}"
+    writer = "main" if (worker := current_worker()) is None else f"worker{worker}"
     return folder / f"rank{_rank()}-{writer}-{uuid.uuid4().hex[:12]}{suffix}.jsonl"
 
 
@@ -140,7 +174,7 @@ def _rank() -> int:
     return int(rank) if rank.isdecimal() else 0
 
 
-def _worker() -> int | None:
+def current_worker() -> int | None:
     data = sys.modules.get("torch.utils.data")
     info = None if data is None else data.get_worker_info()
     return None if info is None else int(info.id)

@@ -4,62 +4,50 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from qwen_vl_safe._ledger.ledger import Ledger, LoadCount, prepare_folder
-from qwen_vl_safe.errors import MediaError, cause_of, source_of
-from qwen_vl_safe.repairs import Repair
+from qwen_vl_safe._ledger.ledger import Fault, LoadCount, ledger_in, prepare_folder
+from qwen_vl_safe._runtime.logs import is_news
 
 LEDGER_VARIABLE = "QWEN_VL_SAFE_LEDGER"
 
-_LONGEST_CAUSE = 1000
-
-
-class _Files(NamedTuple):
-    events: Ledger
-    loads: LoadCount
-
-
-_opened: dict[tuple[str, int], _Files] = {}  # by folder and process: a forked child needs its own
+_folders: dict[str, Path] = {}
+_counts: dict[tuple[Path, int], LoadCount] = {}  # by folder and process: a fork needs its own
 
 
 def note_start(folder: str, hosts: Sequence[str]) -> Path:
     """Leave a line even if nothing is ever loaded, which ``report`` can then point out."""
     path = prepare_folder(folder)
-    Ledger(path).append({"event": "run", "hosts": list(hosts)})
+    ledger_in(path).write(event="run", hosts=list(hosts))
     return path
 
 
-def note_loaded(repairs: Sequence[Repair], items: int) -> None:
-    """``items`` is 0 for a further read of a video that is already open."""
-    if (files := _files()) is None:
-        return
-    if items:
-        files.loads.add(items)
-    for repair in repairs:
-        _write(files, "repair", repair.kind, repair.source, repair.detail, repair.lost)
-
-
-def note_refused(source: str, error: MediaError) -> None:
-    if (files := _files()) is not None:
-        kind = type(error).__name__
-        _write(files, "refusal", kind, source_of(error) or source, cause_of(error), 1.0)
-
-
-def _write(files: _Files, event: str, kind: str, source: str, cause: str, lost: float) -> None:
-    cause = " ".join(cause.split())[:_LONGEST_CAUSE]
-    entry = {"event": event, "record": None, "record_id": None, "kind": kind, "source": source}
-    files.events.append({**entry, "cause": cause, "lost": lost})
-
-
-def _files() -> _Files | None:
-    if not (folder := os.environ.get(LEDGER_VARIABLE)):
+def run_folder() -> Path | None:
+    folder = os.environ.get(LEDGER_VARIABLE)
+    if not folder:
         return None
+    if folder not in _folders:
+        _folders[folder] = prepare_folder(folder)
+    return _folders[folder]
+
+
+def note_loaded() -> None:
+    folder = run_folder()
+    if folder is None:
+        return
     key = (folder, os.getpid())
-    if key not in _opened:
-        path = prepare_folder(folder)
-        files = _opened.setdefault(key, _Files(Ledger(path), LoadCount(path)))
-        atexit.register(files.loads.close)
-    return _opened[key]
+    if key not in _counts:
+        atexit.register(_counts.setdefault(key, LoadCount(folder)).close)
+    _counts[key].add(1)
+
+
+def note_faults(event: str, faults: Iterable[Fault]) -> None:
+    """Repairs or refusals whose record is not known."""
+    folder = run_folder()
+    if folder is None:
+        return
+    for fault in faults:
+        if is_news(folder, event, fault):
+            unknown = {"dataset": None, "record": None, "record_id": None}
+            ledger_in(folder).write(event=event, **unknown, **fault.fields())

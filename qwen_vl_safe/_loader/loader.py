@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from qwen_vl_safe._ledger import run_ledger
+from qwen_vl_safe._ledger.ledger import Fault
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.cache.lookup import CachedFrameList, CachedVideoFile
 from qwen_vl_safe._loader.handlers import (
@@ -22,7 +23,7 @@ from qwen_vl_safe._loader.handlers import (
     Media,
     shape_of,
 )
-from qwen_vl_safe._loader.nesting import OpenItem
+from qwen_vl_safe._loader.nesting import Heard, OpenItem
 from qwen_vl_safe._loader.patched import ReplacedFetcher, ReplacedReader, Replacements
 from qwen_vl_safe._request.geometry import Rules, Shape
 from qwen_vl_safe._request.job import Job, Rendering
@@ -39,11 +40,21 @@ from qwen_vl_safe._request.requests import (
     parse_audio,
 )
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.logs import is_news
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
 from qwen_vl_safe._sources.resolve import downloading_ahead, whole_up_to
+from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe._video.folders import folder_request
-from qwen_vl_safe.errors import MediaError, RequestError, cause_of, naming, safe_line
+from qwen_vl_safe.errors import (
+    MediaError,
+    RequestError,
+    cause_of,
+    name_source,
+    naming,
+    safe_line,
+    source_of,
+)
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
 
@@ -207,6 +218,7 @@ class Loader:
         outer = nesting.open_item()
         opened = OpenItem(job, (*(outer.will_hear if outer else ()), self.on_repair))
         repairs: list[Repair] = []
+        nesting.note_media()
         try:
             with nesting.loading(opened):
                 yield repairs
@@ -233,6 +245,7 @@ class Loader:
     def stand_in_repair(self, item: Item, error: MediaError) -> Repair:
         """The record of an unreadable item that was dropped or replaced."""
         cause = f"{type(error).__name__}: {cause_of(error)}"
+        nesting.spare(name_source(error, item.source, str(item.place or "")))
         if self.options.on_unreadable == "drop":
             return Repair("dropped", item.source, cause, 1.0)
         return Repair("placeholder", item.source, cause, 1.0)
@@ -256,13 +269,24 @@ class Loader:
         return self.handler_for(item)
 
     def _note(self, repairs: list[Repair], first_use: bool = True) -> None:
-        if nesting.open_item() is None and not nesting.is_discarded(repairs):
-            run_ledger.note_loaded(repairs, items=int(first_use))
+        if nesting.open_item() is not None or nesting.is_discarded(repairs):
+            return
+        if first_use:
+            run_ledger.note_loaded()
+        if nesting.open_record() is None:
+            run_ledger.note_faults("repair", map(Fault.of_repair, repairs))
 
     def _note_refusal(self, item: Item, error: MediaError) -> None:
-        if nesting.open_item() is None:
-            run_ledger.note_refused(item.source, error)
-            nesting.mention_skipping(error)
+        if nesting.open_item() is not None:
+            return
+        source = source_of(error) or item.source
+        fault = Fault.cleaned(type(error).__name__, source, cause_of(error), 1.0)
+        record = nesting.open_record()
+        if record is None:
+            run_ledger.note_faults("refusal", [fault])
+        else:
+            record.refused.append(fault)
+        nesting.mention_skipping(error)
 
     def _report(self, loaded: Loaded[Any]) -> None:
         if not loaded.repairs:
@@ -271,22 +295,31 @@ class Loader:
         if (outer := nesting.open_item()) is not None:
             outer.repairs.extend(loaded.repairs)
             listeners = [each for each in listeners if each not in outer.will_hear]
-        else:
-            if not nesting.is_discarded(loaded.repairs):
-                _log_repairs(loaded)
-            listeners = [*nesting.listeners(), *listeners]
+        elif not nesting.is_discarded(loaded.repairs):
+            _tell_of_repairs(loaded)
         for repair in loaded.repairs:
             for listener in listeners:
                 listener(repair)
 
 
-def _log_repairs(loaded: Loaded[Any]) -> None:
+def _tell_of_repairs(loaded: Loaded[Any]) -> None:
+    """Tells the helper that is loading a record, which knows its number; or else the log."""
+    item = loaded.item
     shown, more = loaded.repairs[:_REPAIRS_LOGGED], len(loaded.repairs) - _REPAIRS_LOGGED
     summary = "; ".join(f"{repair.kind}: {repair.detail}" for repair in shown)
-    _logger.warning(
-        "repaired %s%s: %s%s",
-        loaded.item.source,
-        f" ({loaded.item.place})" if loaded.item.place else "",
-        safe_line(" ".join(summary.split())),
-        f"; and {more} more" if more > 0 else "",
-    )
+    summary = safe_line(" ".join(summary.split())) + (f"; and {more} more" if more > 0 else "")
+    place = f" ({item.place})" if item.place else ""
+    line = f"repaired {item.source}{place}: {summary}"
+    if nesting.hear([Heard(each, _item_lost(each, loaded), line) for each in loaded.repairs]):
+        return
+    # A trainer may load one file many times in a step, at each place of a batch.
+    if not os.environ.get(nesting.HOSTS_VARIABLE) or is_news(item.source, summary):
+        _logger.warning("%s", line)
+
+
+def _item_lost(repair: Repair, loaded: Loaded[Any]) -> float:
+    is_of_a_frame = repair.kind == "truncated" and repair.source != loaded.item.source
+    if is_of_a_frame and isinstance(loaded.value, Clip):
+        cuts = (each.lost for each in loaded.repairs if each.kind == "truncated")
+        return sum(cuts) / len(loaded.value.frames)
+    return repair.lost

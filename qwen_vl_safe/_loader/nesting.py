@@ -26,8 +26,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from qwen_vl_safe._ledger import run_ledger
+from qwen_vl_safe._ledger.ledger import Fault
 from qwen_vl_safe._runtime.signals import uninterrupted
-from qwen_vl_safe.errors import MediaError, cause_of
+from qwen_vl_safe.errors import MediaError, add_advice
 from qwen_vl_safe.repairs import OnRepair, Repair
 
 if TYPE_CHECKING:  # it imports NumPy, and hooks import this module before their host has started
@@ -48,8 +50,11 @@ class OpenItem:
 
 class Heard(NamedTuple):
     repair: Repair
+    item_lost: float  # a frame's repair tells the share of that frame, and this that of its clip
+    line: str | None = None  # for the log, if that is left to the record's helper
     is_own: bool = True  # False if it was made on a thread that knows no record
-    written_to: tuple[Path | None, ...] = ()  # the ledgers of helpers nested inside this one
+    written_to: tuple[Path, ...] = ()  # the ledgers that have it already
+    is_noted: bool = False  # by a helper nested inside this one
 
 
 @dataclass(eq=False)
@@ -58,10 +63,17 @@ class OpenRecord:
 
     outer: OpenRecord | None
     heard: list[Heard] = field(default_factory=list)
+    refused: list[Fault] = field(default_factory=list)  # errors raised, which may yet be caught
+    has_media: bool = False  # it set out to load an image, a video or a sound
+    record_id: object = None  # if that came to light on the way
+    is_stand_in: bool = False
+    is_asked_for: bool = False  # the user has said that a stand-in for it will do
+    may_be_of_others: bool = False  # what it loaded, since its stream loads ahead
     # A generator ends at its first error. To keep one alive, an unreadable item becomes a
     # placeholder where it would have raised, and the helper throws the sample away.
     spares_a_generator: bool = False
     forced_placeholders: bool = False  # whether a call's options were changed for that
+    spared: list[MediaError] = field(default_factory=list)  # what those calls would have raised
     calls: int = 0  # of our functions, not counting nested ones
 
 
@@ -74,7 +86,7 @@ _OUTERMOST = _Scope()
 _SCOPE: ContextVar[_Scope] = ContextVar("qwen_vl_safe_scope")
 # Of all threads. Each use is one atomic step, so there is no lock for a fork to meet.
 _open_records: set[OpenRecord] = set()
-_without_record: deque[Repair] = deque()
+_without_record: deque[Heard] = deque()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_open_records.clear)
     os.register_at_fork(after_in_child=_without_record.clear)
@@ -90,15 +102,30 @@ def open_record() -> OpenRecord | None:
     return record if record in _open_records else None
 
 
-def listeners() -> tuple[OnRepair, ...]:
-    return (_hear,) if _open_records else ()
+def hear(heard: Sequence[Heard]) -> bool:
+    """Hands an item's repairs to the open record. True if its helper will log and note them."""
+    record = open_record()
+    if record is not None:
+        record.heard += heard
+    elif _open_records and threading.current_thread() is not threading.main_thread():
+        run_folder = run_ledger.run_folder()
+        written_to = () if run_folder is None else (run_folder,)
+        for each in heard:
+            _without_record.append(each._replace(line=None, is_own=False, written_to=written_to))
+    return record is not None
 
 
-def _hear(repair: Repair) -> None:
-    if (record := open_record()) is not None:
-        record.heard.append(Heard(repair))
-    elif threading.current_thread() is not threading.main_thread():
-        _without_record.append(repair)
+def note_media() -> None:
+    record = open_record()
+    if record is not None:
+        record.has_media = True
+
+
+def spare(error: MediaError) -> None:
+    """Keeps the error that a forced placeholder stands for."""
+    record = open_record()
+    if record is not None and record.forced_placeholders:
+        record.spared.append(error)
 
 
 def is_discarded(repairs: Sequence[Repair]) -> bool:
@@ -114,13 +141,12 @@ def mention_skipping(error: MediaError) -> None:
         return
     if os.environ.get(SKIP_VARIABLE):
         hint = (
-            "--skip replaces a record only inside a DataLoader that serves training; in a loop of "
-            "your own, use SafeDataset or safe_map."
+            "--skip replaces a record only inside a DataLoader; where there is none, use "
+            "SafeDataset or safe_map."
         )
     else:
         hint = "To train on past bad records, use `qwen-vl-safe run --skip`."
-    error._cause = cause_of(error)
-    error.args = (f"{error}. {hint}",)
+    add_advice(error, hint)
 
 
 @contextmanager
@@ -132,9 +158,11 @@ def loading_record(spares_a_generator: bool = False) -> Iterator[OpenRecord]:
             yield record
     finally:
         _open_records.discard(record)
+        if record.outer is not None:
+            record.outer.has_media |= record.has_media
         with suppress(IndexError):  # another thread may take the last one
             while _without_record:
-                record.heard.append(Heard(_without_record.popleft(), is_own=False))
+                record.heard.append(_without_record.popleft())
 
 
 def loading(item: OpenItem) -> AbstractContextManager[None]:

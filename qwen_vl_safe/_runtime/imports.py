@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from qwen_vl_safe._runtime.logs import warn_once
 
 Action = Callable[[ModuleType], None]
 
@@ -63,3 +66,29 @@ class _LoadThenAct:
 
 
 _WATCHER = _Watcher()
+
+
+def wrap_on_import(
+    module_name: str, path: str, around: Callable[..., Any], *, optional: bool = False
+) -> None:
+    """Sends each call of a module's "function" or "Class.method" to ``around(original, ...)``.
+
+    It does not look at the arguments, and so is cheap enough for what runs at every step.
+    """
+
+    def wrap(module: ModuleType) -> None:
+        class_name, _, name = path.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        original = getattr(owner, name, None)
+        if original is None:
+            if not optional:
+                warn_once(f"{module_name}.{path} is gone, so its version is not supported")
+            return
+
+        @functools.wraps(original)
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            return around(original, *arguments, **keywords)
+
+        setattr(owner, name, wrapped)
+
+    when_imported(module_name, wrap)

@@ -9,53 +9,32 @@ alone only so that the ledger can say which of them it was.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-from qwen_vl_safe._loader.nesting import Heard
+from qwen_vl_safe._loader.nesting import Heard, OpenRecord
 from qwen_vl_safe._skipping.copies import snapshot
-from qwen_vl_safe._skipping.dataset import shuffled_for
-from qwen_vl_safe._skipping.guard import Guard, Success, counts_as_failure
-from qwen_vl_safe.errors import VisionError, is_machine_fault, summary_of
+from qwen_vl_safe._skipping.guard import Entry, Guard, Success, counts_as_failure
+from qwen_vl_safe._skipping.origins import Origin
+from qwen_vl_safe.errors import VisionError, drop_tracebacks, is_machine_fault, summary_of
 
 _Record = TypeVar("_Record")
 _Batch = TypeVar("_Batch")
 _Sample = TypeVar("_Sample")
+StandIns = Callable[[Entry[_Record]], Iterable[Entry[_Record]]]
 
 # A file may vanish, or a server fail, between its record's own load and the batch's.
 _ROUNDS = 3
 _logger = logging.getLogger("qwen_vl_safe")
 
 
-@dataclass
-class Entry(Generic[_Record]):
-    """One record of a batch."""
-
-    record: _Record
-    position: int
-    record_id: object = None
-    is_bad: bool = False  # it has failed, and has been counted and written down
-
-
-StandIns = Callable[[Entry[_Record]], Iterable[Entry[_Record]]]
-
-
-def stand_ins_among(
-    indices: Sequence[int], entry_at: Callable[[int], Entry[_Record]], bad: Entry[_Record]
-) -> Iterator[Entry[_Record]]:
-    """The stand-ins that ``SafeDataset`` would try, in its order."""
-    others = (indices[place] for place in shuffled_for(bad.position, len(indices)))
-    return (entry_at(other) for other in others if other != bad.position)
-
-
 class BatchGuard:
-    """Applies a ``Guard`` to batches. ``dataset_size`` is 0 for a stream."""
+    """Applies a ``Guard`` to batches."""
 
-    def __init__(self, guard: Guard, dataset_size: int = 0) -> None:
-        self.guard, self._dataset_size = guard, dataset_size
-        self._placed: set[str] = set()  # repaired files whose records are already in the ledger
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self._placed: set[str | None] = set()  # files whose records the ledger already names
 
     def load(
         self,
@@ -66,49 +45,73 @@ class BatchGuard:
         """What ``load`` makes of the records, with a stand-in for each bad one."""
         together = partial(_load_copies, load)
         if len(entries) == 1:
-            one = partial(_load_one, together)
-            loaded = self._attempt(one, entries[0]) or self._stand_in(one, entries[0], stand_ins)[1]
-            return loaded.sample
-        alone = partial(self._probe, together)
-        if (at_once := self._try_together(together, entries, alone)) is not None:
+            return self._first_to_load(partial(_load_one, together), entries[0], stand_ins)[1]
+        at_once = self._try_together(together, entries)
+        if at_once is not None:
             return at_once.sample
-        for round_number in range(_ROUNDS):
+        return self.mend(load, entries, stand_ins)
+
+    def mend(
+        self,
+        load: Callable[[list[_Record]], _Batch],
+        entries: list[Entry[_Record]],
+        stand_ins: StandIns[_Record],
+    ) -> _Batch:
+        """The same, for a batch that is known to fail."""
+        together = partial(_load_copies, load)
+        alone = partial(self._probe, together)
+        for _ in range(_ROUNDS):
+            chosen: dict[int, Entry[_Record]] = {}  # a sampler may repeat a record, as GRPO's does
             for entry in entries:
-                self._attempt(alone, entry)
-            entries = [self._stand_in(alone, e, stand_ins)[0] if e.is_bad else e for e in entries]
+                if entry.position not in chosen:
+                    chosen[entry.position] = self._first_to_load(alone, entry, stand_ins)[0]
+                entry.is_bad = chosen[entry.position].position != entry.position
+            entries = [chosen[entry.position] if entry.is_bad else entry for entry in entries]
             outcome, _ = self.guard.try_unreported(together, [entry.record for entry in entries])
             if isinstance(outcome, Success):
                 return outcome.sample
             failure = outcome
-            _logger.debug("round %d of a batch failed: %s", round_number, summary_of(failure))
         raise failure
 
     def _try_together(
-        self,
-        together: Callable[[list[_Record]], _Batch],
-        entries: list[Entry[_Record]],
-        alone: Callable[[_Record], None],
+        self, together: Callable[[list[_Record]], _Batch], entries: list[Entry[_Record]]
     ) -> Success[_Batch] | None:
         if any(entry.is_bad for entry in entries):
             return None
         outcome, opened = self.guard.try_unreported(together, [entry.record for entry in entries])
         if not isinstance(outcome, Success):
+            drop_tracebacks(outcome)
             return None
-        if any(map(self._needs_its_record, opened.heard)):
-            self._placed.update(heard.repair.source for heard in opened.heard)
-            for entry in entries:
-                self._attempt(alone, entry)
+        is_news = any(fault.source not in self._placed for fault in opened.refused)
+        if is_news or any(map(self._needs_its_record, opened.heard)):
+            self._find_the_records(together, entries, opened)
         else:
-            for entry in entries:
-                self.guard.count_success(alone, entry.record, entry.position)
+            self.guard.count_batch(together, entries, opened)
         return outcome
 
     def _needs_its_record(self, heard: Heard) -> bool:
-        is_new = heard.is_own and heard.repair.source not in self._placed
-        return is_new or counts_as_failure(heard)
+        if heard.is_noted:  # by a helper inside the dataset
+            return False
+        source = heard.repair.source
+        is_new = source.startswith("<") or source not in self._placed  # bytes have no name
+        return counts_as_failure(heard) or (heard.is_own and is_new)
 
-    def _probe(self, together: Callable[[list[_Record]], object], record: _Record) -> None:
-        """Loads one record alone, to see whether it is bad.
+    def _find_the_records(
+        self,
+        together: Callable[[list[_Record]], object],
+        entries: list[Entry[_Record]],
+        opened: OpenRecord,
+    ) -> None:
+        self._placed.update(heard.repair.source for heard in opened.heard)
+        self._placed.update(fault.source for fault in opened.refused)
+        distinct = {entry.position: entry for entry in entries}.values()
+        loaded = [self.guard.attempt(partial(self._probe, together), entry) for entry in distinct]
+        if not any(each is not None and each.sample for each in loaded):
+            unknown = Origin(entries[0].origin().dataset, None)
+            self.guard.note_repairs(opened, lambda: unknown)
+
+    def _probe(self, together: Callable[[list[_Record]], object], record: _Record) -> bool:
+        """Loads one record alone, to see whether it is bad. False if it cannot be loaded so.
 
         Other errors are left for the whole batch to raise, since some collators refuse a batch of
         one.
@@ -120,25 +123,19 @@ class BatchGuard:
             if is_ours or self.guard.blames_the_record(error):
                 raise
             _logger.debug("a record cannot be loaded alone: %s", summary_of(error))
+            return False
+        return True
 
-    def _attempt(
-        self, load: Callable[[_Record], _Sample], entry: Entry[_Record], is_stand_in: bool = False
-    ) -> Success[_Sample] | None:
-        if entry.is_bad:
-            return None
-        loaded = self.guard.attempt(
-            load, entry.record, entry.position, entry.record_id, self._dataset_size, is_stand_in
-        )
-        entry.is_bad = loaded is None
-        return loaded
-
-    def _stand_in(
-        self, load: Callable[[_Record], _Sample], bad: Entry[_Record], stand_ins: StandIns[_Record]
-    ) -> tuple[Entry[_Record], Success[_Sample]]:
-        for other in stand_ins(bad):
-            if loaded := self._attempt(load, other, is_stand_in=True):
-                return other, loaded
-        raise self.guard.give_up(f"record {bad.position} failed, and no other loads")
+    def _first_to_load(
+        self,
+        load: Callable[[_Record], _Sample],
+        entry: Entry[_Record],
+        stand_ins: StandIns[_Record],
+    ) -> tuple[Entry[_Record], _Sample]:
+        found = self.guard.first_to_load(load, entry, stand_ins(entry))
+        if found is None:
+            raise self.guard.give_up(f"record {entry.origin().record} failed, and no other loads")
+        return found
 
 
 def _load_copies(load: Callable[[list[_Record]], _Batch], records: list[_Record]) -> _Batch:

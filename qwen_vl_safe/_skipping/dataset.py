@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
-import math
 import os
-import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -17,11 +15,15 @@ from typing import Any, Protocol, SupportsIndex, TypeVar, overload
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.copies import duplicate
 from qwen_vl_safe._skipping.guard import Catch, Guard
+from qwen_vl_safe._skipping.indexed import GuardedDataset, is_map_style
+from qwen_vl_safe._skipping.origins import id_in, new_name
+from qwen_vl_safe._skipping.pools import place_of
 from qwen_vl_safe.errors import RequestError
 
 Group = Callable[[int], Hashable]
@@ -45,25 +47,6 @@ class _GroupByOrigin:
 
     def __call__(self, index: int) -> Hashable:
         return self.group(int(self.origins[index]))
-
-
-def is_map_style(dataset: Any) -> bool:
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    return indexed and not isinstance(dataset, IterableDataset)
-
-
-def stand_in_order(index: int, count: int, seed: int) -> Iterator[int]:
-    """Every index but ``index``, once."""
-    return (other for other in shuffled_for(index, count, seed) if other != index)
-
-
-def shuffled_for(index: int, count: int, seed: int = 0) -> Iterator[int]:
-    """The numbers below ``count``, in an order that depends on ``index`` and needs no table."""
-    chooser = random.Random(f"{seed}:{index}")
-    start, stride = chooser.randrange(count), chooser.randrange(1, count + 1)
-    while math.gcd(stride, count) != 1:
-        stride += 1
-    return ((start + attempt * stride) % count for attempt in range(count))
 
 
 def _call_and_wrap(
@@ -138,7 +121,7 @@ class _Indexed(Protocol[_Sample_co]):
 
 
 @public
-class SafeDataset(Dataset[_Sample_co]):
+class SafeDataset(GuardedDataset[_Sample_co]):
     """Wraps a map-style dataset whose ``__getitem__`` loads the media.
 
     A stand-in depends only on ``seed``, the index and the attempt, so runs repeat. The dataset's
@@ -147,7 +130,8 @@ class SafeDataset(Dataset[_Sample_co]):
     Args:
         dataset: Anything with ``__len__`` and ``__getitem__``.
         ledger: A folder in which to record every skip and repair.
-        max_failure_rate: The share of records that may fail, beyond what chance explains.
+        max_failure_rate: The share of records that may fail, beyond what chance explains. With 0,
+            a bad record raises its own error.
         catch: Error types that mean a bad record, besides ``MediaError`` and ``OSError``.
         group: A function of the index. A stand-in comes from the failed record's group.
         seed: Decides the stand-ins.
@@ -174,7 +158,7 @@ class SafeDataset(Dataset[_Sample_co]):
             raise RequestError("group must be a function from an index to its group")
         self.dataset: Any = dataset
         self._guard = Guard(ledger, max_failure_rate, catch)
-        self._group, self._seed = group, seed
+        self._group, self._seed, self._name = group, seed, new_name(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -215,24 +199,31 @@ class SafeDataset(Dataset[_Sample_co]):
         return value
 
     def _sample(self, wanted: SupportsIndex) -> _Sample_co:
-        size = len(self)
-        index = range(size)[wanted]
+        index = range(len(self))[wanted]
         load: Callable[[int], _Sample_co] = self.dataset.__getitem__
-        for candidate in chain([index], self._stand_ins(index)):
-            if loaded := self._guard.attempt(
-                load, candidate, candidate, dataset_size=size, is_stand_in=candidate != index
-            ):
-                # A dataset that keeps its samples would otherwise give the same tensors twice.
-                return loaded.sample if candidate == index else duplicate(loaded.sample)
-        among = "in its group" if self._group else "in the dataset"
-        raise self._guard.give_up(f"record {index} failed, and no other {among} loads")
+        fits = None if self._group is None else partial(_in_one_group, self._group, index)
+        found = self._load_guarded(index, load, fits)
+        if found is None:
+            among = "in its group" if self._group else "in the dataset"
+            raise self._guard.give_up(f"record {index} failed, and no other {among} loads")
+        number, sample = found
+        # A dataset that keeps its samples would otherwise give the same tensors twice.
+        return sample if number == index else duplicate(sample)
 
-    def _stand_ins(self, index: int) -> Iterator[int]:
-        group = self._group or (lambda _: None)
-        wanted = group(index)
-        for other in stand_in_order(index, len(self), self._seed):
-            if group(other) == wanted:
-                yield other
+    def _record_count(self) -> int:
+        return len(self)
+
+    def _record_id(self, number: int) -> object:
+        part, index = place_of(self.dataset, number)
+        if isinstance(part, GuardedDataset) and part._has_a_record_per_item():
+            return part._record_id(index)
+        return id_in(part, index)
+
+    def _need(self) -> Need:
+        return Need.NOTHING
+
+    def _wrapped(self) -> Any:
+        return self.dataset
 
     def _as_the_dataset_would(self, samples: list[Any]) -> Any:
         """A ``datasets`` table gives several rows as a dict of columns."""
@@ -252,7 +243,12 @@ class SafeDataset(Dataset[_Sample_co]):
             return self
         twin = copy.copy(self)
         twin.dataset, twin._group, twin._guard = dataset, group, copy.copy(self._guard)
+        twin._name = new_name(dataset)
         return twin
+
+
+def _in_one_group(group: Group, index: int, other: int) -> bool:
+    return group(other) == group(index)
 
 
 def _column(values: list[Any], layout: str | None) -> Any:

@@ -1,62 +1,88 @@
-"""Runs one record's loading: what may be caught, when to stop, and the ledger entries."""
+"""Loads a record or its stand-in: what may be caught, what is said about it, and when to stop."""
 
 from __future__ import annotations
 
 import logging
-import math
 import os
 import random
 import threading
 import traceback
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from qwen_vl_safe._ledger.ledger import Ledger, cause_group, prepare_folder
+from qwen_vl_safe._ledger import run_ledger
+from qwen_vl_safe._ledger.ledger import Fault, cause_group, prepare_folder
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.nesting import Heard, OpenRecord
+from qwen_vl_safe._skipping.budget import Budget, is_above_rate
+from qwen_vl_safe._skipping.claims import Need, current_fetch
 from qwen_vl_safe._skipping.copies import snapshot
+from qwen_vl_safe._skipping.hooks import watch_loaders
+from qwen_vl_safe._skipping.notes import Note, tell
+from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import (
     MediaError,
     RequestError,
     TooManyFailuresError,
     VisionError,
+    add_advice,
     cause_of,
+    drop_tracebacks,
     earlier_error,
     is_machine_fault,
     is_passing,
     safe_line,
     source_of,
     summary_of,
-    without_secrets,
 )
 
 _Record = TypeVar("_Record")
 _Sample = TypeVar("_Sample")
 Catch = type[BaseException] | Iterable[type[BaseException]]
 
-_FAILING_REPAIRS = ("placeholder", "dropped")
-_MOST_CAUSES_KEPT, _MOST_CAUSES_SHOWN, _LONGEST_CAUSE = 1000, 5, 1000
+_MOST_LOST = 0.25  # of an item. A repair that loses more counts as a failure.
+_MOST_CAUSES_KEPT, _MOST_CAUSES_SHOWN = 1000, 5
 # Several, since some records need no mount, and one may fail by chance.
 _CANARIES, _DEAD_CANARIES_TO_STOP = 16, 4
-_LEAST_FAILURES_TO_STOP = 20
-# Chance reaches this much evidence about once in e**14, a million, tries. That leaves room for
-# many workers, each of which looks after every failure.
-_CONVINCING = 14.0
-_RECENT_ATTEMPTS, _FAILURES_IN_A_BURST, _FAILURES_BETWEEN_ALARMS = 128, 32, 64
-_SKIPS_THAT_START_A_STRETCH = 3
 _logger = logging.getLogger("qwen_vl_safe")
 
 
-class _Failure(NamedTuple):
-    kind: str
-    source: str | None
-    cause: str
-    passing: bool = False  # a busy server or a failed read, so the record may well be good
+class Records(NamedTuple):
+    """A dataset or a stream, as a guard needs to know it."""
+
+    size: int  # 0 for a stream
+    need: Need
+    origin: Callable[[int], Origin]
+
+    # Whether a bad record is raised to the DataLoader, which then finds the stand-in.
+    hands_up: Callable[[], bool] = lambda: False
+    no_stand_in: str | None = None  # why a bad record must raise its error
+
+
+@dataclass
+class Entry(Generic[_Record]):
+    """One record of those."""
+
+    record: _Record
+    position: int
+    among: Records
+    record_id: object = None
+    is_bad: bool = False  # it has failed, and has been counted and noted
+    is_counted: bool = False  # as a stream made it; to be collated is no second success
+
+    def origin(self) -> Origin:
+        return self.among.origin(self.position).with_id(self.record_id)
+
+
+@dataclass(frozen=True)
+class Success(Generic[_Sample]):
+    sample: _Sample  # in a box, since it may be None
 
 
 class _Canary(NamedTuple):
@@ -67,46 +93,48 @@ class _Canary(NamedTuple):
     position: int
 
 
-@dataclass(frozen=True)
-class Success(Generic[_Sample]):
-    sample: _Sample  # in a box, since it may be None
+class _Watch:
+    """The failures among some of the records, and a fair sample of those that loaded."""
+
+    def __init__(self, rate: float) -> None:
+        self.budget = Budget(rate)
+        self.canaries: dict[int, _Canary] = {}
+        self.loads = 0  # that went well
+        self._chooser = random.Random(0)
+
+    def free_slot(self) -> int | None:
+        """Where to keep the next record as a canary, if at all."""
+        if len(self.canaries) < _CANARIES:
+            return len(self.canaries)
+        slot = self._chooser.randrange(self.loads + 1)
+        return slot if slot < _CANARIES else None
+
+    def count(self, entry: Entry[Any], failed: bool) -> bool:
+        self.loads += not failed
+        size = entry.among.size
+        return self.budget.count(failed, entry.position % size if size else None, size)
 
 
 @dataclass
 class _Tally:
     """One process's state."""
 
-    ledger: Ledger | None
-    budget: Budget
+    every: _Watch
+    with_media: _Watch  # among much text, all of these could fail within the budget
     pid: int = field(default_factory=os.getpid)
     lock: threading.Lock = field(default_factory=threading.Lock)
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
-    canaries: dict[int, _Canary] = field(default_factory=dict)
-    chooser: random.Random = field(default_factory=lambda: random.Random(0))
-
-    def canary_slot(self) -> int | None:
-        """Where to keep the next record as a canary, if at all.
-
-        Every record has an equal chance.
-        """
-        if len(self.canaries) < _CANARIES:
-            return len(self.canaries)
-        slot = self.chooser.randrange(self.budget.attempts + 1)
-        return slot if slot < _CANARIES else None
+    explained: set[int] = field(default_factory=set)  # the records that ``causes`` counts
 
 
 class Guard:
     """A skip helper's settings. A copy, a pickle or a fork starts its counts afresh."""
 
-    _dataset: str | None = None  # its name in the ledger; older pickles lack it
+    _serves_a_loader = False
 
     def __init__(
-        self,
-        ledger: str | os.PathLike[str] | None,
-        max_failure_rate: float,
-        catch: Catch,
-        dataset: str | None = None,
+        self, ledger: str | os.PathLike[str] | None, max_failure_rate: float, catch: Catch
     ) -> None:
         if not (isinstance(max_failure_rate, Real) and 0 <= float(max_failure_rate) <= 1):
             raise RequestError(f"max_failure_rate must be from 0 to 1, not {max_failure_rate!r}")
@@ -116,58 +144,166 @@ class Guard:
         self._catch: tuple[type[Exception], ...] = (MediaError, OSError, *extra)
         self._rate: float = max_failure_rate
         self._folder: Path | None = None if ledger is None else prepare_folder(ledger)
-        self._dataset = dataset
         self._counts: _Tally | None = None
+        watch_loaders()
+
+    @classmethod
+    def for_a_loader(cls, max_failure_rate: float | None) -> Guard:
+        """The guard of ``run --skip``. Without a rate, it replaces only what a helper hands up."""
+        guard = cls(None, 1 if max_failure_rate is None else max_failure_rate, ())
+        guard._serves_a_loader = True
+        if max_failure_rate is None:
+            guard._catch = ()
+        return guard
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_counts": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        watch_loaders()
+
     @property
     def _tally(self) -> _Tally:
         if self._counts is None or self._counts.pid != os.getpid():
-            ledger = Ledger(self._folder) if self._folder else None
-            self._counts = _Tally(ledger, Budget(self._rate))
+            self._counts = _Tally(_Watch(self._rate), _Watch(self._rate))
         return self._counts
 
+    def first_to_load(
+        self,
+        load: Callable[[_Record], _Sample],
+        wanted: Entry[_Record],
+        stand_ins: Iterable[Entry[_Record]],
+    ) -> tuple[Entry[_Record], _Sample] | None:
+        """The wanted record and its sample, or else those of the first stand-in that loads."""
+        for entry in chain([wanted], stand_ins):
+            loaded = self.attempt(load, entry, is_stand_in=entry is not wanted)
+            if loaded is not None:
+                return entry, loaded.sample
+        return None
+
     def attempt(
+        self, load: Callable[[_Record], _Sample], entry: Entry[_Record], is_stand_in: bool = False
+    ) -> Success[_Sample] | None:
+        """The sample, or None if the record is bad."""
+        if entry.is_bad:
+            return None
+        tally = self._tally
+        slots = (tally.every.free_slot(), tally.with_media.free_slot())
+        untouched = None if slots == (None, None) else snapshot(entry.record)  # load may change it
+        is_asked_for = entry.among.need == Need.NOTHING
+        outcome, opened = self.try_unreported(load, entry.record, is_stand_in, is_asked_for)
+        if self.settle(entry, outcome, opened):
+            canary = _Canary(load, untouched, entry.position)
+            if slots[0] is not None:
+                tally.every.canaries[slots[0]] = canary
+            if slots[1] is not None and opened.has_media:
+                tally.with_media.canaries[slots[1]] = canary
+        if isinstance(outcome, Success):
+            return outcome
+        return None
+
+    def try_unreported(
         self,
         load: Callable[[_Record], _Sample],
         record: _Record,
-        position: int,
-        record_id: object = None,
-        dataset_size: int = 0,
         is_stand_in: bool = False,
-    ) -> Success[_Sample] | None:
-        """The sample, or None if the record is bad. ``dataset_size`` is 0 for a stream."""
-        tally = self._tally
-        slot = tally.canary_slot()
-        untouched = None if slot is None else snapshot(record)  # ``load`` may change it
-        outcome, opened = self.try_unreported(load, record)
-        failure = self.report(outcome, opened, position, record_id)
-        error = None if isinstance(outcome, Success) else outcome
-        with tally.lock:
-            tally.budget.count(failure is not None)
-            if dataset_size and not is_stand_in:
-                tally.budget.follow_stretch(error is not None)
-            if failure is None and slot is not None:
-                tally.canaries[slot] = _Canary(load, untouched, position)
-        if failure and (reason := self._reason_to_stop(failure, position, dataset_size)):
-            raise self.give_up(reason) from _if_fit_to_show(error)
-        if isinstance(outcome, Success):
-            return outcome
-        del outcome, error  # their traceback leads back here, and would pin what was half loaded
-        return None
+        is_asked_for: bool = False,
+    ) -> tuple[Success[_Sample] | Exception, OpenRecord]:
+        """The sample, or the error that blames the record; and the repairs that were made."""
+        with nesting.loading_record() as opened:
+            is_inside_one = opened.outer is not None and opened.outer.is_stand_in
+            opened.is_stand_in = is_stand_in or is_inside_one
+            opened.is_asked_for = is_asked_for or bool(opened.outer and opened.outer.is_asked_for)
+            try:
+                return Success(load(record)), opened
+            except Exception as error:
+                if self.blames_the_record(error):
+                    return error, opened
+                if _handed_up(error) is None:
+                    run_ledger.note_faults("refusal", opened.refused)
+                raise
 
-    def count_success(
-        self, load: Callable[[_Record], object], record: _Record, position: int
+    def blames_the_record(self, error: Exception) -> bool:
+        handed_up = _handed_up(error)
+        if handed_up is not None:
+            return self._serves_a_loader and handed_up[1] is not None
+        is_setup = isinstance(error, VisionError) and not isinstance(error, MediaError)
+        return isinstance(error, self._catch) and not (is_setup or is_machine_fault(error))
+
+    def settle(
+        self, entry: Entry[Any], outcome: Success[Any] | Exception, opened: OpenRecord
+    ) -> bool:
+        """Notes and counts one record's load, and tells whether all was well with it.
+
+        Raises:
+            TooManyFailuresError: The run is to stop.
+            Exception: The record's own, if this guard's caller may not replace it.
+        """
+        if entry.record_id is None:
+            entry.record_id = opened.record_id
+        if isinstance(outcome, Success):
+            if entry.record_id is None and (opened.heard or opened.refused):
+                entry.record_id = id_of(outcome.sample)
+            self.note_repairs(opened, entry.origin)
+            failure = _first_failure(opened.heard)
+            self._count(entry, opened, failure, None)
+            return failure is None
+        entry.is_bad = True
+        self._settle_error(entry, outcome, opened)
+        return False
+
+    def _settle_error(self, entry: Entry[Any], error: Exception, opened: OpenRecord) -> None:
+        fetch, handed_up, among = current_fetch(), _handed_up(error), entry.among
+        need = among.need if handed_up is None else handed_up[1]
+        if handed_up is None:
+            failure = _fault_of(error)
+            # A skipped record's own repairs are of no use to anyone.
+            opened.heard[:] = [each for each in opened.heard if not each.is_own]
+            opened.refused.clear()
+            self.note_repairs(opened, entry.origin)
+            no_stand_in = "max_failure_rate is 0" if self._rate == 0 else among.no_stand_in
+            event = "skip" if no_stand_in is None else "refusal"
+            tell(Note(event, entry.origin(), failure, self._folders()))
+            if no_stand_in is not None:
+                add_advice(error, f"No record stands in for it, since {no_stand_in}.")
+                if fetch is not None and not (opened.outer and opened.outer.is_asked_for):
+                    fetch.handed_up.append((error, None))
+                raise error
+        if fetch is not None and need is not None:
+            fetch.add_claim(error, Need.NOTHING if opened.is_asked_for else need)
+        if handed_up is None:
+            self._count(entry, opened, failure, error)
+        if fetch is not None and among.hands_up():
+            fetch.handed_up.append((error, need))
+            raise error
+        if fetch is None or fetch.claim is None or fetch.claim.error is not error:
+            drop_tracebacks(error)
+
+    def count_batch(
+        self,
+        load: Callable[[list[_Record]], object],
+        entries: list[Entry[_Record]],
+        opened: OpenRecord,
     ) -> None:
-        """Counts a record that loaded as part of a batch. ``load`` would load it alone."""
+        """Counts records that loaded well in one call. Together they make one canary."""
         tally = self._tally
+        watches = (tally.every, tally.with_media) if opened.has_media else (tally.every,)
         with tally.lock:
-            if (slot := tally.canary_slot()) is not None:
-                tally.canaries[slot] = _Canary(load, record, position)
-            tally.budget.count(False)
-            tally.budget.follow_stretch(False)
+            for entry in entries:
+                if not entry.is_counted:
+                    tally.every.count(entry, False)
+            tally.every.budget.follow_stretch(False)
+            if opened.has_media:
+                tally.with_media.count(entries[0], False)
+            for watch in watches:
+                slot = watch.free_slot()
+                if slot is None:
+                    continue
+                # Any of them may be the one with media.
+                kept = entries if watch is tally.with_media else entries[:1]
+                records = [entry.record for entry in kept]
+                watch.canaries[slot] = _Canary(load, records, entries[0].position)
 
     def give_up(self, reason: str) -> TooManyFailuresError:
         tally = self._tally
@@ -176,89 +312,99 @@ class Guard:
                 "\n" + safe_line(f"  {count} x {cause} (such as {tally.examples[cause]})")
                 for cause, count in tally.causes.most_common(_MOST_CAUSES_SHOWN)
             )
-        where = f"\nAll are listed by: qwen-vl-safe report {self._folder}" if self._folder else ""
-        return TooManyFailuresError(f"{reason}. The main causes:{causes}{where}")
+        text = f"{reason}. The main causes:{causes}" if causes else reason
+        for folder in self._folders()[:1]:
+            text += f"\nAll are listed by: qwen-vl-safe report {folder}"
+        return TooManyFailuresError(text)
 
-    def blames_the_record(self, error: Exception) -> bool:
-        is_setup = isinstance(error, VisionError) and not isinstance(error, MediaError)
-        return isinstance(error, self._catch) and not (is_setup or is_machine_fault(error))
+    def _folders(self) -> tuple[Path, ...]:
+        """Its own ledger and the run's, which leaves to a guard all that happens in a record."""
+        both = (self._folder, run_ledger.run_folder())
+        return tuple(dict.fromkeys(folder for folder in both if folder is not None))
 
-    def try_unreported(
-        self, load: Callable[[_Record], _Sample], record: _Record
-    ) -> tuple[Success[_Sample] | Exception, OpenRecord]:
-        """The sample, or the error that blames the record; and the repairs that were made."""
-        with nesting.loading_record() as opened:
-            try:
-                return Success(load(record)), opened
-            except Exception as error:
-                if not self.blames_the_record(error):
-                    raise
-                return error, opened
-
-    def report(
-        self,
-        outcome: Success[Any] | Exception,
-        opened: OpenRecord,
-        position: int,
-        record_id: object,
-    ) -> _Failure | None:
-        """Tells the log, the ledger and any helper around this one, and gives the failure."""
-        skipped = isinstance(outcome, Exception)
-        # A skipped record's own repairs are of no use to anyone.
-        heard = [each for each in opened.heard if not (skipped and each.is_own)]
-        for each in heard:
-            if self._folder not in each.written_to:
-                self._write_repair(each, position, record_id)
-        if opened.outer is not None:
-            opened.outer.heard += [
-                each._replace(written_to=(*each.written_to, self._folder)) for each in heard
-            ]
-        if not isinstance(outcome, Exception):
-            return _first_failure(heard)
-        failure = _failure_of(outcome)
-        _logger.warning("skipped record %d: %s", position, _in_words(failure))
-        self._write("skip", position, record_id, failure, 1.0)
-        return failure
-
-    def _write_repair(self, heard: Heard, position: int | None, record_id: object) -> None:
-        if not heard.is_own:
-            position = record_id = None
-        self._write("repair", position, record_id, _described(heard), heard.repair.lost)
-
-    def _write(
-        self, event: str, position: int | None, record_id: object, what: _Failure, lost: float
-    ) -> None:
-        if (ledger := self._tally.ledger) is not None:
-            identity = {"record": position, "record_id": _id_without_secrets(record_id)}
-            fault = {"kind": what.kind, "source": what.source, "cause": what.cause, "lost": lost}
-            optional = {"dataset": self._dataset, "passing": what.passing}
-            given = {name: value for name, value in optional.items() if value}
-            ledger.write(event=event, **identity, **fault, **given)
-
-    def _reason_to_stop(self, failure: _Failure, position: int, dataset_size: int) -> str | None:
-        tally, (kind, source, cause, _) = self._tally, failure
-        with tally.lock:
-            group = cause_group(kind, cause) if len(tally.causes) < _MOST_CAUSES_KEPT else kind
-            tally.causes[group] += 1
-            tally.examples.setdefault(group, f"record {position}{f', {source}' if source else ''}")
-            if tally.budget.is_spent(dataset_size):
-                return (
-                    f"{tally.budget.failures} of {tally.budget.attempts} records failed in this "
-                    f"process, which is above max_failure_rate ({self._rate:g})"
+    def note_repairs(self, opened: OpenRecord, origin_of: Callable[[], Origin]) -> None:
+        """Tells the log, the ledgers and any helper around this one."""
+        if not (opened.heard or opened.refused):
+            return
+        origin, folders = origin_of(), self._folders()
+        unknown = Origin(origin.dataset, None)
+        if opened.may_be_of_others:
+            origin = unknown
+        for heard in opened.heard:
+            unwritten = tuple(folder for folder in folders if folder not in heard.written_to)
+            whose = origin if heard.is_own else unknown
+            tell(Note("repair", whose, Fault.of_repair(heard.repair), unwritten, heard.line))
+            if opened.outer is not None:
+                written_to = (*heard.written_to, *unwritten)
+                opened.outer.heard.append(
+                    heard._replace(line=None, written_to=written_to, is_noted=True)
                 )
-            canaries = list(tally.canaries.values()) if tally.budget.take_alarm() else []
-        dead = 0
-        for canary in canaries:
-            if (relapse := self._retry(canary)) is not None:
-                dead += 1
-                if dead == min(_DEAD_CANARIES_TO_STOP, len(canaries)):
+        for fault in opened.refused:  # the dataset has dealt with these itself
+            tell(Note("refusal", origin, fault, folders))
+
+    def _count(
+        self, entry: Entry[Any], opened: OpenRecord, failure: Fault | None, error: Exception | None
+    ) -> None:
+        if failure is None and entry.is_counted:
+            return
+        tally = self._tally
+        with tally.lock:
+            is_new = tally.every.count(entry, failure is not None)
+            if entry.among.size and not opened.is_stand_in and (is_new or error is None):
+                tally.every.budget.follow_stretch(error is not None)
+            if opened.has_media:
+                tally.with_media.count(entry, failure is not None)
+            if failure is None:
+                return
+            if not entry.among.size or entry.position not in tally.explained:
+                self._count_cause(entry, failure)
+        reason = self._spent_budget(entry.among.size) or self._lost_mount()
+        if reason is not None:
+            raise self.give_up(reason) from _if_fit_to_show(error)
+
+    def _count_cause(self, entry: Entry[Any], failure: Fault) -> None:
+        tally, group = self._tally, failure.kind
+        if len(tally.causes) < _MOST_CAUSES_KEPT:
+            group = cause_group(failure.kind, failure.cause)
+        tally.causes[group] += 1
+        if entry.among.size:
+            tally.explained.add(entry.position)
+        if group not in tally.examples:  # in full, since the group leaves out names and numbers
+            words = ": ".join(each for each in (failure.source, failure.cause) if each)
+            tally.examples[group] = f"record {entry.origin().record}, {words}"
+
+    def _spent_budget(self, dataset_size: int) -> str | None:
+        budget = self._tally.every.budget
+        if not budget.is_spent(dataset_size):
+            return None
+        return (
+            f"{budget.failures} of {budget.attempts} records failed in this process, which is "
+            f"above max_failure_rate ({self._rate:g})"
+        )
+
+    def _lost_mount(self) -> str | None:
+        tally = self._tally
+        media = tally.with_media
+        failed, has_text = media.budget.failures, tally.every.loads > 0
+        if has_text and not media.loads and is_above_rate(failed, failed, self._rate):
+            return (
+                f"all {failed} records with media failed, so a mount or a server seems to be lost"
+            )
+        for watch in (media, tally.every):
+            with tally.lock:
+                canaries = list(watch.canaries.values()) if watch.budget.take_alarm() else []
+            dead = 0
+            for canary in canaries:
+                relapse = self._retry(canary)
+                dead += relapse is not None
+                if relapse is not None and dead == min(_DEAD_CANARIES_TO_STOP, len(canaries)):
                     return (
                         "records that loaded earlier now fail, so a mount or a server seems to be "
-                        f"lost (record {canary.position}: {_in_words(relapse)})"
+                        f"lost ({relapse.in_words()})"
                     )
         return None
 
-    def _retry(self, canary: _Canary) -> _Failure | None:
+    def _retry(self, canary: _Canary) -> Fault | None:
         """Loads a canary again. It is not counted or written down, since no model gets it."""
         try:
             outcome, opened = self.try_unreported(canary.load, snapshot(canary.record))
@@ -267,25 +413,32 @@ class Guard:
                 raise
             _logger.warning("cannot try record %d again: %s", canary.position, summary_of(error))
             return None
-        return (
-            _failure_of(outcome) if isinstance(outcome, Exception) else _first_failure(opened.heard)
-        )
+        if isinstance(outcome, Success):
+            return _first_failure(opened.heard)
+        drop_tracebacks(outcome)
+        return _fault_of(outcome)
+
+
+def _handed_up(error: Exception) -> tuple[Exception, Need | None] | None:
+    fetch = current_fetch()
+    if fetch is None:
+        return None
+    return next((each for each in fetch.handed_up if each[0] is error), None)
 
 
 def counts_as_failure(heard: Heard) -> bool:
-    return heard.repair.kind in _FAILING_REPAIRS
+    return heard.item_lost > _MOST_LOST
 
 
-def _first_failure(heard: Iterable[Heard]) -> _Failure | None:
-    return next(map(_described, filter(counts_as_failure, heard)), None)
+def _first_failure(heard: Iterable[Heard]) -> Fault | None:
+    for each in heard:
+        if counts_as_failure(each):
+            return Fault.of_repair(each.repair)
+    return None
 
 
-def _described(heard: Heard) -> _Failure:
-    return _Failure(heard.repair.kind, heard.repair.source, without_secrets(heard.repair.detail))
-
-
-def _failure_of(error: Exception) -> _Failure:
-    source, cause = source_of(error), without_secrets(cause_of(error))
+def _fault_of(error: Exception) -> Fault:
+    source, cause = source_of(error), cause_of(error)
     if not isinstance(error, MediaError):
         # A bare assert says nothing, but it may have been raised while handling the real error.
         if earlier := earlier_error(error) or error.__context__:
@@ -293,19 +446,7 @@ def _failure_of(error: Exception) -> _Failure:
             if str(earlier) != str(error):
                 cause = f"{cause} (after {summary_of(earlier)})"
         source = None if source is None else describe(source)
-    cause = " ".join(cause.split())[:_LONGEST_CAUSE]
-    return _Failure(type(error).__name__, source, cause, is_passing(error))
-
-
-def _in_words(failure: _Failure) -> str:
-    return ": ".join(safe_line(words) for words in failure[:3] if words)
-
-
-def _id_without_secrets(record_id: object) -> str | None:
-    if record_id is None:
-        return None
-    text = str(record_id)
-    return describe(text) if "://" in text else without_secrets(text)
+    return Fault.cleaned(type(error).__name__, source, cause, 1.0, is_passing(error))
 
 
 def _if_fit_to_show(error: Exception | None) -> Exception | None:
@@ -318,53 +459,3 @@ def _if_fit_to_show(error: Exception | None) -> Exception | None:
     lines = "".join(traceback.format_exception(error)).split("\n")
     is_clean = "\n" not in str(error) and all(safe_line(line) == line for line in lines)
     return error if is_clean else None
-
-
-def is_above_rate(failures: int, attempts: int, rate: float) -> bool:
-    """Whether so many failures are convincing evidence that their true rate is above ``rate``."""
-    if failures < _LEAST_FAILURES_TO_STOP or failures <= rate * attempts:
-        return False
-    if rate == 0:
-        return True
-    # The log of how much likelier the counts are at the rate seen than at the rate allowed.
-    counts = ((failures, rate), (attempts - failures, 1 - rate))
-    evidence = sum(seen * math.log(seen / (attempts * share)) for seen, share in counts if seen)
-    return evidence > _CONVINCING
-
-
-class Budget:
-    """One process's attempts and failures."""
-
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
-        self.attempts = self.failures = 0
-        self._recent: deque[bool] = deque(maxlen=_RECENT_ATTEMPTS)
-        self._next_alarm_at = 0  # a number of failures
-        self._skips_in_a_row = self._skips_in_stretches = 0
-
-    def count(self, failed: bool) -> None:
-        self.attempts += 1
-        self.failures += failed
-        self._recent.append(failed)
-
-    def follow_stretch(self, skipped: bool) -> None:
-        """Tracks runs of bad neighbours. Call it for requested records, and not for stand-ins."""
-        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
-        self._skips_in_stretches += self._skips_in_a_row > _SKIPS_THAT_START_A_STRETCH
-
-    def is_spent(self, dataset_size: int = 0) -> bool:
-        """A stretch of bad neighbours says little about the rest of a dataset; their stand-ins,
-        which are drawn from all of it, do. So stretches are excused while it has room for them.
-        """
-        excused = self._skips_in_stretches if self.failures <= self._rate * dataset_size else 0
-        return is_above_rate(self.failures - excused, self.attempts - excused, self._rate)
-
-    def take_alarm(self) -> bool:
-        """Whether there is a burst of failures, which a long good run would otherwise hide."""
-        if self.failures < self._next_alarm_at or sum(self._recent) < _FAILURES_IN_A_BURST:
-            return False
-        unbroken = all(list(self._recent)[-_FAILURES_IN_A_BURST:])
-        if not (unbroken or is_above_rate(sum(self._recent), len(self._recent), self._rate)):
-            return False
-        self._next_alarm_at = self.failures + _FAILURES_BETWEEN_ALARMS
-        return True

@@ -11,22 +11,24 @@ Such a dataset gives itself away by loading more than its sample holds, and its 
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from PIL import Image
 
-from qwen_vl_safe import errors
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.nesting import OpenRecord
-from qwen_vl_safe._skipping.batches import BatchGuard, Entry
-from qwen_vl_safe._skipping.guard import Guard, Success
+from qwen_vl_safe._skipping.batches import BatchGuard
+from qwen_vl_safe._skipping.claims import Need
+from qwen_vl_safe._skipping.copies import duplicate
+from qwen_vl_safe._skipping.guard import Entry, Guard, Records, Success
+from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe._skipping.stream import RecentSamples
-from qwen_vl_safe.errors import MediaError, cause_of
-from qwen_vl_safe.repairs import Repair
+from qwen_vl_safe.errors import MediaError, add_advice, source_of
 
 _Batch = TypeVar("_Batch")
 
@@ -36,83 +38,157 @@ _CANNOT_GO_ON = (
 )
 
 
-class Reading(Protocol):
-    """A dataset and its iterator, as a DataLoader's fetcher holds them. It may swap the second."""
+class Fetcher(Protocol):
+    """A dataset and its iterator, as a DataLoader holds them. torchdata may swap the second."""
 
     dataset: Any
     dataset_iter: Iterator[Any]
 
 
-class GuardedStream:
-    """An iterator of entries, and the batches made of them. It yields one for each sample."""
+def unsharded(dataset: Any) -> Any:
+    """The stream inside accelerate's shard, which reads every rank's batch and keeps one."""
+    kinds = {(kind.__module__, kind.__name__) for kind in type(dataset).__mro__}
+    return (
+        dataset.dataset if ("accelerate.data_loader", "IterableDatasetShard") in kinds else dataset
+    )
 
-    def __init__(self, reading: Reading, guard: Guard) -> None:
-        self._reading, self._guard, self._batches = reading, guard, BatchGuard(guard)
-        self._position = 0
-        self._has_loaded = self._reads_ahead = False
-        self._waiting: deque[Entry[Any]] = deque()  # read early, in search of a stand-in
-        self._spares: RecentSamples[Entry[Any]] = RecentSamples()
+
+@dataclass
+class _Read:
+    """A sample, and what happened as it was made. Only the rank that keeps it tells of that."""
+
+    entry: Entry[Any]
+    opened: OpenRecord | None  # until then
+
+
+class GuardedStream:
+    """An iterator with one item for each sample, and the batches made of them."""
+
+    def __init__(self, fetcher: Fetcher, guard: Guard, name: str) -> None:
+        self._guard, self._batches = guard, BatchGuard(guard)
+        records = Records(0, Need.EVIDENCE, lambda position: Origin(name, position, None, True))
+        inner = unsharded(fetcher.dataset)
+        self._reads: Iterator[_Read]
+        if inner is fetcher.dataset:
+            self._reads = _Reader(fetcher, records)
+        else:  # the shard's own iterator is a generator that has not started
+            shard = copy.copy(fetcher.dataset)
+            shard.dataset = _InsideShard(inner, records)
+            self._reads = iter(shard)
+        self._waiting: deque[_Read] = deque()  # read early, in search of a stand-in
+        self._spares: RecentSamples[Any] = RecentSamples()
+        self._records = records
 
     def __iter__(self) -> GuardedStream:
         return self
 
-    def __next__(self) -> Entry[Any]:
-        return self._waiting.popleft() if self._waiting else self._read()
+    def __next__(self) -> _Read:
+        return self._waiting.popleft() if self._waiting else next(self._reads)
 
-    def collate(self, collate: Callable[[list[Any]], _Batch], entries: list[Entry[Any]]) -> _Batch:
+    def collate(self, collate: Callable[[list[Any]], _Batch], reads: list[_Read]) -> _Batch:
+        entries = [self._settled(read) for read in reads]
+
         def stand_ins(bad: Entry[Any]) -> Iterator[Entry[Any]]:
-            yield from (self._spares.take() for _ in range(len(self._spares)))
-            yield from (replace(entry) for entry in (*entries, *self._waiting))
-            for entry in iter(self._read, None):
-                self._waiting.append(entry)
-                yield entry
+            # First its own batch, which is the same after a resume.
+            place = next((n for n, entry in enumerate(entries) if entry is bad), 0)
+            for entry in entries[place + 1 :] + entries[:place]:
+                yield _twin(entry)
+            for _ in range(len(self._spares)):
+                sample, position, record_id = self._spares.take()
+                yield Entry(sample, position, self._records, record_id)
+            for read in list(self._waiting):
+                yield _twin(self._settled(read))
+            for read in self._reads:
+                self._waiting.append(read)
+                yield _twin(self._settled(read))
 
         batch = self._batches.load(collate, entries, stand_ins)
         for entry in entries:
             if not entry.is_bad:
-                self._spares.offer(entry)
+                self._spares.offer((entry.record, entry.position, entry.record_id))
         return batch
 
-    def _read(self) -> Entry[Any]:
-        sample, opened = self._next_sample() if self._has_loaded else self._early_sample()
-        record_id = sample.get("id") if isinstance(sample, Mapping) else None
-        entry = Entry(sample, self._position, record_id)
-        self._position += 1
-        if (placeholder := _forced_placeholder(opened)) is None:
-            self._guard.report(Success(sample), opened, entry.position, record_id)
-        elif self._reads_ahead:
-            raise _with_advice(_error_behind(placeholder))
-        else:
-            self._guard.attempt(_raise_error_behind, placeholder, entry.position, record_id)
-            entry.is_bad = True
+    def _settled(self, read: _Read) -> Entry[Any]:
+        entry, opened, read.opened = read.entry, read.opened, None
+        if opened is None:
+            return entry
+        if opened.spared:
+            self._guard.settle(entry, opened.spared[0], opened)
+        elif opened.has_media or opened.heard:
+            self._guard.settle(entry, Success(entry.record), opened)
+            entry.is_counted = True
         return entry
 
-    def _early_sample(self) -> tuple[Any, OpenRecord]:
-        """Until a dataset has loaded something, it may be one that reads ahead and handles its own
-        errors. So it runs as it is, and starts again with placeholders only if that fails.
-        """
-        try:
-            return self._sample(spares_a_generator=False)
-        except MediaError as error:
-            self._reading.dataset_iter = again = iter(self._reading.dataset)
-            deque(islice(again, self._position), maxlen=0)  # the samples that it has given
+
+def _twin(entry: Entry[Any]) -> Entry[Any]:
+    return entry if entry.is_bad else replace(entry, record=duplicate(entry.record))
+
+
+class _InsideShard:
+    """The stream, for accelerate's shard to read. It is also the fetcher of its own reader."""
+
+    def __init__(self, dataset: Any, records: Records) -> None:
+        self.dataset, self._records = dataset, records
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dataset, name)
+
+    def __iter__(self) -> _Reader:
+        self.dataset_iter = iter(self.dataset)
+        return _Reader(self, self._records)
+
+
+class _Reader:
+    """Takes each sample from the dataset, and keeps its generator alive through bad media."""
+
+    def __init__(self, fetcher: Fetcher, records: Records) -> None:
+        self._fetcher, self._records = fetcher, records
+        self._position = 0
+        self._has_loaded = self._reads_ahead = False
+
+    def __iter__(self) -> _Reader:
+        return self
+
+    def __next__(self) -> _Read:
+        had_loaded = self._has_loaded
+        sample, opened = self._sample()
+        if opened.spared and self._reads_ahead:
+            error = opened.spared[0]
+            add_advice(error, _CANNOT_GO_ON)
+            if had_loaded:
+                raise error
+            sample, opened = self._sample_without_placeholders(error)
+        entry = Entry(sample, self._position, self._records, id_of(sample))
+        self._position += 1
+        return _Read(entry, opened)
+
+    def _sample(self) -> tuple[Any, OpenRecord]:
+        with nesting.loading_record(spares_a_generator=not self._reads_ahead) as opened:
             try:
-                return self._next_sample()
-            except StopIteration:  # it can be read only once
-                raise _with_advice(error) from None
-
-    def _next_sample(self) -> tuple[Any, OpenRecord]:
-        try:
-            return self._sample(spares_a_generator=not self._reads_ahead)
-        except MediaError as error:
-            _with_advice(error)
-            raise
-
-    def _sample(self, spares_a_generator: bool) -> tuple[Any, OpenRecord]:
-        with nesting.loading_record(spares_a_generator) as opened:
-            sample = next(self._reading.dataset_iter)
+                sample = next(self._fetcher.dataset_iter)
+            except MediaError as error:
+                add_advice(error, _CANNOT_GO_ON)
+                raise
         self._has_loaded |= opened.calls > 0
         self._reads_ahead |= opened.calls > 1 and opened.calls > _count_media(sample)
+        opened.may_be_of_others = self._reads_ahead
+        return sample, opened
+
+    def _sample_without_placeholders(self, error: MediaError) -> tuple[Any, OpenRecord]:
+        """A dataset that loads ahead may deal with its own errors, so it gets a second start.
+
+        That must meet the same file at the same place. A stream that keeps a cursor or was resumed
+        starts elsewhere, and to go on from there would lose or repeat records.
+        """
+        self._fetcher.dataset_iter = again = iter(self._fetcher.dataset)
+        try:
+            with nesting.loading_record():
+                deque(islice(again, self._position), maxlen=0)  # the samples that it has given
+            sample, opened = self._sample()
+        except (StopIteration, MediaError):
+            raise error from None
+        if not opened.refused or opened.refused[0].source != source_of(error):
+            raise error
         return sample, opened
 
 
@@ -125,30 +201,3 @@ def _count_media(value: object) -> int:
     if isinstance(value, (list, tuple)):
         return sum(map(_count_media, value))
     return int(isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= 3)
-
-
-def _forced_placeholder(opened: OpenRecord) -> Repair | None:
-    """The placeholder that we forced into a sample, if any.
-
-    One that a skip helper inside the dataset has dealt with does not count.
-    """
-    own = (heard.repair for heard in opened.heard if heard.is_own and not heard.written_to)
-    placeholders = (repair for repair in own if repair.kind == "placeholder")
-    return next(placeholders, None) if opened.forced_placeholders else None
-
-
-def _error_behind(placeholder: Repair) -> MediaError:
-    kind, _, cause = placeholder.detail.partition(": ")
-    error: MediaError = getattr(errors, kind, MediaError)(f"{placeholder.source}: {cause}")
-    error._source, error._cause = placeholder.source, cause
-    return error
-
-
-def _raise_error_behind(placeholder: Repair) -> None:
-    raise _error_behind(placeholder)
-
-
-def _with_advice(error: MediaError) -> MediaError:
-    error._cause = cause_of(error)
-    error.args = (f"{error}. {_CANNOT_GO_ON}",)
-    return error

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from qwen_vl_safe._ledger.ledger import STREAM
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.copies import duplicate, duplicate_and_weigh
-from qwen_vl_safe._skipping.guard import Catch, Guard
+from qwen_vl_safe._skipping.guard import Catch, Entry, Guard, Records
+from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe.errors import RequestError
 
 _Record = TypeVar("_Record")
@@ -37,7 +38,8 @@ def safe_map(
             that loaded earlier, to tell bad records from a lost mount.
         records: Any iterable. A record's ``"id"``, if it has one, goes into the ledger.
         ledger: A folder in which to record every skip and repair.
-        max_failure_rate: The share of records that may fail, beyond what chance explains.
+        max_failure_rate: The share of records that may fail, beyond what chance explains. With 0,
+            a bad record raises its own error.
         catch: Error types that mean a bad record, besides ``MediaError`` and ``OSError``.
         keep_count: Give a copy of a recent good sample for each record that is skipped.
 
@@ -48,7 +50,7 @@ def safe_map(
     """
     if not callable(transform):
         raise RequestError("the first argument of safe_map is the function to apply to each record")
-    return _mapped(transform, records, Guard(ledger, max_failure_rate, catch, STREAM), keep_count)
+    return _mapped(transform, records, Guard(ledger, max_failure_rate, catch), keep_count)
 
 
 def _mapped(
@@ -58,10 +60,13 @@ def _mapped(
     keep_count: bool,
 ) -> Iterator[_Sample]:
     spares: RecentSamples[_Sample] = RecentSamples()
+    name = getattr(transform, "__name__", type(transform).__name__)
+    name = f"safe_map({name})"
+    among = Records(0, Need.NOTHING, lambda position: Origin(name, position, None, True))
     owed = 0
     for position, record in enumerate(records):
-        record_id = record.get("id") if isinstance(record, Mapping) else None
-        if loaded := guard.attempt(transform, record, position, record_id):
+        loaded = guard.attempt(transform, Entry(record, position, among, id_of(record)))
+        if loaded is not None:
             if keep_count:
                 spares.offer(loaded.sample)
             yield loaded.sample

@@ -8,17 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._frameworks.skipping import purpose
 from qwen_vl_safe._frameworks.skipping.llamafactory import _Table
-from qwen_vl_safe._frameworks.skipping.switch import HOOKS as SKIPPING_HOOKS
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
 from tests.frameworks import media
-from tests.support.calls import chat, command, python
+from tests.support.calls import command, python
 
 COUNT, DEAD, CUT = 12, (0, 1, 7), 5
 GOOD = [number for number in range(COUNT) if number not in DEAD]
@@ -35,15 +32,6 @@ def apply(monkeypatch):
             hook._apply(module)
 
     return apply_hooks
-
-
-@pytest.fixture
-def ledger(apply, monkeypatch, tmp_path):
-    """Turns skipping on until the test ends."""
-    monkeypatch.setenv("QWEN_VL_SAFE_LEDGER", str(tmp_path / "ledger"))
-    monkeypatch.setattr(purpose, "_made", set())
-    apply(SKIPPING_HOOKS, "torch")
-    return tmp_path / "ledger"
 
 
 @pytest.fixture
@@ -257,7 +245,7 @@ def test_a_cached_table_keeps_no_stand_in_for_a_mended_record(ledger, records, t
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "table")
 
     def tokenised(is_first_process=True):
-        table = _Table(datasets.load_from_disk(tmp_path / "table"), None, is_first_process)
+        table = _Table(datasets.load_from_disk(tmp_path / "table"), "table", is_first_process)
         return table.map(tokenise, batched=True, batch_size=5, remove_columns=[*columns]).to_dict()
 
     first = tokenised()
@@ -266,55 +254,6 @@ def test_a_cached_table_keeps_no_stand_in_for_a_mended_record(ledger, records, t
         (tmp_path / f"{number}.jpg").write_bytes(jpeg())
     assert tokenised(is_first_process=False) == first
     assert tokenised() == {"n": list(range(COUNT))}
-
-
-def test_inference_and_harnesses_get_no_stand_in(ledger, records, monkeypatch, caplog):
-    loader = loader_of("dataset", records, batch_size=2)
-    with torch.no_grad(), pytest.raises(safe.MediaNotFoundError):
-        flat(loader)
-    monkeypatch.setitem(sys.modules, "lmms_eval", os)
-    with pytest.raises(safe.MediaNotFoundError):
-        flat(loader)
-    assert not numbered(ledger, "skip") and "gives no stand-ins" in caplog.text
-    purpose._made.add("optimizer")  # a trainer may import a harness
-    assert len(flat(loader)) == COUNT
-
-
-@pytest.mark.slow
-def test_transformers_trainer(ledger, records, apply, tmp_path):
-    pytest.importorskip("accelerate")
-    transformers = pytest.importorskip("transformers")
-    from examples.tiny_qwen import make_model, make_processor
-
-    def collate(rows):
-        answer = {"role": "assistant", "content": "Bars."}
-        chats = [[*chat({"image": row["image"], "max_pixels": 4096}), answer] for row in rows]
-        return safe.prepare_inputs(processor, chats, labels="assistant", padding=True)
-
-    apply(SKIPPING_HOOKS, "transformers")
-    model = make_model(processor := make_processor())
-    with pytest.raises(safe.MediaNotFoundError):  # a model and no optimizer: this is inference
-        list(DataLoader(records, 2, collate_fn=collate))
-    settings = transformers.Seq2SeqTrainingArguments(
-        str(tmp_path / "out"),
-        num_train_epochs=1,
-        per_device_train_batch_size=3,
-        remove_unused_columns=False,
-        prediction_loss_only=True,
-        save_strategy="no",
-        report_to="none",
-        use_cpu=True,
-    )
-    trainer = transformers.Seq2SeqTrainer(model, settings, collate, records, records[6:9])
-    assert trainer.train().global_step == COUNT / 3
-    assert trainer.evaluate()["eval_loss"] > 0
-    with pytest.raises(safe.MediaNotFoundError):
-        trainer.predict(records[6:9])
-    settings.predict_with_generate = True
-    with pytest.raises(safe.MediaNotFoundError):
-        trainer.evaluate()
-    skips = {(line.get("dataset"), line["record"]) for line in media.ledger_lines(ledger, "skip")}
-    assert skips == {*((None, number) for number in DEAD), ("evaluation", 1)}
 
 
 PROGRAM = """

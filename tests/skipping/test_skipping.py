@@ -47,8 +47,8 @@ def test_workers_change_nothing_and_sign_their_entries(tmp_path):
     dataset = safe.SafeDataset(Records(40, [3, 5]), ledger=tmp_path)
     assert [int(i) for batch in DataLoader(dataset, 4, num_workers=2) for i in batch] == expected
     assert {(e["record"], e["worker"], e["rank"], e["version"]) for e in entries(tmp_path)} == {
-        (3, 0, 0, 1),
-        (5, 1, 0, 1),
+        (3, 0, 0, 3),
+        (5, 1, 0, 3),
     }
 
 

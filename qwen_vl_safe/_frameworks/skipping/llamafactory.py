@@ -12,11 +12,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.hooks import Call, Hook
-from qwen_vl_safe._frameworks.skipping.settings import EVALUATION, make_guard
-from qwen_vl_safe._ledger.ledger import STREAM
+from qwen_vl_safe._skipping.settings import failure_rate, skip_mode
 
-if TYPE_CHECKING:
-    from qwen_vl_safe._skipping.batches import BatchGuard, Entry
+if TYPE_CHECKING:  # these import torch, and the hooks are applied before it is
+    from qwen_vl_safe._skipping.batches import BatchGuard
+    from qwen_vl_safe._skipping.guard import Entry
 
 Row = dict[str, Any]
 Columns = dict[str, list[Any]]
@@ -25,6 +25,7 @@ Columns = dict[str, list[Any]]
 _ORIGIN = "qwen_vl_safe_origin"  # a row's file and place, since rows are then merged and shuffled
 _REPLACED_AT = "qwen_vl_safe_replaced_at"  # when its batch was given a stand-in, or 0
 _RECENT_ROWS = 64
+_metrics: set[str] = set()  # that the job computes from the evaluation set's predictions
 
 
 def _load_single_dataset(call: Call) -> Any:
@@ -35,29 +36,42 @@ def _load_single_dataset(call: Call) -> Any:
     return table.add_column(_ORIGIN, origins)
 
 
+def _note_metrics(call: Call) -> None:
+    call()
+    if getattr(call["self"], "compute_accuracy", False) or call["self"].stage == "rm":
+        _metrics.add("accuracy")
+
+
 def _get_preprocessed_dataset(call: Call) -> Any:
     settings, is_eval = call["training_args"], call["is_eval"]
-    predicts = is_eval and (settings.predict_with_generate or settings.do_predict)
-    if call["dataset"] is None or predicts or not settings.do_train:
+    is_scored = is_eval and (settings.predict_with_generate or bool(_metrics))
+    may_skip = skip_mode() == "always" or (settings.do_train and not is_scored)
+    if call["dataset"] is None or not may_skip or (is_eval and settings.do_predict):
         return call()
-    name = STREAM if call["data_args"].streaming else EVALUATION if is_eval else None
-    return call(dataset=_Table(call["dataset"], name, settings.local_process_index == 0))
+    name = "the evaluation set" if is_eval else "the training set"
+    is_first_process = settings.local_process_index == 0
+    return call(
+        dataset=_Table(call["dataset"], name, is_first_process, call["data_args"].streaming)
+    )
 
 
 class _Table:
-    """The host's table, but its ``map`` goes on past bad rows."""
+    """The trainer's table, but its ``map`` goes on past bad rows."""
 
-    def __init__(self, table: Any, name: str | None, is_first_process: bool) -> None:
-        self._table, self._name, self._is_first_process = table, name, is_first_process
+    def __init__(
+        self, table: Any, name: str, is_first_process: bool, is_stream: bool = False
+    ) -> None:
+        self._table, self._name = table, name
+        self._is_first_process, self._is_stream = is_first_process, is_stream
 
     def __iter__(self) -> Iterator[Row]:
         yield from self._table
 
     def map(self, function: Callable[[Columns], Columns], **keywords: Any) -> Any:
-        tokenise = _Tokeniser(function, self._table, self._name)
+        tokenise = _Tokeniser(function, self._table, self._name, self._is_stream)
         mapped = partial(self._table.map, tokenise, with_indices=True, **keywords)
         started, table = time.time(), mapped()
-        if self._name == STREAM:
+        if self._is_stream:
             return table
         # Stand-ins from an earlier run's cache would outlive the mending of their records' files,
         # and this run's ledger would not name them. The other processes read what the first writes.
@@ -71,31 +85,29 @@ class _Tokeniser:
     """``datasets`` pickles it, both for its worker processes and to name its cache."""
 
     def __init__(
-        self, tokenise: Callable[[Columns], Columns], table: Any, name: str | None
+        self, tokenise: Callable[[Columns], Columns], table: Any, name: str, is_stream: bool
     ) -> None:
-        self._tokenise, self._table, self._name = tokenise, table, name
+        self._tokenise, self._table = tokenise, table
+        self._name, self._is_stream = name, is_stream
         self._batches: BatchGuard | None = None
         self._recent: deque[Entry[Row]] = deque(maxlen=_RECENT_ROWS)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_batches": None}
+        return {**vars(self), "_batches": None, "_recent": deque(maxlen=_RECENT_ROWS)}
 
     def __call__(self, columns: Columns, indices: list[int]) -> Columns:
-        from qwen_vl_safe._skipping.batches import BatchGuard, stand_ins_among
+        from qwen_vl_safe._skipping.batches import BatchGuard
+        from qwen_vl_safe._skipping.guard import Guard
 
-        is_stream = self._name == STREAM
         if self._batches is None:
-            self._batches = BatchGuard(make_guard(self._name), 0 if is_stream else len(self._table))
+            self._batches = BatchGuard(Guard.for_a_loader(failure_rate()))
         rows = [{key: values[n] for key, values in columns.items()} for n in range(len(indices))]
-        entries = list(map(_entry, rows, indices))
-        if is_stream:  # only this batch's rows and a few earlier ones are at hand
-            at_hand = {entry.position: entry for entry in (*self._recent, *entries)}
-            stand_ins = partial(stand_ins_among, list(at_hand), at_hand.__getitem__)
-            result = self._batches.load(self._tokenise_rows, entries, stand_ins)
+        entries = list(map(self._entry, rows, indices))
+        stand_ins = partial(self._stand_ins, entries)
+        result = self._batches.load(self._tokenise_rows, entries, stand_ins)
+        if self._is_stream:
             self._recent.extend(entry for entry in entries if not entry.is_bad)
             return result
-        stand_ins = partial(stand_ins_among, range(len(self._table)), self._entry_at)
-        result = self._batches.load(self._tokenise_rows, entries, stand_ins)
         if not result:
             return result
         replaced_at = time.time() if any(entry.is_bad for entry in entries) else 0.0
@@ -104,18 +116,35 @@ class _Tokeniser:
     def _tokenise_rows(self, rows: list[Row]) -> Columns:
         return self._tokenise({key: [row[key] for row in rows] for key in rows[0]})
 
-    def _entry_at(self, index: int) -> Entry[Row]:
-        return _entry(self._table[index], index)
+    def _stand_ins(self, batch: list[Entry[Row]], bad: Entry[Row]) -> Iterator[Entry[Row]]:
+        from qwen_vl_safe._skipping.indexed import stand_in_order
 
+        if self._is_stream:  # only this batch's rows and a few earlier ones are at hand
+            at_hand = [bad, *self._recent, *(entry for entry in batch if entry is not bad)]
+            for place in stand_in_order(0, len(at_hand), seed=bad.position):
+                yield at_hand[place]
+        else:
+            for index in stand_in_order(bad.position, len(self._table)):
+                yield self._entry(self._table[index], index)
 
-def _entry(row: Row, index: int) -> Entry[Row]:
-    from qwen_vl_safe._skipping.batches import Entry
+    def _entry(self, row: Row, index: int) -> Entry[Row]:
+        from qwen_vl_safe._skipping.claims import Need
+        from qwen_vl_safe._skipping.guard import Entry, Records
+        from qwen_vl_safe._skipping.origins import Origin
 
-    return Entry(row, index, row.get(_ORIGIN))
+        size = 0 if self._is_stream else len(self._table)
+        origin = partial(Origin, self._name, is_stream=self._is_stream)
+        return Entry(row, index, Records(size, Need.EVIDENCE, origin), row.get(_ORIGIN))
 
 
 _LOADER = "llamafactory.data.loader"
 HOOKS = (
+    Hook(
+        "llamafactory.hparams.finetuning_args",
+        "FinetuningArguments.__post_init__",
+        ("self",),
+        _note_metrics,
+    ),
     Hook(_LOADER, "_load_single_dataset", ("dataset_attr", "data_args"), _load_single_dataset),
     Hook(
         _LOADER,

@@ -1,16 +1,21 @@
-"""What ms-swift, qwen-vl-finetune and TRL need besides the DataLoader's hooks."""
+"""What ms-swift, qwen-vl-finetune, TRL and LeRobot need besides the DataLoader's hooks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
-from qwen_vl_safe._frameworks.hooks import Call, Hook, when_imported
+from qwen_vl_safe._frameworks.hooks import Call, Hook
 from qwen_vl_safe._loader import nesting
-from qwen_vl_safe.errors import MediaError
+from qwen_vl_safe._runtime.imports import wrap_on_import
+from qwen_vl_safe._runtime.logs import warn_once
+from qwen_vl_safe._skipping import evidence
+from qwen_vl_safe.errors import MediaError, is_machine_fault, summary_of
 
 _TRL_TRAINERS = ("sft", "dpo", "kto", "grpo", "rloo")
+_TRL_IS_STARTING = ContextVar("qwen_vl_safe_trl_is_starting", default=False)
 
 
 def _without_retries(call: Call, load: Callable[[], Any]) -> Any:
@@ -18,13 +23,19 @@ def _without_retries(call: Call, load: Callable[[], Any]) -> Any:
 
     A record with bad media is ours to replace. Any other fault is still theirs.
     """
-    if nesting.open_record() is not None:
-        try:
-            return load()
-        except (MediaError, OSError):
+    if nesting.open_record() is None:
+        return call()
+    try:
+        return load()
+    except Exception as error:
+        if isinstance(error, (MediaError, OSError)) or is_machine_fault(error):
             raise
-        except Exception:  # the host meets it again, and deals with it in its own way
-            return call()
+        # It may not recur, and then the trainer would never hear of it.
+        warn_once(
+            f"a record raised {summary_of(error)}. That is no fault of its media, so the trainer "
+            "tries it again, and may take another record in its place.",
+            topic=("left to the trainer", type(error).__name__),
+        )
     return call()
 
 
@@ -43,22 +54,46 @@ def _finetune_item(call: Call) -> Any:
     return _without_retries(call, load)
 
 
-def _peek(iterator: Iterator[Any], *default: Any) -> Any:
-    with nesting.loading_record(spares_a_generator=True):
-        return next(iterator, *default)
-
-
-def _shadow_next(module: ModuleType) -> None:
-    vars(module)["next"] = _peek
-
-
-def let_trl_look_at_a_bad_first_record() -> None:
-    """Keeps a bad first image from stopping TRL's trainers as they start.
-
-    They learn the columns' names from ``next(iter(dataset))``, which decodes images.
-    """
+def adapt_trl_and_lerobot() -> None:
     for name in _TRL_TRAINERS:
-        when_imported(f"trl.trainer.{name}_trainer", _shadow_next)
+        path = f"{name.upper()}Trainer.__init__"
+        wrap_on_import(f"trl.trainer.{name}_trainer", path, _start_trl, optional=True)
+    wrap_on_import("datasets.arrow_dataset", "Dataset.__iter__", _rows)
+    wrap_on_import("datasets.iterable_dataset", "IterableDataset.__iter__", _rows)
+    wrap_on_import("lerobot.scripts.lerobot_train", "train", _train_lerobot, optional=True)
+
+
+def _train_lerobot(train: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Its loaders serve training, or a validation that gives only a loss."""
+    with evidence.stating("training"):
+        return train(*arguments, **keywords)
+
+
+def _start_trl(start: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
+    token = _TRL_IS_STARTING.set(True)
+    try:
+        start(*arguments, **keywords)
+    finally:
+        _TRL_IS_STARTING.reset(token)
+
+
+def _rows(iterate: Callable[[Any], Iterator[Any]], table: Any) -> Iterator[Any]:
+    if _TRL_IS_STARTING.get() and nesting.open_record() is None:
+        return _with_a_look_at_the_first(iterate(table))
+    return iterate(table)
+
+
+def _with_a_look_at_the_first(rows: Iterator[Any]) -> Iterator[Any]:
+    """TRL's trainers learn the columns' names from the first row, which decodes its images.
+
+    If they are bad, it has placeholders. Whoever reads on means to use it, and gets the error.
+    """
+    with nesting.loading_record(spares_a_generator=True) as opened:
+        first = list(islice(rows, 1))
+    yield from first
+    if opened.spared:
+        raise opened.spared[0]
+    yield from rows
 
 
 HOOKS = (

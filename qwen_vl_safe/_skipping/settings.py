@@ -1,23 +1,18 @@
-"""Whether to skip and how much, as the environment carries it to every process of a job."""
+"""What the user has said about stand-ins, as the environment carries it to every process."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE
 from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import _FLAG_WORDS
 
-if TYPE_CHECKING:
-    from qwen_vl_safe._skipping.guard import Guard
-
 SkipMode = bool | Literal["always"]
 
 RATE_VARIABLE = "QWEN_VL_SAFE_MAX_FAILURE_RATE"
-EVALUATION = "evaluation"  # the ledger's name for that dataset
 _DEFAULT_RATE = 0.05  # as SafeDataset's
 
 
@@ -31,7 +26,7 @@ def skip_mode(environment: Mapping[str, str] = os.environ) -> SkipMode:
     return _FLAG_WORDS[text]
 
 
-def failure_rate(environment: Mapping[str, str]) -> float:
+def failure_rate(environment: Mapping[str, str] = os.environ) -> float:
     text = environment.get(RATE_VARIABLE, "").strip()
     try:
         if 0 <= (rate := float(text or _DEFAULT_RATE)) <= 1:
@@ -39,9 +34,3 @@ def failure_rate(environment: Mapping[str, str]) -> float:
     except ValueError:
         pass
     raise RequestError(f"--max-failure-rate ({RATE_VARIABLE}) must be from 0 to 1, not {text!r}")
-
-
-def make_guard(dataset: str | None) -> Guard:
-    from qwen_vl_safe._skipping.guard import Guard
-
-    return Guard(os.environ.get(LEDGER_VARIABLE) or None, failure_rate(os.environ), (), dataset)

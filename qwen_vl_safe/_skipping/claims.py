@@ -1,0 +1,86 @@
+"""What the making of one batch has to tell the loop that will take it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+from qwen_vl_safe.errors import add_advice
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._skipping.notes import Note
+    from qwen_vl_safe._skipping.pools import Pool
+
+_IN_A_PREDICTION = (
+    "Trainer.predict takes no stand-in, since its answer would be kept for this record. "
+    "`qwen-vl-safe check --write-clean` leaves bad records out of a dataset."
+)
+_WITHOUT_EVIDENCE = (
+    "No record stands in for it, since this loop is not known to train and may keep a result for "
+    "each record. If any record will do, wrap the dataset in SafeDataset, or use "
+    "`qwen-vl-safe run --skip-always`."
+)
+
+
+class Need(IntEnum):
+    """What a stand-in needs before a loop may have it."""
+
+    NOTHING = 0  # the user asked for it
+    EVIDENCE = 1
+    TRAINING = 2  # it is a prompt. In a process without a model, a server would answer it.
+
+
+@dataclass
+class Claim:
+    """A bad record whose place another has taken."""
+
+    error: Any  # the record's own; from a worker, in torch's ExceptionWrapper
+    need: Need
+
+    def refusal(self, stated: str | None) -> Exception:
+        error = unwrapped(self.error)
+        add_advice(error, _IN_A_PREDICTION if stated == "prediction" else _WITHOUT_EVIDENCE)
+        return error
+
+
+def unwrapped(error: Any) -> Exception:
+    """The error as torch would raise it in the loop's process."""
+    if not isinstance(error, Exception):
+        try:
+            error.reraise()
+        except Exception as rebuilt:
+            return rebuilt
+    assert isinstance(error, Exception)
+    return error
+
+
+@dataclass(eq=False)
+class Fetch:
+    """A batch that a DataLoader is making."""
+
+    dataset: Any
+    pool: Pool | None  # None if its records have no numbers, as in a stream
+    send: Callable[[Exception], object]  # makes an error fit to reach the loop's process
+    claim: Claim | None = None  # the first of those that need the most
+    notes: list[Note] = field(default_factory=list)
+    # Errors that a helper has counted and noted. The loader is to find a stand-in for each, or,
+    # where the need is None, to leave it alone.
+    handed_up: list[tuple[Exception, Need | None]] = field(default_factory=list)
+    pid: int = field(default_factory=os.getpid)
+
+    def add_claim(self, error: Exception, need: Need) -> None:
+        if self.claim is None or need > self.claim.need:
+            self.claim = Claim(self.send(error), need)
+
+
+CURRENT: ContextVar[Fetch | None] = ContextVar("qwen_vl_safe_fetch", default=None)
+
+
+def current_fetch() -> Fetch | None:
+    """A process that was forked during a fetch does not work for it."""
+    fetch = CURRENT.get()
+    return fetch if fetch is not None and fetch.pid == os.getpid() else None
