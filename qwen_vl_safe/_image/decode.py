@@ -26,7 +26,6 @@ from qwen_vl_safe._request.requests import ImageRequest
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.names import describe
-from qwen_vl_safe.options import is_chosen
 from qwen_vl_safe.repairs import Repair, refuse_past
 
 MORE_PAGES = "more pages"
@@ -178,9 +177,7 @@ def _turns_by_exif(source: Any, job: Job) -> bool:
     A host that opened the image may have scaled its boxes by the stored size.
     """
     if job.hosted and isinstance(unwrap(source), Image.Image):
-        return job.options.exif_orientation is not False and is_chosen(
-            job.options, "exif_orientation"
-        )
+        return job.options.exif_orientation is True
     return job.options.exif_orientation is not False
 
 

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageFile
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, from_exif
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import is_machine_fault, summary_of
-from qwen_vl_safe.options import Options, is_chosen
+from qwen_vl_safe.options import Options
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -44,7 +44,7 @@ def orientation_of(image: Image.Image) -> Orientation:
 
 
 def warn_of_turning(image: Image.Image, applied: Orientation, options: Options) -> None:
-    if applied != UPRIGHT and not is_chosen(options, "exif_orientation"):
+    if applied != UPRIGHT and options.exif_orientation is None:
         warn_once(
             "an image was turned upright by its EXIF tag, so boxes drawn on its stored pixels "
             "will not fit; exif_orientation=False (QWEN_VL_SAFE_EXIF_ORIENTATION=0) keeps images "

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import InvalidElementError
 
 # Given a picture's samples, and the largest value of their type unless they are floats.
@@ -22,7 +21,7 @@ WhiteFinder = Callable[[NDArray[Any], int | None], int]
 
 # As shares of the brightest value. A bicubic resize overshoots by up to 0.45, but only at edges.
 _MOST_OVERSHOOT, _MOST_MEAN_OVERSHOOT = 0.5, 0.04
-_BRIGHTEST_NORMALISED = 3  # ImageNet's mean and deviation turn white into 2.64
+# Fractions that stay below this are more often normalised values or metres than a dark picture.
 _NEARLY_BLACK = 16
 
 
@@ -112,16 +111,14 @@ def _common_white(spans: Collection[_Span]) -> int:
     if (
         max(-darkest, brightest - white) > _MOST_OVERSHOOT * reach
         or np.mean([span.mean_overshoot for span in spans]) > _MOST_MEAN_OVERSHOOT * reach
-        or (is_dim and brightest <= _BRIGHTEST_NORMALISED)
     ):
         raise InvalidElementError(
             f"its values run from {darkest:.3g} to {brightest:.3g}, but must lie in 0 to 255, or "
             "in 0.0 to 1.0; undo any normalisation, or scale them to one of those ranges"
         )
     if is_dim:
-        warn_once(
-            f"floats that reach only {brightest:.3g} were read as levels from 0 to 255, which "
-            "makes them nearly black; if they are in other units, scale them to 0.0 to 1.0",
-            topic="nearly black floats",
+        raise InvalidElementError(
+            f"its values run from {darkest:.3g} to {brightest:.3g}, which as levels from 0 to 255 "
+            "is nearly black; if that is meant, round them, and otherwise scale them to 0.0 to 1.0"
         )
     return white

@@ -66,8 +66,17 @@ RAMP = np.tile(np.linspace(0, 1, SIDE, dtype=np.float32), (SIDE, 1))
         0.9 * RAMP - 0.3,
         255 * RAMP - 120,
         5000 * RAMP,
+        9.6 * RAMP,
     ],
-    ids=["ImageNet", "ImageNet, bright", "-1 to 1", "low contrast", "less the mean", "millimetres"],
+    ids=[
+        "ImageNet",
+        "ImageNet, bright",
+        "-1 to 1",
+        "low contrast",
+        "less the mean",
+        "mm",
+        "metres",
+    ],
 )
 def test_floats_that_fit_neither_range_are_refused(values):
     for source in (values, Image.fromarray(values)):
@@ -77,9 +86,8 @@ def test_floats_that_fit_neither_range_are_refused(values):
         video([values, values])
 
 
-def test_a_nearly_black_reading_is_warned_of(caplog):
-    assert np.asarray(image(RAMP * 9.6)[0]).max() == 10
-    assert "nearly black" in caplog.text
+def test_whole_numbers_may_be_nearly_black():
+    assert np.asarray(image(np.rint(RAMP * 9.6))[0]).max() == 10
 
 
 def test_pixels_without_a_reading():

@@ -49,9 +49,10 @@ def test_what_has_only_one_page_to_show(caplog):
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF", "ignore:Truncated File Read")
 def test_a_broken_later_page_does_not_cost_the_first(caplog):
+    caplog.set_level("INFO", "qwen_vl_safe")
     data = paged()
     assert image(data[: len(data) // 3 + 30])[0].tobytes() == PAGES[0].tobytes()
-    assert "only the first is used" in caplog.text
+    assert "only the first is used" in caplog.text and "later page" in caplog.text
 
 
 @pytest.mark.parametrize("save", [{}, {"compression": "tiff_lzw"}])

@@ -71,7 +71,7 @@ class Regularizer:
         header, kernel = file.header(), image_kernel(Options())
         if kernel is None or header.mode not in ("RGB", "RGBA"):
             return None
-        if header.format not in _SIZED_BY_HEADER:
+        if header.format not in _SIZED_BY_HEADER or "transparency" in header.info:
             return None
         if not (resizes := self.resizes(Size(header.height, header.width))):
             return None
