@@ -9,7 +9,6 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -18,23 +17,23 @@ from typing import Any
 import av
 import numpy as np
 import torch
-from PIL import ExifTags, Image
 
 from qwen_vl_safe._check.outputs import Draft, stopping_on_faults
 from qwen_vl_safe._datasets.records import Copy, MediaTask
 from qwen_vl_safe._formats import GAP_STEPS
-from qwen_vl_safe._image.decode import decode_image
+from qwen_vl_safe._image.decode import Picture
 from qwen_vl_safe._request.job import Job
-from qwen_vl_safe._request.orientation import UPRIGHT, from_exif
 from qwen_vl_safe._request.parts import frames_in, source_in, unwrap
+from qwen_vl_safe._request.requests import Sampling, parse_time_range
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video import files
+from qwen_vl_safe._video.concealing import as_stored, completed, donors, upright_picture
 from qwen_vl_safe._video.pyav.versions import open_container
-from qwen_vl_safe._video.sampling import by_index
-from qwen_vl_safe._video.timeline import Timeline, nearest_in
+from qwen_vl_safe._video.sampling import by_index, counted_from_first_frame
+from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.errors import DecodeError, MediaError, is_machine_fault, summary_of
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_]+")
@@ -53,51 +52,48 @@ def mend(task: MediaTask, folder: str, job: Job) -> tuple[Any, list[Copy]]:
         mended = [paths.get(position, frame) for position, frame in enumerate(source)]
         return mended, [Copy((*task.address, position), path) for position, path in paths.items()]
     if task.kind == "image":
-        path = _write_image(source, folder, job)
+        path = _write_image(_locatable_picture(source, job), source, folder)
     elif frames_in(unwrap(source)) is not None or frames_in_folder(source, job.options) is not None:
         raise DecodeError("a frame is damaged; list the frames in the record to have it replaced")
     else:
-        path = _store(source, folder, ".mp4", lambda draft: _write_intact_video(source, draft, job))
+        write = partial(_write_intact_video, source, parse_time_range(task.part), job)
+        path = _store(source, folder, ".mp4", write)
     return path, [Copy(task.address, path)]
 
 
 def _mend_frames(frames: list[Any], folder: str, job: Job) -> dict[int, str]:
-    """A cut frame is completed, and an unreadable one is replaced by its nearest neighbour."""
-    is_cut: dict[int, bool] = {}
+    """Writes what loading puts in the place of each damaged frame."""
+    unreadable, cut = set(), set()
     for position, frame in enumerate(frames):
         try:
-            salvage = decode_image(frame, job, lambda size: size).salvage
+            if _locatable_picture(frame, job).salvage is not None:
+                cut.add(position)
         except MediaError:  # loading has reported it
-            continue
-        if salvage is None or salvage.is_located:
-            is_cut[position] = salvage is not None
-    if not is_cut:
+            unreadable.add(position)
+    if len(unreadable) == len(frames):
         raise DecodeError("no intact copy can be made, since none of its frames is sound")
-    readable = np.array(list(is_cut))
-    nearest = readable[nearest_in(readable, np.arange(len(frames)))].tolist()
-    return {
-        position: _write_image(frames[used], folder, job)
-        for position, used in enumerate(nearest)
-        if is_cut.get(position, True)
-    }
+    paths = {}
+    for position, donor in donors(len(frames), unreadable, cut).items():
+        source, picture = frames[donor], upright_picture(frames[donor], job)
+        if position in cut:
+            source = frames[position]
+            picture = completed(upright_picture(source, job), picture)
+        paths[position] = _write_image(picture, source, folder)
+    return paths
 
 
-def _write_image(source: Any, folder: str, job: Job) -> str:
-    """Writes an intact copy.
-
-    It keeps the stored orientation and the EXIF tag, so that boxes still fit it.
-    """
-    options = replace(job.options, exif_orientation=True, resize="exact")
-    picture, exif = decode_image(source, replace(job, options=options), lambda s: s), Image.Exif()
+def _locatable_picture(source: Any, job: Job) -> Picture:
+    """Refuses damage at an unknown place, whose wrong pixels a copy would hide for good."""
+    picture = upright_picture(source, job)
     if picture.salvage is not None and not picture.salvage.is_located:
-        # A copy would look intact, and hide the wrong pixels for good.
         raise DecodeError(f"no intact copy can be made ({picture.damage})")
-    image = Image.fromarray(picture.orientation.undo(np.asarray(picture.image)))
-    if picture.orientation != UPRIGHT:
-        tags = (tag for tag in range(2, 9) if from_exif(tag) == picture.orientation)
-        exif[ExifTags.Base.Orientation] = next(tags)
-    keywords: dict[str, Any] = {"exif": exif} if exif else {}
-    return _store(source, folder, ".png", lambda draft: image.save(draft, "PNG", **keywords))
+    return picture
+
+
+def _write_image(picture: Picture, source: Any, folder: str) -> str:
+    """The copy keeps the stored orientation and the EXIF tag, so that boxes still fit it."""
+    image = as_stored(picture)
+    return _store(source, folder, ".png", lambda draft: image.save(draft, "PNG", **image.info))
 
 
 def _store(source: Any, folder: str, suffix: str, write: Callable[[Path], object]) -> str:
@@ -118,9 +114,14 @@ def _store(source: Any, folder: str, suffix: str, write: Callable[[Path], object
     return str(target)
 
 
-def _write_intact_video(source: Any, target: Path, job: Job) -> None:
+def _write_intact_video(source: Any, time_range: Sampling, job: Job, target: Path) -> None:
     with files.VideoFile(source, job) as video:
         timeline, _ = video.inspect(files.every_frame)
+        if counted_from_first_frame(time_range, timeline, job.options) != time_range:
+            raise DecodeError(
+                "no intact copy can be made, since its picture starts after its sound, "
+                "and the time range could name other footage in a copy"
+            )
         good = int(timeline.lost.argmax()) if timeline.lost.any() else len(timeline)
         if timeline.truncated and good and good >= len(timeline) - _MOST_REORDERED:
             try:

@@ -6,13 +6,11 @@ nearest intact neighbours.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 from PIL import Image
 
 from qwen_vl_safe._image.decode import Picture, decode_image, image_header_size
@@ -28,14 +26,13 @@ from qwen_vl_safe._request.limits import (
     video_target,
     warn_of_overrun,
 )
-from qwen_vl_safe._request.orientation import Orientation
 from qwen_vl_safe._request.requests import FrameListRequest
 from qwen_vl_safe._runtime.threads import map_in_threads
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import is_downloaded
 from qwen_vl_safe._video.clip import Canvas, Clip, Timing
+from qwen_vl_safe._video.concealing import completed, donors
 from qwen_vl_safe._video.metadata import VideoMetadata
-from qwen_vl_safe._video.timeline import nearest_in
 from qwen_vl_safe.errors import (
     DecodeError,
     DownloadError,
@@ -51,7 +48,6 @@ _Result = TypeVar("_Result")
 FrameFetcher = Callable[[Any, int], Image.Image]  # a replaced fetch_image, given a patch size
 
 _REPLACEABLE = (DecodeError, DownloadError, MediaNotFoundError)
-_FILTER_REACH = 4  # source rows over which two bicubic resizes smear the edge of a loss
 
 
 def load_frame_list(
@@ -60,7 +56,7 @@ def load_frame_list(
     frames, sizing = request.frames, request.sizing
     count = _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
-    cuts: dict[int, _Cut] = {}
+    cuts: dict[int, Repair] = {}
     resizer, levels = image_resizer(job.options), ClipLevels()
 
     def decode(position: int, target_for: Callable[[Size], Size]) -> Picture:
@@ -102,12 +98,32 @@ def load_frame_list(
         # Upstream resizes twice: as an image, and then as a frame of the video.
         canvas.paint([position], resizer.resize_to_pixels(picture.content, picture.target))
         if picture.salvage is not None:
-            cuts[position] = _cut_of(picture, size)
+            detail = f"frame {position}: {picture.damage}"
+            name = describe(frames[position])
+            cuts[position] = Repair("truncated", name, detail, picture.salvage.lost)
+
+    def whole(position: int) -> Picture:
+        return decode_image(
+            frames[position], job, lambda size: size, white_of=levels.finder(position)
+        )
+
+    def complete(position: int, donor: int) -> None:
+        cut = whole(position)
+        if donor != position and (picture := completed(cut, whole(donor))) is not cut:
+            canvas.paint([position], resizer.resize_to_pixels(picture.image, leader.target))
+            detail = f"{cuts[position].detail}; they are taken from frame {donor}"
+            cuts[position] = replace(cuts[position], detail=detail)
 
     map_in_threads(paint, range(start, len(frames)), workers)
     map_in_threads(paint, [at for at in levels.settle() if at not in failures], workers)
     _refuse_if_too_few(frames, failures, job)
-    repairs = _sampling_repairs(request) + _conceal(canvas, frames, failures, cuts)
+    for position, donor in donors(len(frames), failures, cuts).items():
+        if position in cuts:  # both are read again, which fails for a stream that cannot rewind
+            _attempt(frames, position, failures, partial(complete, donor=donor))
+        if position in failures:
+            canvas.array[position] = canvas.array[donor]
+    repairs = _sampling_repairs(request) + [cuts[position] for position in sorted(cuts)]
+    repairs += _replacement_repairs(frames, failures)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
     warn_of_overrun(sizing, size, count, describe(frames), job)
     repaired = frozenset({*failures, *cuts})
@@ -230,23 +246,6 @@ def _first_good(
     return position, result
 
 
-@dataclass(frozen=True)
-class _Cut:
-    orientation: Orientation
-    lost_rows: float
-    lost: float
-    damage: str
-
-
-def _cut_of(picture: Picture, output: Size) -> _Cut:
-    salvage = picture.salvage
-    assert salvage is not None
-    rows = picture.orientation.size(Size(picture.image.height, picture.image.width)).height
-    margin = _FILTER_REACH / min(rows, *output) if salvage.lost_rows else 0.0
-    lost_rows = min(1.0, salvage.lost_rows + margin)
-    return _Cut(picture.orientation, lost_rows, salvage.lost, picture.damage)
-
-
 def _failure_text(frames: Sequence[Any], failures: dict[int, MediaError]) -> str:
     first = min(failures)
     return (
@@ -270,34 +269,3 @@ def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError])
         return []
     detail = f"{_failure_text(frames, failures)}; their nearest good frames stand in"
     return [Repair("frames_replaced", describe(frames), detail, len(failures) / len(frames))]
-
-
-def _conceal(
-    canvas: Canvas, frames: Sequence[Any], failures: dict[int, MediaError], cuts: dict[int, _Cut]
-) -> list[Repair]:
-    decoded = [position for position in range(len(frames)) if position not in failures]
-    intact = [position for position in decoded if position not in cuts]
-    donors = np.array(intact or decoded)
-
-    def nearest(position: int) -> int:
-        return int(donors[nearest_in(donors, np.array(position))])
-
-    repairs = []
-    for position, cut in sorted(cuts.items()):
-        detail = f"frame {position}: {cut.damage}"
-        if intact and cut.lost_rows:
-            region = _lost_region(cut, Size(*canvas.array.shape[2:]))
-            canvas.array[position][region] = canvas.array[nearest(position)][region]
-            detail += f"; they are taken from frame {nearest(position)}"
-        repairs.append(Repair("truncated", describe(frames[position]), detail, cut.lost))
-    for position in failures:
-        canvas.array[position] = canvas.array[nearest(position)]
-    return repairs + _replacement_repairs(frames, failures)
-
-
-def _lost_region(cut: _Cut, size: Size) -> tuple[slice, ...]:
-    """Where the last stored rows lie in the upright output."""
-    transpose, flip_rows, flip_columns = cut.orientation
-    length = math.ceil(cut.lost_rows * (size.width if transpose else size.height))
-    band = slice(length) if (flip_columns if transpose else flip_rows) else slice(-length, None)
-    return (slice(None), slice(None), band) if transpose else (slice(None), band)

@@ -1,14 +1,18 @@
 import base64
 import io
+import json
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 import qwen_vl_safe as safe
 from qwen_vl_safe import vision_process
+from qwen_vl_safe._frameworks.frame_lists import load_frames
+from qwen_vl_safe._frameworks.media import WholeImage, load_image
 from tests.support.barcode import codes_of, draw
 from tests.support.calls import chat, video
 
@@ -127,3 +131,41 @@ def test_fast_mode(jpeg):
 def test_limit_on_length():
     with pytest.raises(safe.LimitError, match="max_list_frames"):
         video(["absent.jpg"] * 5, {"max_list_frames": 4})
+
+
+@pytest.mark.parametrize("tag", [1, 6])
+def test_loading_a_framework_and_a_repaired_copy_mend_alike(jpeg, tmp_path, tag):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = tag
+    files = [jpeg(code, exif=exif) for code in range(4)]
+    files[1] = files[1][: len(files[1]) // 2]
+    frames = [str(tmp_path / f"{position}.jpg") for position in range(4)]
+    for position in (0, 1, 3):
+        Path(frames[position]).write_bytes(files[position])
+    expected = video(frames).frames
+    assert expected[2].equal(expected[3])
+
+    (dataset := tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat({"video": frames})}))
+    clean = tmp_path / "clean.jsonl"
+    list(safe.check_dataset(dataset, write_clean=clean, write_repaired=tmp_path / "new", workers=1))
+    copies = json.loads(clean.read_text())["messages"][0]["content"][0]["video"]
+    loaded = video(copies)
+    assert not loaded.repairs and loaded.frames.equal(expected)
+
+    def as_a_framework(frame):
+        if isinstance(frame, str):
+            frame = load_image(frame, lambda file: file.open().convert("RGB"))
+        return ImageOps.exif_transpose(frame)
+
+    assert video(load_frames(frames, as_a_framework)).frames.equal(expected)
+
+
+def test_a_frameworks_grey_rows_are_not_taken_for_a_loss(jpeg):
+    pixels = draw(1, 160, 120)
+    pixels[:16] = 128
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    frames = [jpeg(), file.getvalue()[:-400]]
+
+    def as_a_framework(frame):
+        return load_image(frame, WholeImage.open) if isinstance(frame, bytes) else frame
+
+    assert (np.asarray(load_frames(frames, as_a_framework)[1])[:12] == 128).all()
