@@ -23,6 +23,7 @@ from qwen_vl_safe.errors import (
     DownloadError,
     InvalidElementError,
     MediaError,
+    error_chain,
     is_machine_fault,
     mark_passing,
     summary_of,
@@ -52,6 +53,12 @@ class PassingFaultError(Exception):
     def __init__(self, reason: str, retry_after_s: float = 0.0) -> None:
         super().__init__(reason)
         self.retry_after_s = retry_after_s
+
+
+def printable(cause: BaseException) -> BaseException | None:
+    """The cause, unless a traceback of it would pass a server's terminal escapes on."""
+    words = [word for link in error_chain(cause) for word in re.split(r"[\n\t]", str(link))]
+    return cause if all(word.isprintable() for word in words) else None
 
 
 def is_passing_status(code: int) -> bool:

@@ -23,6 +23,7 @@ from qwen_vl_safe._sources.download import (
     PassingFaultError,
     chunks_of,
     is_passing_status,
+    printable,
     requested_wait_s,
     spooled,
     with_retries,
@@ -170,11 +171,17 @@ class _StoredObject:
         return data
 
     def _look_up(self) -> tuple[int, str | None]:
-        self._filesystem.invalidate_cache(self._path)
+        _forget_listings(self._filesystem, self._path)
         info = self._filesystem.info(self._path)
         size, validators = int(info.get("size") or 0), [info.get(key) for key in _VALIDATORS]
         facts = ascii((self._url, size, validators)).encode()
         return size, hashlib.sha256(facts).hexdigest() if any(validators) else None
+
+
+def _forget_listings(filesystem: Any, path: str) -> None:
+    """A driver may take a file's size from a listing of its folder, however old that is."""
+    filesystem.invalidate_cache(path)
+    filesystem.invalidate_cache(filesystem._parent(path))
 
 
 def _open_unbuffered(filesystem: Any, path: str) -> Any:
@@ -186,6 +193,7 @@ def _open_unbuffered(filesystem: Any, path: str) -> Any:
 
 
 def _download(filesystem: Any, path: str, options: Options, deadline: Deadline) -> Blob:
+    _forget_listings(filesystem, path)
     with _open(filesystem, path) as file:
         size = getattr(file, "size", None)  # in some drivers it is a method
         return spooled(chunks_of(file), size if isinstance(size, int) else None, options, deadline)
@@ -226,7 +234,7 @@ def _call(work: Callable[[], _Result], url: str, deadline: Deadline) -> _Result:
     except (VisionError, PassingFaultError, RangesInDoubtError):
         raise
     except FileNotFoundError as error:
-        raise MediaNotFoundError("no such object") from error
+        raise MediaNotFoundError("no such object") from printable(error)
     except ImportError as error:
         raise BackendUnavailableError(
             f"{url.partition(':')[0]}:// sources need fsspec and its driver for them "
@@ -235,7 +243,7 @@ def _call(work: Callable[[], _Result], url: str, deadline: Deadline) -> _Result:
     except Exception as error:  # each driver has error types of its own
         if is_machine_fault(error):
             raise
-        raise _translated(error) from error
+        raise _translated(error) from printable(error)
 
 
 def _translated(error: Exception) -> Exception:

@@ -27,6 +27,7 @@ from qwen_vl_safe._sources.download import (
     CHUNK_BYTES,
     PassingFaultError,
     is_passing_status,
+    printable,
     requested_wait_s,
 )
 from qwen_vl_safe._sources.names import check_host
@@ -39,6 +40,7 @@ from qwen_vl_safe.errors import (
     error_chain,
     is_from_signal_handler,
     is_machine_fault,
+    safe_line,
     summary_of,
 )
 from qwen_vl_safe.options import Options
@@ -46,14 +48,26 @@ from qwen_vl_safe.options import Options
 _KEPT_PER_HOST = 32
 _WRAPPERS = (requests.RequestException, urllib3.exceptions.HTTPError)
 _STALL_S = 30.0  # a silent connection is dropped and tried again
+_CALLERS_STALL_S: ContextVar[float | None] = ContextVar("qwen_vl_safe_stall_s", default=None)
 _ABSENT, _FORBIDDEN = (404, 410), (401, 403)
 _CRASHED = (500, 502)
 _CRASHES_THAT_BLAME_RANGES = 3
 
 
+@contextmanager
+def stalling_after(seconds: float | None) -> Iterator[None]:
+    """Sets how long this thread's requests wait for a silent server. None is the usual time."""
+    token = _CALLERS_STALL_S.set(seconds)
+    try:
+        yield
+    finally:
+        _CALLERS_STALL_S.reset(token)
+
+
 class Address(NamedTuple):
     url: str
     headers: Mapping[str, str] = MappingProxyType({})
+    has_credentials: bool = False  # a token or a signature, which no entry of .netrc may replace
 
 
 class _Target(NamedTuple):
@@ -161,8 +175,11 @@ class Client(requests.Session):
         self.url, self.limits, self.deadline = address.url, options, deadline
         self.headers["User-Agent"] = "qwen-vl-safe"
         self.headers.update(address.headers)
-        if "Authorization" in self.headers:
-            self.auth = lambda request: request  # or else an entry in .netrc would replace it
+        with _translating():
+            login = requests.utils.get_auth_from_url(address.url)
+        self._has_credentials = address.has_credentials or any(login)
+        if self._has_credentials:  # with an ``auth``, requests does not look in .netrc
+            self.auth = login if any(login) else lambda request: request
         self.hooks["response"].append(_skip_body_of_redirect)
         self._target: _Target | None = None
         self._has_ranges, self._crashes = False, 0
@@ -171,9 +188,18 @@ class Client(requests.Session):
         """Checks the host. requests calls this before the first request and each redirect."""
         scheme = url.partition(":")[0].lower()
         if scheme not in ("http", "https"):
-            raise DownloadError(f"it redirects to a {scheme}: address, which is not followed")
+            raise DownloadError(
+                f"it redirects to a {safe_line(scheme)}: address, which is not followed"
+            )
         check_host(url, self.limits)
         return _adapter_of(os.getpid())
+
+    def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: Any) -> None:
+        """After a redirect, requests would look in .netrc whatever ``auth`` is."""
+        if not self._has_credentials:
+            super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
+        elif self.should_strip_auth(response.request.url, prepared_request.url):  # type: ignore[no-untyped-call]
+            prepared_request.headers.pop("Authorization", None)
 
     @contextmanager
     def answer(self, span: tuple[int, int] | None = None) -> Iterator[requests.Response]:
@@ -189,7 +215,7 @@ class Client(requests.Session):
             yield response
 
     def _response(self, span: tuple[int, int] | None) -> requests.Response:
-        timeout = min(_STALL_S, self.deadline.remaining())
+        timeout = min(_CALLERS_STALL_S.get() or _STALL_S, self.deadline.remaining())
         if span is None:  # the plain way takes no short cut at all
             return self.get(self.url, stream=True, timeout=timeout)
         headers = {"Range": f"bytes={span[0]}-{span[1] - 1}", "Accept-Encoding": "identity"}
@@ -236,7 +262,7 @@ def _skip_body_of_redirect(response: requests.Response, **_: Any) -> None:
 
 def _check_status(response: requests.Response) -> None:
     code = response.status_code
-    status = f"HTTP {code} {(response.reason or '')[:60]}".strip()
+    status = f"HTTP {code} {safe_line((response.reason or '')[:60])}".strip()
     if is_passing_status(code):
         raise PassingFaultError(status, requested_wait_s(code, response.headers))
     if code in _ABSENT:
@@ -265,8 +291,8 @@ def _translating() -> Iterator[None]:
         if isinstance(error, ValueError):
             raise DownloadError(f"the URL is not valid ({type(error).__name__})") from None
         if _is_lasting(cause) or type(error) is OSError:  # the latter: a CA bundle that is missing
-            raise DownloadError(summary_of(cause)) from cause
-        raise PassingFaultError(summary_of(cause)) from cause
+            raise DownloadError(summary_of(cause)) from printable(cause)
+        raise PassingFaultError(summary_of(cause)) from printable(cause)
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -45,7 +45,8 @@ def _on_the_hub(filesystem: Any, path: str) -> Address | None:
         revision=file.revision,
         endpoint=filesystem.endpoint,
     )
-    return Address(url, build_hf_headers(token=filesystem.token))
+    headers = build_hf_headers(token=filesystem.token)
+    return Address(url, headers, has_credentials="authorization" in map(str.lower, headers))
 
 
 @functools.lru_cache(maxsize=8)
@@ -63,4 +64,5 @@ def _in_oss(filesystem: Any, path: str) -> Address | None:
     # Without this header, OSS ignores a range that ends past the object.
     headers = {"x-oss-range-behavior": "standard"}
     signer = filesystem._get_bucket(bucket)
-    return Address(signer.sign_url("GET", key, _SIGNED_FOR_S, headers=dict(headers)), headers)
+    url = signer.sign_url("GET", key, _SIGNED_FOR_S, headers=dict(headers))
+    return Address(url, headers, has_credentials=True)

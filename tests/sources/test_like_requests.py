@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import traceback
 import zlib
 
 import pytest
@@ -54,6 +55,30 @@ def test_netrc(server, jpeg, tmp_path, monkeypatch):
     monkeypatch.setenv("NETRC", str(netrc))
     image(server.url("/a", reply(body=jpeg())))
     assert server.requests["/a"][0]["Authorization"] == "Basic bWU6c2VjcmV0"
+
+
+def test_a_login_in_the_url_outranks_netrc(server, jpeg, tmp_path, monkeypatch):
+    (netrc := tmp_path / "netrc").write_text("default login anonymous password other\n")
+    monkeypatch.setenv("NETRC", str(netrc))
+    server.url("/new", reply(body=jpeg()))
+    image(server.url("/old", reply(302, Location="/new")).replace("//", "//me:secret@"))
+    sent = {seen[0]["Authorization"] for seen in server.requests.values()}
+    assert sent == {"Basic bWU6c2VjcmV0"}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"HTTP/1.1 403 \x1b[2J\x9bgone\r\n\r\n",
+        b"HTTP/1.1 503 \x1b[2J\x07busy\r\n\r\n",
+        b"\x1b[2J is no status line\r\n\r\n",
+        b"HTTP/1.1 302 Found\r\nLocation: \x1b[2Jftp://127.0.0.1/\r\n\r\n",
+    ],
+)
+def test_a_servers_escapes_reach_no_traceback(server, pauses, answer):
+    with pytest.raises(safe.MediaError) as raised:
+        image(server.url("/a", lambda handler: handler.wfile.write(answer)))
+    assert "".join(traceback.format_exception(raised.value)).replace("\n", "").isprintable()
 
 
 def test_a_cookie_follows_its_redirect_and_nothing_else(server, jpeg):

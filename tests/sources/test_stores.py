@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from qwen_vl_safe._runtime import process_cache
 from qwen_vl_safe.errors import is_passing
 from tests.support import stores
 from tests.support.calls import image, video
-from tests.support.server import reply, stored
+from tests.support.server import Server, reply, stored
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -69,6 +70,25 @@ def test_the_hubs_token_and_rate_limit(server, monkeypatch, jpeg, pauses, tmp_pa
     assert {headers["Authorization"] for headers in asked} == {f"Bearer {stores.TOKEN}"}
 
 
+def test_a_default_entry_in_netrc_replaces_no_credentials(
+    store, server, monkeypatch, jpeg, tmp_path
+):
+    (netrc := tmp_path / "netrc").write_text("default login anonymous password me@example.com\n")
+    monkeypatch.setenv("NETRC", str(netrc))
+    assert image(store.put("0.jpg", jpeg()))[0].size == (168, 112)
+    media = [seen for path, seen in server.requests.items() if path.endswith(".jpg")]
+    sent = {headers["Authorization"] for seen in media for headers in seen}
+    assert sent == {f"Bearer {stores.TOKEN}" if isinstance(store, stores.Hub) else None}
+
+
+def test_the_hubs_token_stays_with_the_hub(server, monkeypatch, jpeg):
+    pytest.importorskip("huggingface_hub")
+    with Server() as cdn:
+        moved = reply(302, Location=cdn.url("/0.jpg", stored(jpeg())))
+        image(stores.Hub(server, monkeypatch).put("0.jpg", b"", moved))
+        assert [headers["Authorization"] for headers in cdn.requests["/0.jpg"]] == [None]
+
+
 def test_hdfs(monkeypatch, ten_minutes, videos, images, tmp_path):
     pytest.importorskip("pyarrow")
     stores.hdfs_on_local_files(monkeypatch)
@@ -118,6 +138,45 @@ def test_a_driver_with_ways_of_its_own(ten_minutes, file_class):
     quirky = type("Quirky", (Driver,), {"file_class": file_class})
     fsspec.register_implementation("quirky", quirky, clobber=True)
     assert_loads(f"quirky://{ten_minutes}", ten_minutes, **RANGE)
+
+
+class Listed(fsspec.AbstractFileSystem):
+    """As adlfs, it answers from a listing of the folder, and forgets only the path it is given."""
+
+    protocol, cachable = "listed", False
+    listings = {}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self.dircache = self.listings  # fsspec may make a driver for each thread
+
+    def ls(self, path, **_):
+        if path not in self.dircache:
+            self.dircache[path] = [
+                {"name": each.path, "type": "file", "size": each.stat().st_size, "etag": "1"}
+                for each in os.scandir(path)
+            ]
+        return self.dircache[path]
+
+    def invalidate_cache(self, path=None):
+        self.dircache.pop(path, None)
+
+    def _open(self, path, *_, **__):
+        with open(path, "rb") as file:
+            return io.BytesIO(file.read(self.size(path)))
+
+
+@pytest.mark.parametrize("kind", ["video", "image"])
+def test_an_object_that_was_replaced_since_its_folder_was_listed(tmp_path, videos, images, kind):
+    fsspec.register_implementation("listed", Listed, clobber=True)
+    whole = Path(videos("mpegts.ts") if kind == "video" else images("plain.png"))
+    (path := tmp_path / whole.name).write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    fsspec.filesystem("listed").ls(str(tmp_path))
+    shutil.copy(whole, path)
+    if kind == "video":
+        assert_loads(f"listed://{path}", whole)
+    else:
+        assert image(f"listed://{path}") == image(whole)
 
 
 @pytest.mark.parametrize(("status", "passes"), [(503, True), (400, False)])
