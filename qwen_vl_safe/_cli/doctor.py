@@ -54,6 +54,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _processing(options: Options) -> bool:
+    from qwen_vl_safe._image import libjpeg
     from qwen_vl_safe._image.resize import describe_resizing
     from qwen_vl_safe._kernels.jpeg import matches_pillow
     from qwen_vl_safe._runtime.threads import thread_budget
@@ -61,7 +62,8 @@ def _processing(options: Options) -> bool:
     print(f"Threads: {thread_budget(options.threads)}")
     print(f"Resizing: {describe_resizing(options)}")
     by_kernel = options.kernels and matches_pillow()
-    print(f"Baseline JPEGs: {'compiled kernel' if by_kernel else 'Pillow'}")
+    library = "simplejpeg" if libjpeg.matches_pillow() else "Pillow, checked by simplejpeg"
+    print(f"Baseline JPEGs: {'compiled kernel' if by_kernel else library}")
     return True
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.access import Reads
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MODULE = "lerobot.datasets.video_utils"
 _NEEDED = ("video_path", "timestamps", "tolerance_s", "backend")
 _VIDEO = Reads("video_path", "video", by_fsspec=True)
+_TORCHCODEC_TURNS_FROM = (0, 11)
 _DECODERS = ("torchcodec", "pyav", "video_reader")
 
 
@@ -63,7 +65,10 @@ def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str |
         with open_video(path, options=Options(max_damage=1.0)) as video:
             return GreyVideo(video.height, video.width).read([0] * len(times))
 
-    rendering = rendering_of(decoder or ("torchcodec" if release_of("torchcodec") else "pyav"))
+    decoder = decoder or ("torchcodec" if release_of("torchcodec") else "pyav")
+    # A policy needs the shape that its dataset declares, so we turn frames only as LeRobot does.
+    turns = decoder == "torchcodec" and not () < release_of("torchcodec") < _TORCHCODEC_TURNS_FROM
+    rendering = replace(rendering_of(decoder), upright=turns)
     return load_item("video", path, load, placeholder, rendering)
 
 

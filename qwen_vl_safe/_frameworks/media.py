@@ -28,7 +28,7 @@ from qwen_vl_safe._image.jpeg import Jpeg, is_thorough
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY, Salvage
 from qwen_vl_safe._loader.handlers import PLACEHOLDER_SOURCE, Item
 from qwen_vl_safe._loader.making import make_loader
-from qwen_vl_safe._loader.open_video import Frames, Video, open_video
+from qwen_vl_safe._loader.open_video import Frames, Video, open_for_sampling
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
@@ -44,8 +44,6 @@ from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")
 
-BARE_PYAV = Rendering(upright=False, pyavs_own_colours=True)
-_TORCHCODEC_TURNS_FROM = (0, 11)
 _HEAD_BYTES = 4096
 
 
@@ -233,23 +231,19 @@ class Header(NamedTuple):
     is_one_of_several: bool = False  # PyAV's users then take the first video stream; we, the best
 
 
-def load_video(source: str, use: Callable[[AnyVideo], _Value], decoder: str) -> _Value:
+def load_video(source: str | bytes, use: Callable[[AnyVideo], _Value], decoder: str) -> _Value:
     """What ``use`` makes of the open video. ``decoder`` is the one that the host would use."""
 
     def load(*_: object) -> _Value:
-        with open_video(source) as video:
+        with open_for_sampling(source) as video:
             return use(video)
 
     return load_item("video", source, load, lambda: use(GreyVideo()), rendering_of(decoder))
 
 
-@functools.cache
 def rendering_of(decoder: str) -> Rendering:
-    if decoder in ("pyav", "torchvision", "video_reader"):
-        return BARE_PYAV
-    if decoder == "torchcodec" and (release := release_of("torchcodec")):
-        return Rendering(upright=release >= _TORCHCODEC_TURNS_FROM)
-    return Rendering()
+    """That decoder's colours. A rotated video is upright, though most leave it on its side."""
+    return Rendering(pyavs_own_colours=decoder in ("pyav", "torchvision", "video_reader"))
 
 
 @functools.cache
@@ -261,9 +255,9 @@ def release_of(distribution: str) -> tuple[int, ...]:
         return ()
 
 
-def header_of(video: AnyVideo, path: str) -> Header:
+def header_of(video: AnyVideo, source: str | bytes) -> Header:
     """What PyAV would tell the host, unless the frames that are really there contradict it."""
-    claimed = _claimed_header(path) if isinstance(video, Video) else None
+    claimed = _claimed_header(source) if isinstance(video, Video) else None
     if claimed is not None:
         agrees = claimed.frames == video.num_frames and claimed.duration
         if agrees or claimed.frames == 0 or claimed.is_one_of_several:
@@ -271,9 +265,10 @@ def header_of(video: AnyVideo, path: str) -> Header:
     return Header(video.num_frames, Fraction(video.duration_s), Fraction(1), Fraction(video.fps))
 
 
-def _claimed_header(path: str) -> Header | None:
+def _claimed_header(source: str | bytes) -> Header | None:
     try:
-        with open(path, "rb") as file, keeping_interrupts(), _open_for_header(file) as container:
+        file = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
+        with file, keeping_interrupts(), _open_for_header(file) as container:
             rated = [stream for stream in container.streams.video if stream.average_rate]
             if rated:  # cover art has no rate
                 first = rated[0]

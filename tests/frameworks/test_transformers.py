@@ -18,8 +18,9 @@ from tests.frameworks.adapting import applied
 from tests.support import footage
 from tests.support.barcode import codes_of
 from tests.support.calls import forbid
+from tests.support.encoding import encode
 from tests.support.libraries import backend_works, torchcodec_works
-from tests.support.server import reply
+from tests.support.server import reply, stall
 
 transformers = pytest.importorskip("transformers")
 image_utils = pytest.importorskip("transformers.image_utils")
@@ -90,22 +91,59 @@ def test_good_files_give_the_hosts_bits(processor, files, adapt, names):
 
 
 @pytest.mark.parametrize("backend", ["pyav", pytest.param("torchcodec", marks=needs_torchcodec)])
-@pytest.mark.parametrize("name", media.GOOD_VIDEOS)
-def test_load_video_keeps_each_backends_form(files, adapt, backend, name):
-    theirs, their_metadata = video_utils.load_video(str(files / name), fps=2, backend=backend)
+@pytest.mark.parametrize("place", ["file", "URL"])
+def test_load_video_keeps_each_backends_form(tmp_path, server, adapt, backend, place):
+    encode(path := tmp_path / "a.mp4", range(media.FRAMES))
+    source = str(path) if place == "file" else server.url("/a.mp4", reply(body=path.read_bytes()))
+    theirs, their_metadata = video_utils.load_video(source, fps=2, backend=backend)
     adapt()
-    ours, metadata = video_utils.load_video(str(files / name), fps=2, backend=backend)
+    ours, metadata = video_utils.load_video(source, fps=2, backend=backend)
     assert type(ours) is type(theirs) and np.array_equal(ours, theirs)
     assert metadata.video_backend == "qwen_vl_safe"
     for key in ("total_num_frames", "fps", "duration", "height", "width", "frames_indices"):
         assert np.array_equal(metadata[key], their_metadata[key]), key
 
 
+def test_the_default_backend_gives_a_rotated_video_upright(tmp_path, adapt):
+    encode(path := tmp_path / "a.mp4", range(8), rotate=90)
+    adapt()
+    frames, metadata = video_utils.load_video(str(path), num_frames=2)
+    assert (metadata.height, metadata.width) == frames.shape[1:3] == (120, 160)
+    assert codes_of(torch.from_numpy(frames).permute(0, 3, 1, 2)) == [0, 4]
+
+
+@pytest.mark.parametrize("backend", ["pyav", "torchcodec"])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_variable_rate_gives_the_frames_of_the_times_that_it_names(
+    tmp_path, adapt, backend, suffix
+):
+    ms = [*range(0, 2000, 40), *range(2000, 8000, 200)]
+    encode(path := tmp_path / f"a.{suffix}", range(len(ms)), ms=ms)
+    adapt()
+    frames, metadata = video_utils.load_video(str(path), num_frames=8, backend=backend)
+    if backend == "pyav":
+        frames = torch.from_numpy(frames).permute(0, 3, 1, 2)
+    shown = [ms[code] / 1000 for code in codes_of(frames)]
+    assert np.allclose(shown, metadata.timestamps, atol=0.25) and shown[-1] > 6
+
+
+def test_a_download_with_a_timeout_and_one_in_a_column_are_repaired(files, adapt, server):
+    datasets, ledger = pytest.importorskip("datasets"), adapt()
+    cut = (files / "cut.jpg").read_bytes()
+    assert image_utils.load_image(server.url("/a.jpg", stall, reply(body=cut)), 0.3).width == 320
+    pytest.importorskip("fsspec").filesystem("memory").pipe("/cells/b.jpg", cut)
+    cell = {"path": "memory://cells/b.jpg", "bytes": None}
+    assert datasets.Image().decode_example(cell).width == 320
+    assert media.files_named(ledger, "repair") == {"a.jpg", "b.jpg"}
+
+
 @pytest.mark.parametrize("indices", [[0, 0, 3, 3, 9], [2, 70, 75, 400], [8, 2, 5], [-1, 4]])
-def test_pyav_gives_each_frame_once_and_none_past_the_end(files, adapt, indices):
+def test_pyav_gives_each_frame_once_and_none_past_the_end(tmp_path, adapt, indices):
+    encode(path := tmp_path / "a.mp4", range(media.FRAMES))
+
     def load():
         return video_utils.load_video(
-            str(files / "bt709.mp4"), backend="pyav", sample_indices_fn=lambda metadata: indices
+            str(path), backend="pyav", sample_indices_fn=lambda metadata: indices
         )
 
     theirs, their_metadata = load()

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
-from qwen_vl_safe._frameworks.access import Reads, has_allow_list
+from qwen_vl_safe._frameworks.access import Reads, vetted_for
 from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import is_data_url, is_http, local_path, stored_image
 
 if TYPE_CHECKING:
     from qwen_vl_safe._frameworks.media import AnyVideo, WholeImage
+    from qwen_vl_safe._request.job import Job
 
 _READ_BY_YT_DLP = ("www.youtube.com", "youtube.com")
+_IMAGE, _IMAGE_CELL = Reads("image", "image"), Reads("value", "image", by_fsspec=True)
 _TORCHVISION_DROPS_VIDEO_IN = (0, 26)
 
 
@@ -27,7 +31,8 @@ def _load_image(call: Call) -> Any:
 
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
-    return load_image(call["image"], decode)
+    with _with_its_timeout(call):
+        return load_image(call["image"], decode)
 
 
 def _load_image_as_tensor(call: Call) -> Any:
@@ -36,21 +41,33 @@ def _load_image_as_tensor(call: Call) -> Any:
 
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
-    return load_image(call["image"], functools.partial(decode_as, call.function))
+    with _with_its_timeout(call):
+        return load_image(call["image"], functools.partial(decode_as, call.function))
 
 
 def _takes_image(call: Call) -> bool:
     image = call["image"]
-    if is_http(image):
-        # A timeout limits each wait, which no option of ours does.
-        return call["timeout"] is None or has_allow_list()
-    return isinstance(image, str) and (is_data_url(image) or local_path(image) is not None)
+    return (
+        is_http(image)
+        or is_data_url(image)
+        or (isinstance(image, str) and local_path(image) is not None)
+    )
+
+
+def _with_its_timeout(call: Call) -> AbstractContextManager[None]:
+    if not (is_http(call["image"]) and isinstance(call["timeout"], (int, float))):
+        return nullcontext()
+    from qwen_vl_safe._sources.http_client import stalling_after
+
+    return stalling_after(call["timeout"])
 
 
 def _decode_image_column(call: Call) -> Any:
     """TRL's images are decoded by ``datasets`` before any processor sees them."""
-    stored = stored_image(call["value"]) if isinstance(call["value"], dict) else None
-    if stored is None or not call["self"].decode:
+    if not (isinstance(call["value"], dict) and call["self"].decode):
+        return call()
+    stored = stored_image(call["value"]) or _downloaded_cell(call)
+    if stored is None:
         return call()
     from PIL import ExifTags, ImageOps
 
@@ -71,6 +88,23 @@ def _decode_image_column(call: Call) -> Any:
         return image if mode in (None, image.mode) else image.convert(mode)
 
     return load_image(stored[0], decode, name=stored[1])
+
+
+def _downloaded_cell(call: Call) -> tuple[bytes, str] | None:
+    """By the host's own means, which have its tokens, unless an allow-list needs ours."""
+    url = call["value"].get("path")
+    if not isinstance(url, str):
+        return None
+    with ExitStack() as files:
+        cell = vetted_for(_IMAGE_CELL, call["value"], files)
+    assert isinstance(cell, dict)
+    if cell.get("bytes") is not None:
+        return cell["bytes"], url
+    tokens = call["token_per_repo_id"] or {}
+    repositories = [name for name in tokens if re.search(f"/{re.escape(name)}[/@]", url)]
+    settings = call.module.DownloadConfig(token=tokens[repositories[0]] if repositories else None)
+    with call.module.xopen(cell["path"], "rb", download_config=settings) as file:
+        return file.read(), url
 
 
 def _decode_nested_example(call: Call) -> Any:
@@ -149,9 +183,8 @@ def _fetch_videos(call: Call) -> Any:
 def _load_video(call: Call) -> Any:
     source, decoder, sample = call["video"], call["backend"], call["sample_indices_fn"]
     rate = {"num_frames": call["num_frames"], "fps": call["fps"]}
-    known = decoder == "torchcodec" or (decoder == "pyav" and not is_http(source))
     contradictory = sample is None and None not in rate.values()
-    if not (known and _takes_video(source)) or contradictory:
+    if not (decoder in ("torchcodec", "pyav") and _takes_video(source)) or contradictory:
         return call()
     if not call.sets_only("video", "backend", "sample_indices_fn", *rate):
         return call()
@@ -170,16 +203,19 @@ def _takes_video(source: object) -> bool:
 def _read(call: Call, source: str, sample: Callable[..., Any], decoder: str) -> Any:
     from transformers.video_utils import VideoMetadata
 
-    from qwen_vl_safe._frameworks.media import header_of, load_video
+    from qwen_vl_safe._frameworks.media import GreyVideo, header_of, load_item, load_video
+    from qwen_vl_safe._sources.resolve import open_source
 
-    def read(video: AnyVideo) -> Any:
+    def read(video: AnyVideo, file: str | bytes = source) -> Any:
         fps, duration = video.fps, video.duration_s
         if decoder == "pyav":
-            header = header_of(video, source)
+            header = header_of(video, file)
             if header.is_one_of_several:
                 return call()
             rate = header.average_rate
-            fps, duration = float(rate), float(video.num_frames / rate)
+            # Matroska may claim a rate that the frames' times do not bear out.
+            if abs(video.num_frames / rate - duration) * fps < 1:
+                fps, duration = float(rate), float(video.num_frames / rate)
         metadata = VideoMetadata(
             total_num_frames=video.num_frames,
             fps=fps,
@@ -199,6 +235,14 @@ def _read(call: Call, source: str, sample: Callable[..., Any], decoder: str) -> 
             return frames.data.permute(0, 2, 3, 1).numpy(), metadata
         return frames.data, metadata
 
+    def read_whole(job: Job, _: object) -> Any:
+        """PyAV's header is read apart from the frames, so one download serves both."""
+        with open_source(source, job.options, job.deadline) as blob:
+            content = blob.read()
+        return load_video(content, lambda video: read(video, content), decoder)
+
+    if decoder == "pyav" and is_http(source):
+        return load_item("video", source, read_whole, lambda: read(GreyVideo()))
     return load_video(source, read, decoder)
 
 
@@ -220,7 +264,6 @@ def _preprocess(call: Call) -> Any:
     return tensors.in_one_pass(call.function, part, media, settings)
 
 
-_IMAGE = Reads("image", "image")
 _QWEN_PROCESSORS = {
     "qwen2_vl.image_processing_qwen2_vl": "Qwen2VLImageProcessor",
     "qwen2_vl.image_processing_qwen2_vl_fast": "Qwen2VLImageProcessorFast",
@@ -270,7 +313,7 @@ HOOKS = (
         ("self", "value"),
         _decode_image_column,
         optional=True,
-        reads=Reads("value", "image", by_fsspec=True),
+        reads=_IMAGE_CELL,
     ),
     guard(
         "datasets.features.audio", "Audio.decode_example", Reads("value", "audio", by_fsspec=True)
