@@ -18,6 +18,7 @@ SEQUENTIAL_HUFFMAN, _PROGRESSIVE_HUFFMAN = (0xC0, 0xC1), 0xC2
 _EXIF = 0xE1
 METADATA = frozenset((*range(0xE0, 0xF0), 0xFE))
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LOSSLESS_FRAMES = (0xC3, 0xC7, 0xCB, 0xCF)
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
 AC_TABLE, _END_OF_BLOCK = 0x10, b"\0"
 # Inside a scan, FF is followed only by 00 or a restart marker.
@@ -59,6 +60,10 @@ def header(data: bytes) -> list[Segment]:
 def first_scan_start(data: bytes) -> int:
     segments = header(data)
     return segments[-1][3] if segments else 0
+
+
+def is_lossless(data: bytes) -> bool:
+    return any(marker in _LOSSLESS_FRAMES for marker, *_ in header(data))
 
 
 def refines_detail(data: bytes) -> bool:

@@ -88,15 +88,13 @@ class Jpeg:
             return filled_image(orientation.size(stored), fill)
         if orientation != UPRIGHT or not self._suits_libjpeg():
             return None
-        return self.reduced(mode, stored)
+        return self._checked_image(partial(libjpeg.decode, self.data, mode, stored))
 
-    def reduced(self, mode: str, size: Size) -> Image.Image | None:
-        """The picture at a half, quarter or eighth of its size."""
+    def reduced(self, mode: str, stored: Size, size: Size) -> Image.Image | None:
+        """The picture at a ``size`` that is a half, quarter or eighth of the stored one."""
         if self._is_regular is False:
             return None
-        images = []
-        is_regular = self._checked(lambda: images.append(libjpeg.decode(self.data, mode, size)))
-        return images[0] if is_regular else None
+        return self._checked_image(partial(libjpeg.decode_reduced, self.data, mode, stored, size))
 
     def resized(self, size: Size, kernel: ImageKernel) -> Image.Image | None:
         """What Pillow's ``resize`` gives, if the kernel can decode and resize it in one pass."""
@@ -161,6 +159,10 @@ class Jpeg:
         else:  # NumPy is far quicker with a pixel as one number
             np.copyto(rgbx.view(np.uint32), orientation.apply(stored.view(np.uint32)))
         return True
+
+    def _checked_image(self, decode: Callable[[], Image.Image]) -> Image.Image | None:
+        images: list[Image.Image] = []
+        return images[0] if self._checked(lambda: images.append(decode())) else None
 
     def _checked(self, run_libjpeg: Callable[[], None]) -> bool:
         """Runs libjpeg, with FFmpeg where that is needed, and says whether neither objects."""

@@ -62,7 +62,7 @@ def decode_reduced(jpeg: Jpeg, header: Image.Image, target: Size) -> Image.Image
         margin = shrink / reduction.scale
         if reduction.error(reduction.detail_per_density * density, margin) < _MOST_ERROR:
             size = Size(stored.height // reduction.scale, stored.width // reduction.scale)
-            image = jpeg.reduced(header.mode, size)
+            image = jpeg.reduced(header.mode, stored, size)
             if image is None:
                 return None
             image.info = header.info

@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import functools
 import io
-import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from qwen_vl_safe._formats.jpeg import END, walk
+from qwen_vl_safe._formats.jpeg import END, is_lossless, walk
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 
 # For each of Pillow's modes: libjpeg's colours, their channels, and Pillow's name for that layout.
 _LAYOUTS = {"L": ("GRAY", 1, "L"), "RGB": ("RGBX", 4, "RGBX"), "CMYK": ("CMYK", 4, "CMYK;I")}
-_SMALLEST_SCALE = 8
 
 
 class JpegWarningError(Exception):
@@ -34,31 +33,59 @@ def decode_into(data: bytes, pixels: Pixels) -> None:
 
 
 def decode(data: bytes, mode: str, size: Size) -> Image.Image:
-    """The picture in Pillow's mode for it, at its own size or a half, quarter or eighth."""
-    colours, channels, layout = _LAYOUTS[mode]
+    """The picture, given the mode and size in which Pillow opens it."""
+    colours, channels, _ = _LAYOUTS[mode]
     pixels = np.empty((*size, channels), np.uint8)
     _decode(data, pixels, colours)
-    image = Image.new(mode, (size.width, size.height), None)
-    image.frombytes(pixels.data, "raw", layout)
-    return image
+    return _as_image(pixels, mode)
+
+
+def decode_reduced(data: bytes, mode: str, stored: Size, size: Size) -> Image.Image:
+    """As ``decode``, at a ``size`` that is a half, quarter or eighth of the stored one.
+
+    libjpeg cannot reduce a lossless file, and simplejpeg then lets it write the whole picture into
+    the room of the reduced one. So there is room for the whole, by libjpeg's own reading of the
+    header. Memory that is never written costs nothing.
+    """
+    if is_lossless(data):
+        raise JpegWarningError("a lossless file cannot be reduced")
+    colours, channels, _ = _LAYOUTS[mode]
+    with _translating():
+        height, width, stored_colours, _ = simplejpeg.decode_jpeg_header(data)
+        if (height, width) != stored or (stored_colours in ("CMYK", "YCCK")) != (mode == "CMYK"):
+            raise JpegWarningError("libjpeg and Pillow disagree about the header")
+        room = np.empty((*stored, channels), np.uint8)
+        pixels = simplejpeg.decode_jpeg(
+            data, colours, min_height=size.height, min_width=size.width, buffer=room, strict=True
+        )
+    return _as_image(pixels, mode)
 
 
 def read_scans(data: bytes, size: Size) -> None:
-    """Decodes a file of that size for the warnings alone, with the least work on pixels."""
-    height, width = (math.ceil(side / _SMALLEST_SCALE) for side in size)
-    _decode(data, np.empty((height, width, 1), np.uint8), "GRAY")
+    """Decodes a file of that size for the warnings alone."""
+    _decode(data, np.empty((*size, 1), np.uint8), "GRAY")
 
 
 def _decode(data: bytes, pixels: Pixels, colours: str) -> None:
-    height, width = pixels.shape[:2]
-    try:
-        decoded = simplejpeg.decode_jpeg(
-            data, colours, min_height=height, min_width=width, buffer=pixels, strict=True
-        )
-    except ValueError as error:
-        raise JpegWarningError(str(error)) from error
+    with _translating():
+        decoded = simplejpeg.decode_jpeg(data, colours, buffer=pixels, strict=True)
     if decoded.shape != pixels.shape:
-        raise JpegWarningError(f"libjpeg finds another size: {decoded.shape}")
+        raise JpegWarningError("libjpeg and Pillow disagree about the header")
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError) as error:  # the latter for a subsampling that it cannot name
+        raise JpegWarningError(str(error)) from error
+
+
+def _as_image(pixels: Pixels, mode: str) -> Image.Image:
+    height, width = pixels.shape[:2]
+    image = Image.new(mode, (width, height), None)
+    image.frombytes(pixels.data, "raw", _LAYOUTS[mode][2])
+    return image
 
 
 @functools.cache

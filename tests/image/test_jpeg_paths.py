@@ -58,6 +58,34 @@ def test_kinds_of_jpeg(settings, mode, monkeypatch):
     assert outcome(data) == outcome(data, kernels=False) == by_pillow
 
 
+def flat_lossless(side):
+    """A grey lossless JPEG in which each sample is one bit: "the same as its neighbour"."""
+    frame = b"\xff\xc3\0\x0b\x08" + side.to_bytes(2, "big") * 2 + b"\1\1\x11\0"
+    table = b"\xff\xc4\0\x14\0\1" + bytes(16)
+    scan = b"\xff\xda\0\x08\1\1\0\1\0\0"
+    return b"\xff\xd8" + frame + table + scan + bytes(side * side // 8) + b"\xff\xd9"
+
+
+@pytest.mark.parametrize("is_recognised", [True, False])
+def test_a_lossless_file_is_never_given_too_little_room(monkeypatch, is_recognised):
+    data, size, decode = flat_lossless(640), Size(640, 640), simplejpeg.decode_jpeg
+    rooms = []
+
+    def watched(*arguments, buffer, **keywords):
+        rooms.append(buffer.size)
+        return decode(*arguments, buffer=buffer, **keywords)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", watched)
+    libjpeg.read_scans(data, size)
+    if is_recognised:
+        with pytest.raises(libjpeg.JpegWarningError, match="lossless"):
+            libjpeg.decode_reduced(data, "L", size, Size(80, 80))
+    else:
+        monkeypatch.setattr(libjpeg, "is_lossless", lambda data: False)
+        libjpeg.decode_reduced(data, "L", size, Size(80, 80))
+    assert set(rooms) == {640 * 640}
+
+
 def test_a_libjpeg_with_other_pixels_only_checks(monkeypatch, request):
     fast = functools.partial(simplejpeg.decode_jpeg, fastupsample=True)
     monkeypatch.setattr(simplejpeg, "decode_jpeg", fast)
