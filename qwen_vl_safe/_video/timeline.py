@@ -49,6 +49,7 @@ class Timeline:
     repeated_bytes: int = 0  # of the file, left out because it holds them twice
     delay_s: float = 0.0  # for how long a player plays sound before it shows the first frame
     start_s: float | None = None  # the first frame's time on the container's clock, if known
+    clock_shifts_s: tuple[float, ...] = ()  # what was added to each joined recording's timestamps
     # Not a cached_property, whose one lock for all instances can be held across a fork.
     drift_s: float = field(init=False)  # the most that index / fps is from a frame's time
 

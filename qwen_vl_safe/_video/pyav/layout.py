@@ -234,7 +234,21 @@ def _timeline(table: PacketTable, pts: Indices, packet_of: Indices, usual_step: 
         truncated=table.truncated,
         start_s=table.seconds(start),
         delay_s=0.0 if table.sound_start_s is None else table.seconds(start) - table.sound_start_s,
+        clock_shifts_s=_clock_shifts_s(table, pts),
     )
+
+
+def _clock_shifts_s(table: PacketTable, pts: Indices) -> tuple[float, ...]:
+    if pts is table.pts or _has_no_clock(table):
+        return ()
+    shifts = np.unique((pts - table.pts)[~table.hidden])
+    return tuple(table.seconds(shift) for shift in shifts.tolist() if shift)
+
+
+def _has_no_clock(table: PacketTable) -> bool:
+    shown_pts = table.pts[~table.hidden]
+    are_all_alike = len(shown_pts) > 1 and shown_pts.min() == shown_pts.max()
+    return bool((shown_pts == UNKNOWN).any() or are_all_alike)
 
 
 def _nominal_step(table: PacketTable) -> float:
@@ -250,8 +264,7 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
         in the file  0 1 2 3 | 0 1 2
         here         0 1 2 3 | 4 5 6
     """
-    shown_pts = table.pts[~table.hidden]
-    if (shown_pts == UNKNOWN).any() or (len(shown_pts) > 1 and shown_pts.min() == shown_pts.max()):
+    if _has_no_clock(table):
         units_per_frame = 1_000_000
         time_base = (1000, round(table.nominal_fps * 1000 * units_per_frame))
         no_duration = np.zeros_like(table.duration)
@@ -260,7 +273,7 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
     dated = np.flatnonzero((table.dts != UNKNOWN) & ~table.hidden)
     steps = np.diff(table.dts[dated])
     steps_back = dated[1:][steps < 0]
-    if not len(steps_back) or _are_only_misdated(table, steps_back, shown_pts):
+    if not len(steps_back) or _are_only_misdated(table, steps_back):
         return table, table.pts, True
     # After one restart, FFmpeg copies every pts, so each B-frame seems to be another.
     is_b_frame = _may_be_reordered(table, steps_back) & (steps[steps < 0] >= -_nearby(table))
@@ -276,7 +289,8 @@ def _steady_clock(table: PacketTable) -> tuple[PacketTable, Indices, bool]:
     return table, pts, False
 
 
-def _are_only_misdated(table: PacketTable, steps_back: Indices, shown_pts: Indices) -> bool:
+def _are_only_misdated(table: PacketTable, steps_back: Indices) -> bool:
+    shown_pts = table.pts[~table.hidden]
     is_distinct = len(np.unique(shown_pts)) == len(shown_pts)
     is_near = np.diff(shown_pts).min(initial=0) >= -_nearby(table)
     return bool(_may_be_reordered(table, steps_back).all() and is_distinct and is_near)
