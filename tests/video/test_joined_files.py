@@ -1,4 +1,4 @@
-"""Matroska files that were joined with ``cat``."""
+"""Files that were joined with ``cat``."""
 
 import numpy as np
 import pytest
@@ -53,3 +53,19 @@ def test_what_cannot_be_read_is_reported(recording, last):
     assert loaded.kinds[0] == "truncated" and 0.05 < loaded.repairs[0].lost < 0.6
     with pytest.raises(safe.DecodeError):
         video(data, {"max_damage": 0})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"fmt": "mp4"},
+        {"fmt": "mp4", "mux": {"movflags": "faststart"}},
+        {"fmt": "flv"},
+        {"fmt": "asf", "codec": "wmv2", "options": {"b": "400k"}},
+    ],
+)
+def test_other_containers_report_the_files_that_are_left_out(recording, settings):
+    assert not video(recording(0, **settings)).repairs
+    loaded = video(b"".join(recording(number, **settings) for number in range(3)))
+    assert codes_of(loaded.frames) == loaded.indices
+    assert (loaded.kinds, loaded.repairs[0].lost) == (["truncated"], pytest.approx(2 / 3, abs=0.1))

@@ -152,7 +152,7 @@ class Streams:
             with self.borrow() as stream:
                 table = list_packets(stream)
                 if (repeat := repeats.find_repeat(stream, table)) is None:
-                    return table
+                    return joins.with_later_files_missing(stream, table)
                 stream.is_reusable = False
             # Nothing is kept of such a file, since its index does not fit its own bytes.
             self._blob, self._key = repeats.BlobWithoutRepeat(self._blob, repeat), None

@@ -1,11 +1,13 @@
-"""Reads Matroska files that were joined with ``cat`` as one. FFmpeg stops after the second.
+"""Files that were joined with ``cat``, of which FFmpeg reads only the first one or two.
+
+Matroska files are read as one:
 
     in the file   |header|Segment|tracks|clusters| |header|Segment|tracks|clusters|
     read as       |header|Segment.................................................|
                                  |tracks|clusters| |Void.................|clusters|
 
 No byte moves. Only the first recording's description of its tracks is heeded, so the reading ends
-before any recording that describes its own otherwise.
+before any recording that describes its own otherwise. Of other containers, the rest is reported.
 """
 
 from __future__ import annotations
@@ -13,10 +15,14 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-from qwen_vl_safe._formats import matroska
+from qwen_vl_safe._formats import matroska, occurrences
+from qwen_vl_safe._formats.mp4 import boxes_at
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.pyav.layout import PacketTable
+from qwen_vl_safe._video.pyav.stream import OpenStream
+
+_SIGNATURE_BYTES = {"flv": 9, "asf": 16}
 
 
 class JoinedRecordings(Blob):
@@ -30,11 +36,7 @@ class JoinedRecordings(Blob):
         self._edits = matroska.as_one_segment(alike)
 
     def with_the_rest_missing(self, table: PacketTable) -> PacketTable:
-        """Marks what is cut off or left out. Its frames are estimated from its bytes."""
-        if self.size >= self._declared_bytes:
-            return table
-        frames = round(len(table) * self._declared_bytes / self.size)
-        return replace(table, truncated=True, declared_frames=frames, declared_end_s=0.0)
+        return _with_share_read(table, self.size / self._declared_bytes)
 
     def _read(self, offset: int, count: int) -> bytes:
         data = bytearray(self._whole.read(offset, count))
@@ -59,3 +61,25 @@ def joined_recordings(blob: Blob, deadline: Deadline) -> JoinedRecordings | None
     if not matroska.is_joined(blob):
         return None
     return JoinedRecordings(blob, list(matroska.recordings(blob, deadline)))
+
+
+def with_later_files_missing(stream: OpenStream, table: PacketTable) -> PacketTable:
+    """Marks the table as cut off if another file starts after all that it lists."""
+    blob, second = stream.blob, None
+    if stream.format == "mov" and not table.truncated:
+        headers = boxes_at(blob, None, b"ftyp")
+        if len(headers) > 1 and table.position.max() < headers[1].start:
+            second = headers[1].start
+    elif stream.format in _SIGNATURE_BYTES:
+        signature = blob.read(0, _SIGNATURE_BYTES[stream.format])
+        last_packet = max(1, int(table.position.max()))
+        second = next(occurrences(blob, signature, last_packet, stream.settings.deadline), None)
+    return table if second is None else _with_share_read(table, second / blob.size)
+
+
+def _with_share_read(table: PacketTable, share: float) -> PacketTable:
+    """The frames that are left out are estimated from their bytes."""
+    if share >= 1:
+        return table
+    frames = round(len(table) / share)
+    return replace(table, truncated=True, declared_frames=frames, declared_end_s=0.0)
