@@ -230,10 +230,6 @@ def _left_unset_in_version_1(state: dict[str, Any]) -> list[str]:
     return [name for name in was_default if was_default[name]]
 
 
-def is_chosen(options: Options, name: Literal["exif_orientation"]) -> bool:
-    return getattr(options, name) is not None
-
-
 def _number(value: object) -> float:
     """NaN, which fails every comparison, for anything that is not a number."""
     return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan

@@ -28,4 +28,6 @@ class Job:
     backends: tuple[str, ...]
     hosted: bool = False  # under ``run`` or ``install``
     rendering: Rendering = Rendering()
-    verifies_jpegs: bool = False  # check every JPEG's scans, even where that takes a second decode
+    verifies_jpegs: bool = (
+        False  # FFmpeg too reads each JPEG, for the few more faults that it finds
+    )
