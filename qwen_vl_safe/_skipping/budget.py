@@ -36,7 +36,7 @@ class Budget:
     def __init__(self, rate: float) -> None:
         self._rate = rate
         self.attempts = self.failures = 0
-        self._tried = np.zeros(0, bool)
+        self._tried = memoryview(b"")  # a byte for each record
         self._failed: set[int] = set()
         self._recent: deque[bool] = deque(maxlen=_RECENT_ATTEMPTS)
         self._failed_loads = self._next_alarm_at = 0
@@ -51,11 +51,11 @@ class Budget:
             self.failures += failed
             return True
         if index >= len(self._tried):
-            tried = np.zeros(max(dataset_size, index + 1), bool)  # untouched pages take no memory
+            tried = np.zeros(max(dataset_size, index + 1), np.uint8)  # unused pages take no memory
             tried[: len(self._tried)] = self._tried
-            self._tried = tried
+            self._tried = tried.data
         is_new = not self._tried[index]
-        self._tried[index] = True
+        self._tried[index] = 1
         self.attempts += is_new
         if failed:
             self._failed.add(index)

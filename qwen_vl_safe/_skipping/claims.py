@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from qwen_vl_safe.errors import add_advice
 
 if TYPE_CHECKING:
+    from qwen_vl_safe._skipping.iterables import GuardedStream
     from qwen_vl_safe._skipping.notes import Note
     from qwen_vl_safe._skipping.pools import Pool
 
@@ -70,17 +72,38 @@ class Fetch:
     # Errors that a helper has counted and noted. The loader is to find a stand-in for each, or,
     # where the need is None, to leave it alone.
     handed_up: list[tuple[Exception, Need | None]] = field(default_factory=list)
-    pid: int = field(default_factory=os.getpid)
+    stream: GuardedStream | None = None  # if ``run --skip`` guards one
 
     def add_claim(self, error: Exception, need: Need) -> None:
         if self.claim is None or need > self.claim.need:
             self.claim = Claim(self.send(error), need)
 
+    def __enter__(self) -> Fetch:
+        self._token = _OWN.set(self)
+        _open.append(self)
+        return self
 
-CURRENT: ContextVar[Fetch | None] = ContextVar("qwen_vl_safe_fetch", default=None)
+    def __exit__(self, *_: object) -> None:
+        _open.remove(self)
+        _OWN.reset(self._token)
+        self.handed_up.clear()
+
+
+_OWN: ContextVar[Fetch | None] = ContextVar("qwen_vl_safe_fetch", default=None)
+_open: list[Fetch] = []  # on any thread
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open.clear)
+
+
+def own_fetch() -> Fetch | None:
+    """The fetch that this thread is making. A process that was forked during one has none."""
+    fetch = _OWN.get()
+    return fetch if fetch in _open else None
 
 
 def current_fetch() -> Fetch | None:
-    """A process that was forked during a fetch does not work for it."""
-    fetch = CURRENT.get()
-    return fetch if fetch is not None and fetch.pid == os.getpid() else None
+    """The fetch that a record is loaded for. A dataset may load on threads of its own."""
+    fetch = own_fetch()
+    if fetch is None and threading.current_thread() is not threading.main_thread():
+        return next(iter(_open[-1:]), None)
+    return fetch

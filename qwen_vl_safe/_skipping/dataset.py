@@ -102,18 +102,18 @@ def _all_derived(results: Any, dataset: Any) -> bool:
     return len(results) > 0 and all(_is_derived(each, dataset) for each in results)
 
 
-def _untracked_group(group: Group, dataset: Any, derived: Any, method: str) -> Group | None:
+def _untracked_group(group: Group, dataset: Any, derived: Any, method: str) -> Group:
     if getattr(group, "__self__", None) is dataset and hasattr(derived, group.__name__):
         same_method: Group = getattr(derived, group.__name__)
         return same_method
     if method not in _REORDERING and len(derived) == len(dataset):
         return group
     _logger.warning(
-        "group does not fit the rows that %s() gives, so their stand-ins come from any group; "
+        "group does not fit the rows that %s() gives, so a bad one among them has no stand-in; "
         "call it before wrapping the dataset",
         method,
     )
-    return None
+    return int  # each row is a group of its own
 
 
 class _Indexed(Protocol[_Sample_co]):

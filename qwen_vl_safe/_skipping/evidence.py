@@ -15,13 +15,13 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from qwen_vl_safe._runtime.imports import when_imported, wrap_on_import
 from qwen_vl_safe._skipping.claims import Claim, Need
@@ -90,11 +90,14 @@ class Habits:
     rolls_out: bool = False  # it has run its model without gradients, and then trained on that
 
 
-_habits: WeakKeyDictionary[Any, Habits] = WeakKeyDictionary()
+_habits: dict[int, Habits] = {}  # by the loader's id, since a subclass may have no hash
 
 
-def habits_of(loader: Any) -> Habits:
-    return _habits.setdefault(loader, Habits())
+def habits_of(loader: object) -> Habits:
+    if id(loader) not in _habits:
+        _habits[id(loader)] = Habits()
+        weakref.finalize(loader, _habits.pop, id(loader), None)
+    return _habits[id(loader)]
 
 
 class Loop:
@@ -104,7 +107,8 @@ class Loop:
         self._habits = habits
         self._began: object = None
         self._asked = 0  # for so many batches
-        self._has_trained = self._is_dry_run = False
+        self._has_trained = False
+        self._has_a_model: bool | None = None  # once that is settled
         self._credit: _Credit | None = None
 
     def asks_for_a_batch(self) -> None:
@@ -119,11 +123,15 @@ class Loop:
                 self._credit.repay()
                 self._credit = None
         elif self._credit is not None and not (self._is_opening or self._credit.may_be_gathering):
-            raise self._credit.call_in()
+            self._call_in(self._credit)
 
     def ends(self) -> None:
         if self._credit is not None and not self._is_opening:
-            raise self._credit.call_in()
+            self._call_in(self._credit)
+
+    def _call_in(self, credit: _Credit) -> NoReturn:
+        self._credit = None
+        raise credit.call_in()
 
     @property
     def _is_opening(self) -> bool:
@@ -140,15 +148,15 @@ class Loop:
             return stated != "results"
         if self._has_trained or self._credit is not None:
             return True
-        if self._is_dry_run and claim.need == Need.EVIDENCE:
-            return True
-        models = _Models()
-        if not models.may_exist:
-            self._is_dry_run = not self._is_opening  # a loop may load its model at its first batch
-            return claim.need == Need.EVIDENCE
-        if self._is_opening and models.are_ready_to_train(self._habits):
-            self._credit = _Credit(claim, models, self._habits, self._began)
-        return self._credit is not None
+        if self._is_opening:  # nothing is settled yet: a loop may make its model at its first batch
+            models = _Models()
+            if models.are_ready_to_train(self._habits):
+                self._credit = _Credit(claim, models, self._habits, self._began)
+                return True
+            return claim.need == Need.EVIDENCE and not models.may_exist
+        if self._has_a_model is None:
+            self._has_a_model = _Models().may_exist
+        return claim.need == Need.EVIDENCE and not self._has_a_model
 
 
 class _Models:
@@ -168,7 +176,8 @@ class _Models:
                 self.has_optimizer = True
                 for group in getattr(each, "param_groups", ()):
                     self.learned.update(map(id, group["params"]))
-        owners = [(module, weight) for module in modules for weight in module.parameters(False)]
+        slots = ((module, weight) for module in modules for weight in module._parameters.values())
+        owners = [(module, weight) for module, weight in slots if weight is not None]
         trainable = {id(weight) for _, weight in owners if weight.requires_grad}
         # An optimizer may hold copies of the weights, as in mixed precision.
         self.learned = self.learned & trainable or trainable
@@ -227,7 +236,8 @@ class _Credit:
         if os.getpid() != self._pid or _has_trained_since(self._began):
             self._watch.remove()
             return
-        if not any(id(weight) in self._models.learned for weight in module.parameters()):
+        weights = torch.nn.Module.parameters(module)
+        if not any(id(weight) in self._models.learned for weight in weights):
             return  # a teacher, or a transform of the data
         self._watch.remove()
         self._has_run = True

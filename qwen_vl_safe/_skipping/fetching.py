@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._skipping import hooks
 from qwen_vl_safe._skipping.batches import BatchGuard
-from qwen_vl_safe._skipping.claims import CURRENT, Claim, Fetch, Need
+from qwen_vl_safe._skipping.claims import Claim, Fetch, Need
 from qwen_vl_safe._skipping.guard import Entry, Guard, Records
 from qwen_vl_safe._skipping.indexed import GuardedDataset, stand_in_order
 from qwen_vl_safe._skipping.iterables import GuardedStream
@@ -65,23 +65,20 @@ class Ticket(hooks.Ticket):
 
     def fetch(self, fetch: Callable[..., Any], fetcher: Any, wanted: Any) -> Any:
         indices = None if self._pool is None else _indices_in(wanted, fetcher.auto_collation)
-        current = Fetch(fetcher.dataset, self._pool if indices else None, _sendable)
-        token = CURRENT.set(current)
-        try:
-            if indices:
-                batch = self._by_index(current, partial(fetch, fetcher), wanted, indices)
-            elif self._skips and isinstance(fetcher.dataset, IterableDataset):
-                batch = self._from_stream(fetch, fetcher, wanted)
-            else:  # the dataset has keys of its own, so no other record can be named
-                batch = fetch(fetcher, wanted)
-        except TooManyFailuresError as error:
-            return Parcel(None, current.notes, current.claim, _sendable(error))
-        except Exception:
-            publish(current.notes)
-            raise
-        finally:
-            CURRENT.reset(token)
-            current.handed_up.clear()
+        with Fetch(fetcher.dataset, self._pool if indices else None, _sendable) as current:
+            try:
+                if indices:
+                    batch = self._by_index(current, partial(fetch, fetcher), wanted, indices)
+                elif self._skips and isinstance(fetcher.dataset, IterableDataset):
+                    current.stream = self._stream_of(fetcher)
+                    batch = self._from_stream(current.stream, fetch, fetcher, wanted)
+                else:  # unguarded, or the dataset has keys of its own and no other can be named
+                    batch = fetch(fetcher, wanted)
+            except TooManyFailuresError as error:
+                return Parcel(None, current.notes, current.claim, _sendable(error))
+            except Exception:
+                publish(current.notes)
+                raise
         if current.notes or current.claim:
             return Parcel(batch, current.notes, current.claim)
         return batch
@@ -125,11 +122,16 @@ class Ticket(hooks.Ticket):
         name = next((name for each, name in names if each is part), type(part).__name__)
         return Origin(name, number).with_id(id_in(part, number))
 
-    def _from_stream(self, fetch: Callable[..., Any], fetcher: Any, wanted: Any) -> Any:
+    def _stream_of(self, fetcher: Any) -> GuardedStream:
         if not hasattr(fetcher, _STREAM):
             stream = GuardedStream(fetcher, copy.copy(self._batches.guard), self._names[0])
             setattr(fetcher, _STREAM, stream)
-        stream = getattr(fetcher, _STREAM)
+        kept: GuardedStream = getattr(fetcher, _STREAM)
+        return kept
+
+    def _from_stream(
+        self, stream: GuardedStream, fetch: Callable[..., Any], fetcher: Any, wanted: Any
+    ) -> Any:
         # torch's own code cuts the batch. It gets a twin, since torchdata saves the real iterator.
         twin = copy.copy(fetcher)
         twin.dataset_iter, twin.collate_fn = stream, lambda entries: entries

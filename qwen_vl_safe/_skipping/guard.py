@@ -106,7 +106,7 @@ class _Watch:
         """Where to keep the next record as a canary, if at all."""
         if len(self.canaries) < _CANARIES:
             return len(self.canaries)
-        slot = self._chooser.randrange(self.loads + 1)
+        slot = int(self._chooser.random() * (self.loads + 1))
         return slot if slot < _CANARIES else None
 
     def count(self, entry: Entry[Any], failed: bool) -> bool:

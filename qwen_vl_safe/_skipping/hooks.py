@@ -44,7 +44,7 @@ def watch_loaders() -> None:
     wrap_on_import(fetching, "_IterableDatasetFetcher.fetch", _fetch)
     evidence.watch_training()
 
-    wrap_on_import("transformers.trainer", "Trainer.get_batch_samples", _train, optional=True)
+    wrap_on_import("transformers.trainer", "Trainer.train", _train)
     wrap_on_import("transformers.trainer", "Trainer.evaluation_loop", _evaluate)
     wrap_on_import("transformers.trainer", "Trainer.predict", _predict)
     wrap_on_import("accelerate.data_loader", "DataLoaderShard.__iter__", _accelerate_shard)
@@ -81,10 +81,21 @@ def _fetch(fetch: _Function, fetcher: Any, possibly_batched_index: Any) -> Any:
     return fetch(fetcher, possibly_batched_index)
 
 
-def _train(take_batches: _Function, /, *arguments: Any, **keywords: Any) -> Any:
-    """Not all of ``train``: a callback may generate from a loader of its own."""
-    with evidence.stating("training"):
-        return take_batches(*arguments, **keywords)
+def _train(train: _Function, trainer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """The word holds only while it takes batches: a callback may generate from a loader of its own.
+
+    It is put on the object, since trainers override that method and unsloth replaces it.
+    """
+    name = "get_batch_samples"
+    if not hasattr(trainer, name) or name in vars(trainer):
+        return train(trainer, *arguments, **keywords)
+    stated = evidence.stating("training")(getattr(trainer, name))
+    setattr(trainer, name, stated)
+    try:
+        return train(trainer, *arguments, **keywords)
+    finally:
+        if vars(trainer).get(name) is stated:
+            delattr(trainer, name)
 
 
 def _evaluate(loop: _Function, trainer: Any, /, *arguments: Any, **keywords: Any) -> Any:

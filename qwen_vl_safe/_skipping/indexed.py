@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
 
-from qwen_vl_safe._skipping.claims import Need, current_fetch
+from qwen_vl_safe._skipping.claims import Need, current_fetch, own_fetch
 from qwen_vl_safe._skipping.guard import Entry, Guard, Records
 from qwen_vl_safe._skipping.origins import Origin
 from qwen_vl_safe._skipping.pools import Mask, Pool
@@ -137,7 +137,7 @@ class _OwnRecords:
 
         But the loader knows nothing of groups and packs.
         """
-        if self._fetch is None or self._fetch.pool is None:
+        if self._fetch is None or self._fetch.pool is None or self._fetch is not own_fetch():
             return False
         if self._fits is not None or self._is_optional:
             return False

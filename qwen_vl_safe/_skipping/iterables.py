@@ -15,7 +15,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Protocol, TypeVar
 
 from PIL import Image
@@ -78,6 +78,7 @@ class GuardedStream:
         self._waiting: deque[_Read] = deque()  # read early, in search of a stand-in
         self._spares: RecentSamples[Any] = RecentSamples()
         self._records = records
+        self._row_guard, self._row_numbers = copy.copy(guard), count()
 
     def __iter__(self) -> GuardedStream:
         return self
@@ -107,6 +108,12 @@ class GuardedStream:
             if not entry.is_bad:
                 self._spares.offer((entry.record, entry.position, entry.record_id))
         return batch
+
+    def load_row(self, load: Callable[[Any], _Batch], row: Any) -> _Batch | None:
+        """For the adapter of a stream that loads rows ahead and can leave one out. None if bad."""
+        entry = Entry(row, next(self._row_numbers), self._records, id_of(row))
+        loaded = self._row_guard.attempt(load, entry)
+        return None if loaded is None else loaded.sample
 
     def _settled(self, read: _Read) -> Entry[Any]:
         entry, opened, read.opened = read.entry, read.opened, None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import reprlib
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sized
 from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
 
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import without_secrets
@@ -54,7 +56,7 @@ def new_name(dataset: Any) -> str:
     Every rank runs the same program, and so comes to the same names.
     """
     label = type(dataset).__name__
-    if hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"):
+    if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
         label += f"[{len(dataset)}]"
     _labels_used[label] += 1
     count = _labels_used[label]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qwen_vl_safe._skipping import evidence
-from qwen_vl_safe._skipping.claims import current_fetch, unwrapped
+from qwen_vl_safe._skipping.claims import own_fetch, unwrapped
 from qwen_vl_safe._skipping.fetching import Parcel, Ticket
 from qwen_vl_safe._skipping.guard import Guard
 from qwen_vl_safe._skipping.indexed import GuardedDataset, is_map_style
@@ -66,7 +66,7 @@ class Passes:
         return self._resumes_from is not None
 
     def _open(self, parcel: Parcel) -> Any:
-        claim, outer = parcel.claim, current_fetch()
+        claim, outer = parcel.claim, own_fetch()
         if outer is not None:  # this loader lies inside the dataset of another, which decides
             outer.notes += parcel.notes
             if claim is not None:

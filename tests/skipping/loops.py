@@ -4,6 +4,7 @@ The rule looks at the whole process, so no loop may meet another's models.
 """
 
 import gc
+import itertools
 import json
 import logging
 import os
@@ -325,6 +326,17 @@ def trainer_train(data):
     arguments = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "eval_on_start": True}
     trainer = trainer_of(data, arguments, train_dataset=data.dataset(), eval_dataset=data.dataset())
     assert trainer.train().global_step == 2
+
+
+@finishes
+def a_trainer_that_takes_batches_in_its_own_way(data):
+    def get_batch_samples(self, batches, count, *_):
+        return list(itertools.islice(batches, count)), None
+
+    transformers.Trainer.get_batch_samples = get_batch_samples
+    arguments = {"gradient_accumulation_steps": 4}
+    data.bad += 4
+    assert trainer_of(data, arguments, train_dataset=data.dataset()).train().global_step == 1
 
 
 @finishes

@@ -343,3 +343,5 @@ def test_a_dataset_of_ones_own_that_derives_others(caplog):
     assert not caplog.text
     assert list(safe.SafeDataset(shelf, group=parity).half()) == [0, 1, 2, 3, 4]
     assert "group does not fit" in caplog.text
+    with pytest.raises(safe.TooManyFailuresError, match="no other in its group"):
+        safe.SafeDataset(Shelf(10, failing_if({1}.__contains__)), group=parity).half()[1]

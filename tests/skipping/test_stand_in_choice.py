@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from torch.utils.data import (
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._loader.loader import Loader
+from qwen_vl_safe._skipping import evidence
 from tests.frameworks import media
 from tests.support.calls import forbid
 
@@ -206,6 +208,18 @@ def test_a_prompt_has_a_stand_in_only_if_asked(chats, monkeypatch):
             attempt()
     assert numbers_in(safe.SafeDataset(prompts)[1]) == numbers_in(chats()[1])
     assert len(drawn(safe.SafeDataset(prompts))) == COUNT
+
+
+def test_a_stand_in_that_a_thread_found_is_refused_like_any_other():
+    class Threaded(Own):
+        def __getitems__(self, indices):
+            with ThreadPoolExecutor(2) as threads:
+                return list(threads.map(self.__getitem__, indices))
+
+    dataset = Threaded(safe.SafeDataset(Numbers()), TRAINING)
+    assert len(drawn(dataset)) == len(TRAINING)
+    with evidence.stating("prediction"), pytest.raises(FileNotFoundError, match="predict"):
+        drawn(dataset)
 
 
 def test_other_loaders_are_left_alone(chats):

@@ -12,6 +12,7 @@ from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._runtime.imports import wrap_on_import
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._skipping import evidence
+from qwen_vl_safe._skipping.claims import own_fetch
 from qwen_vl_safe.errors import MediaError, is_machine_fault, summary_of
 
 _TRL_TRAINERS = ("sft", "dpo", "kto", "grpo", "rloo")
@@ -44,6 +45,14 @@ def _swift_item(call: Call) -> Any:
     if isinstance(index, str):
         return call()
     return _without_retries(call, lambda: rows.encode_func(rows.dataset[index], return_length=True))
+
+
+def _swift_row(call: Call) -> Any:
+    """Its stream encodes 16 rows at a time, and leaves out any for which this gives None."""
+    fetch = own_fetch()
+    if fetch is None or fetch.stream is None:
+        return call()
+    return fetch.stream.load_row(lambda row: call(row=row), call["row"])
 
 
 def _finetune_item(call: Call) -> Any:
@@ -102,6 +111,13 @@ HOOKS = (
         "LazyLLMDataset.__getitem__",
         ("self", "idx"),
         _swift_item,
+        formerly="swift.llm.dataset.utils",
+    ),
+    Hook(
+        "swift.dataset.utils",
+        "EncodePreprocessor.preprocess",
+        ("self", "row"),
+        _swift_row,
         formerly="swift.llm.dataset.utils",
     ),
     Hook(
