@@ -12,16 +12,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import tables, workloads
+from benchmarks.model_inputs import ONE_THREAD, SuiteBench, names_for
 from benchmarks.workloads import H264, LISTS, LONG, RANGES, SHORT
-from qwen_vl_safe._cli.bench.contenders import (
-    FAST,
-    FAST_UINT8,
-    ONE_THREAD,
-    OURS,
-    PLAIN,
-    TOLERANT,
-    names_for,
-)
+from qwen_vl_safe._cli.bench.contenders import FAST, FAST_UINT8, OURS, PLAIN, TOLERANT
 from qwen_vl_safe._cli.bench.measure import measure, throughputs
 from qwen_vl_safe._cli.bench.results import Run, draw_chart
 from qwen_vl_safe._cli.bench.workload import Workload
@@ -106,7 +99,7 @@ def main() -> None:
         elif name in LISTS and threads > 1:
             rounds *= LIST_ROUNDS_FACTOR
         on_step = partial(progress.show, done)
-        run.results.append(measure(chosen[name], threads, rounds, names, on_step))
+        run.results.append(measure(chosen[name], threads, rounds, names, on_step, SuiteBench))
         run.save(arguments.output / "results.json")  # an interrupted run keeps what it measured
         if (name, threads) == (H264[1], 1) and arguments.all and not arguments.contenders:
             run.dataloader = throughputs(chosen[name], run.results[-1], run.machine["cores"])

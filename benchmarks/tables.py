@@ -8,15 +8,9 @@ import textwrap
 from pathlib import Path
 
 from benchmarks import targets
+from benchmarks.model_inputs import ONE_THREAD, TRANSFORMERS
 from benchmarks.workloads import LONG, RANGES
-from qwen_vl_safe._cli.bench.contenders import (
-    FAST,
-    ONE_THREAD,
-    OURS,
-    PLAIN,
-    TOLERANT,
-    TRANSFORMERS,
-)
+from qwen_vl_safe._cli.bench.contenders import FAST, OURS, PLAIN, TOLERANT
 from qwen_vl_safe._cli.bench.results import Run, draw_chart, table
 from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Result
 

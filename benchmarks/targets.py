@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
+from benchmarks.model_inputs import ONE_THREAD
 from benchmarks.workloads import H264, LISTS, LONG, OTHER_CODECS, PHOTOS, RANGES, SHORT
-from qwen_vl_safe._cli.bench.contenders import FAST, FLOOR, ONE_THREAD, OURS, TOLERANT
+from qwen_vl_safe._cli.bench.contenders import FAST, FLOOR, OURS, TOLERANT
 from qwen_vl_safe._cli.bench.results import Run
 from qwen_vl_safe._cli.bench.workload import INPUTS
 

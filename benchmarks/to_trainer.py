@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import qwen_vl_safe as safe
-from benchmarks import workloads
+from benchmarks import model_inputs, workloads
 from benchmarks.workloads import FPS, P720, PHOTOS, SMALL
 from qwen_vl_safe._cli.bench import contenders, synthetic
 from qwen_vl_safe._cli.bench.results import table
@@ -98,8 +98,8 @@ def joined(samples: list[torch.Tensor]) -> torch.Tensor:
 
 
 def by_upstream(processor, workload: Workload, reader: str | None) -> torch.Tensor:
-    with contenders._upstream(reader, 1) as upstream:
-        return contenders.inputs_by_upstream(processor, workload, upstream)
+    with contenders.upstream_on(reader, 1) as upstream:
+        return model_inputs.inputs_by_upstream(processor, workload, upstream)
 
 
 class Tower(torch.nn.Module):

@@ -91,7 +91,7 @@ class Media:
             RANGES[1]: {"video": self._looped(30), **five_seconds},
         }
         parts[PHOTOS[2]]["max_pixels"] = 1_000_000
-        return {name: Workload(name, part, 16, make_processor) for name, part in parts.items()}
+        return {name: Workload(name, part, 16) for name, part in parts.items()}
 
     @cached_property
     def _source(self) -> list[Image.Image]:

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from benchmarks import tables
-from benchmarks.workloads import make_processor
+from benchmarks.model_inputs import SuiteBench
 from qwen_vl_safe._cli.bench import measure as measuring
 from qwen_vl_safe._cli.bench.measure import measure
 from qwen_vl_safe._cli.bench.results import Run
@@ -100,7 +100,9 @@ def test_wrong_frames_get_no_speed(videos, upstream):
 def test_no_contender_always_follows_the_same_one(videos, monkeypatch):
     order, names = [], ["ours", "ours fast", "floor", "ours (one thread)"]
     monkeypatch.setattr(measuring, "_time", lambda _, entry: order.append(entry.contender))
-    result = measure(Workload("clip", {"video": videos("plain.mp4")}), 2, 6, names)
+    result = measure(
+        Workload("clip", {"video": videos("plain.mp4")}), 2, 6, names, bench=SuiteBench
+    )
     assert [entry.problem for entry in result.entries] == [None] * 4
     assert sorted(order) == sorted(names * 6)
     for name in names:
@@ -116,8 +118,10 @@ def test_demo():
 @pytest.mark.slow
 def test_time_to_model_inputs(images, upstream):
     pytest.importorskip("transformers")
-    workload = Workload("list", {"video": [images("baseline.jpg")] * 3}, 16, make_processor)
-    result = measure(workload, 1, 1, ["inputs: ours", "inputs: upstream", "upstream"])
+    workload = Workload("list", {"video": [images("baseline.jpg")] * 3}, 16)
+    result = measure(
+        workload, 1, 1, ["inputs: ours", "inputs: upstream", "upstream"], bench=SuiteBench
+    )
     assert result.entry("inputs: ours").max_error == 0
     assert result.baseline("inputs: ours") is result.entry("inputs: upstream") is not None
     assert result.warm == (platform.libc_ver()[0] == "glibc")

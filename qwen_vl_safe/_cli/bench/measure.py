@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from qwen_vl_safe._cli.bench import contenders
+from qwen_vl_safe._cli.bench.worker import Bench
 from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Plan, Result, Workload
 from qwen_vl_safe._runtime import process_cache
 from qwen_vl_safe._runtime.deadline import Deadline
@@ -38,8 +39,8 @@ class _ContenderError(Exception):
 
 
 class _Runner:
-    def __init__(self, workload: Workload, threads: int) -> None:
-        self._setup: list[tuple[Any, ...]] = [("start", workload, threads)]
+    def __init__(self, workload: Workload, threads: int, bench: type[Bench]) -> None:
+        self._setup: list[tuple[Any, ...]] = [("start", bench, workload, threads)]
         self._patience_s = max(Options().timeout_s, _LEAST_PATIENCE_S)
         self._child: Child | None = None
 
@@ -77,8 +78,9 @@ def measure(
     rounds: int,
     only: Sequence[str] | None = None,
     on_step: Callable[[str], object] = lambda _: None,
+    bench: type[Bench] = Bench,
 ) -> Result:
-    runner = _Runner(workload, threads)
+    runner = _Runner(workload, threads, bench)
     try:
         shape, entries = runner.ask("shape"), []
         for name in only or contenders.names_for(workload):

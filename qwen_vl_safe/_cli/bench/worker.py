@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import logging
-import math
 import os
 import platform
 import time
@@ -16,15 +15,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 import torch
 
 from qwen_vl_safe._cli.bench import contenders, stages
-from qwen_vl_safe._cli.bench.contenders import expected_inputs, levels_per_unit
-from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Workload
+from qwen_vl_safe._cli.bench.workload import Entry, Workload
 from qwen_vl_safe._kernels.reference import interpolate
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime import process_cache
@@ -47,11 +45,12 @@ _NEVER = -1
 def serve(parent: Parent) -> None:
     logging.disable(logging.WARNING)
     use_one_heap()
-    bench: _Bench
+    bench: Bench
     for (command, *arguments), _ in parent.requests():
         try:
             if command == "start":
-                bench = _Bench(*arguments)
+                kind, workload, threads = arguments
+                bench = kind(workload, threads)
                 parent.send(None)
             else:
                 parent.send(getattr(bench, command)(*arguments))
@@ -65,7 +64,17 @@ def _reason(error: Exception) -> str:
     return summary_of(error) if cause_of(error) == str(error) else cause_of(error)
 
 
-class _Bench:
+class Reference(NamedTuple):
+    """The right output."""
+
+    parts: list[torch.Tensor]  # one for each moment, since a single wrong frame must show
+    shape: tuple[int, ...]
+    levels: float = 1.0  # what a difference of one is, in levels of 255
+
+
+class Bench:
+    """A subclass may add contenders, through ``calls`` and ``reference``."""
+
     def __init__(self, workload: Workload, threads: int) -> None:
         self.workload, self.threads = workload, threads
         torch.set_num_threads(threads)
@@ -74,7 +83,7 @@ class _Bench:
         self.plan = contenders.plan_of(workload, threads)
         self._expected: dict[int, torch.Tensor] = {}
 
-    def _calls(self, name: str) -> dict[str, contenders.Call]:
+    def calls(self, name: str) -> dict[str, contenders.Call]:
         return contenders.variants(name, self.workload, self.plan, self.threads)
 
     def shape(self) -> list[int]:
@@ -83,7 +92,7 @@ class _Bench:
     def qualify(self, name: str) -> Entry:
         """Warm a contender up, check its frames and pick its best variant."""
         entry, best_s = Entry(name, "no variant finished"), float("inf")
-        for variant, call in self._calls(name).items():
+        for variant, call in self.calls(name).items():
             start = time.monotonic()
             try:
                 output = call(Deadline(best_s))
@@ -101,7 +110,7 @@ class _Bench:
 
     def cold_call(self, name: str, variant: str) -> tuple[int | None, float]:
         """How far resident memory rises, and the CPU seconds with their page faults."""
-        call = self._calls(name)[variant]
+        call = self.calls(name)[variant]
         process_cache.clear()
         with watching_peak() as peak:
             start = cpu_seconds()
@@ -115,7 +124,7 @@ class _Bench:
 
     def time(self, name: str, variant: str) -> tuple[float, float]:
         """CPU and wall seconds for one call."""
-        call, calls = self._calls(name)[variant], 0
+        call, calls = self.calls(name)[variant], 0
         gc.collect()
         cpu, wall = cpu_seconds(), time.perf_counter()
         while not calls or time.perf_counter() - wall < _LEAST_SAMPLE_S:
@@ -136,14 +145,7 @@ class _Bench:
         frames = as_frames(output[0])
         entry.output_bytes = frames.nelement() * frames.element_size()
         moved = output[1] if entry.contender == contenders.TOLERANT else None
-        expected, levels = self._reference(moved or self.plan.indices), 1.0
-        shape = (len(expected), *expected[0].shape)
-        if entry.contender.startswith(INPUTS):
-            processor = contenders.processor_from(self.workload.make_processor)
-            values = expected_inputs(processor, self.workload, expected)
-            shape, levels = values.shape, levels_per_unit(processor, self.workload)
-            steps = math.ceil(len(expected) / processor.image_processor.temporal_patch_size)
-            expected = list(values.chunk(steps))
+        expected, shape, levels = self.reference(entry.contender, moved or self.plan.indices)
         if frames.shape != shape:
             entry.problem = f"wrong shape {list(frames.shape)}"
             return entry
@@ -153,16 +155,17 @@ class _Bench:
             entry.problem = f"wrong frames (one is off by {worst_frame:.1f} on average)"
         return entry
 
-    def _reference(self, indices: list[int]) -> list[torch.Tensor]:
+    def reference(self, name: str, indices: list[int]) -> Reference:
         if not self._expected:
             self._expected = self._right_frames()
+        frames = list(self._expected.values())
         if self.workload.is_file:
-            return [self._expected[index] for index in indices]
-        return list(self._expected.values())
+            frames = [self._expected[index] for index in indices]
+        return Reference(frames, (len(frames), *frames[0].shape))
 
     def _right_frames(self) -> dict[int, torch.Tensor]:
         if self.workload.is_file:
-            moved = self._calls(contenders.TOLERANT)[""](_FOREVER)[1] or []
+            moved = self.calls(contenders.TOLERANT)[""](_FOREVER)[1] or []
             wanted = {*self.plan.indices, *moved}
             return front_to_back(self.workload.part["video"], wanted, self.plan.size)
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,6 @@ class Workload:
     name: str
     part: dict[str, Any]
     patch_size: int = 16
-    make_processor: Callable[[], Any] | None = None  # for timing model inputs; must pickle
 
     @property
     def kind(self) -> Kind:
