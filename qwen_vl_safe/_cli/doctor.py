@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 from qwen_vl_safe import __version__
 from qwen_vl_safe._frameworks.hooks import locate
 from qwen_vl_safe._frameworks.install import hooks_of, host_names
-from qwen_vl_safe._frameworks.known import DISTRIBUTIONS
+from qwen_vl_safe._frameworks.known import DISTRIBUTIONS, OMNI, UPSTREAM
+from qwen_vl_safe._frameworks.upstream import copies
 from qwen_vl_safe._frameworks.vllm import plugin
-from qwen_vl_safe.errors import VisionError, cause_of, summary_of
+from qwen_vl_safe.errors import VisionError, cause_of, safe_line, summary_of
 from qwen_vl_safe.options import BACKEND_NAMES, Options
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     libraries = ", ".join(f"{name} {_version(name)}" for name in ("torch", "pillow", "numpy"))
     print(f"qwen-vl-safe {__version__} on Python {platform.python_version()}, {libraries}")
     options, healthy = Options(), True
-    for section in (_processing, _backends, _hosts, _serving, _extras):
+    for section in (_processing, _backends, _hosts, _upstreams, _serving, _extras):
         try:
             healthy &= section(options)
         except Exception as error:  # a broken installation is what this command is for
@@ -101,6 +102,20 @@ def _hosts(options: Options) -> bool:
         _print_row(name, _version(name) or "", verdict)
     if not installed:
         print("  none; whatever imports qwen_vl_utils needs no adapter")
+    return True
+
+
+def _upstreams(options: Options) -> bool:
+    for name in (UPSTREAM, OMNI):
+        spec = copies.find_hidden(name)
+        if spec is None:
+            continue
+        try:
+            copies.read_copy(spec)
+            verdict = "`run` takes its place, and keeps its constants"
+        except copies.CannotStandForError as reason:
+            verdict = f"it stays in charge, since {reason}"
+        print(f"\n{safe_line(str(copies.location_of(spec)))}:\n  {verdict}")
     return True
 
 

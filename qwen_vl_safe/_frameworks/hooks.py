@@ -61,7 +61,7 @@ class Call:
             raise
 
     def _call(self, arguments: dict[str, Any]) -> Any:
-        bound = inspect.BoundArguments(self._bound.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._bound.signature, arguments)
         return self.function(*bound.args, **bound.kwargs)
 
     def __getitem__(self, name: str) -> Any:
@@ -215,11 +215,15 @@ def guard(module: str, function: str, reads: Reads, formerly: str | None = None)
 
 def _rebind_everywhere(name: str, original: object, replacement: object) -> None:
     """Puts the hook in modules that took the function by ``from ... import`` before ``install``."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
-            if names.get(name) is original:
-                names[name] = replacement
+    for names in namespaces():
+        if names.get(name) is original:
+            names[name] = replacement
+
+
+def namespaces() -> list[dict[str, Any]]:
+    """The globals of every module that is imported. ``vars`` would wake a lazy one."""
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+    return [object.__getattribute__(module, "__dict__") for module in modules]
 
 
 def _warn_of_misfit(module: str, problem: str | None) -> None:

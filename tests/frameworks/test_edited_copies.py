@@ -128,9 +128,11 @@ def test_what_was_set_before_install_carries_over_and_two_copies_do_not_mix(tmp_
     copy_of("qwen_omni_utils", tmp_path, FEWER_FRAMES)
     program = (
         "import qwen_vl_utils.vision_process as early, qwen_vl_safe\n"
+        "from qwen_vl_utils import fetch_video as load\n"
         "early.FPS = 0.5\n"
         "qwen_vl_safe.install()\n"
         "from qwen_vl_utils import vision_process as vl\n"
+        "assert early is vl and load is qwen_vl_safe.fetch_video\n"
         "from qwen_omni_utils import vision_process as omni\n"
         "for each in vl, omni: print(each.__name__, each.FPS, each.FPS_MAX_FRAMES)"
     )
@@ -140,6 +142,28 @@ def test_what_was_set_before_install_carries_over_and_two_copies_do_not_mix(tmp_
         "qwen_omni_utils.v2_5.vision_process 2.0 6",
     ]
     assert "its constants differ from those of qwen_vl_utils" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        ("from qwen_vl_safe import vision_process as v; v.FPS = 0.5", "qwen_vl_safe 0.5", ""),
+        (
+            "from qwen_vl_utils import vision_process as v; v.to_rgb = print",
+            "qwen_vl_utils 2.0",
+            "its functions were replaced",
+        ),
+    ],
+)
+def test_install_undoes_nothing_that_the_program_did(before, after, said):
+    installed("qwen_vl_utils")
+    program = (
+        f"{before}; import qwen_vl_safe; qwen_vl_safe.install(); import qwen_vl_utils\n"
+        "assert qwen_vl_utils.vision_process is v; print(qwen_vl_utils.__name__, v.FPS)"
+    )
+    done = python("-c", program)
+    assert done.stdout == f"{after}\n" and said in done.stderr, done.stderr
 
 
 def test_only_code_counts_as_code(tmp_path, monkeypatch):

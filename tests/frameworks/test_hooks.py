@@ -170,8 +170,10 @@ def test_doctor_lists_hosts_and_survives_a_broken_library(site, monkeypatch, cap
     monkeypatch.syspath_prepend(site)
     monkeypatch.setattr("qwen_vl_safe._cli.bench.synthetic.encode", broken)
     (site / "llamafactory.py").touch()
+    (site / "qwen_vl_utils.py").write_text("def fetch_video(ele): pass")
     assert main(["doctor"]) == 1
     out = capsys.readouterr().out
     rows = {line.split()[0]: line for line in out.splitlines() if line.startswith("  ")}
     assert "cannot be checked: TypeError: reformat()" in out and "pyarrow" in rows
     assert rows["lerobot"].endswith("the adapter fits") and "does not fit" in rows["llamafactory"]
+    assert "qwen_vl_utils.py:\n  it stays in charge" in out

@@ -1,6 +1,5 @@
 """The parts of the other adapters that need no host. The real hosts run in real/."""
 
-import io
 import pickle
 import sys
 from fractions import Fraction
@@ -172,7 +171,7 @@ def test_a_bug_of_ours_is_not_taken_for_damage(tmp_path, monkeypatch):
 
 def test_swift_finds_and_names_its_images(tmp_path, monkeypatch):
     def load_image(image):
-        return Image.open(io.BytesIO(image)).convert("RGB")
+        return image.convert("RGB")
 
     media.picture(0).convert("L").save(tmp_path / "grey.jpg")
     media.cut(tmp_path / "grey.jpg")

@@ -101,7 +101,7 @@ def load_upstream(workload: Workload, reader: str | None, threads: int) -> Outpu
 def upstream_on(reader: str | None, threads: int) -> Iterator[Any]:
     """Upstream, with its globals set for this reader. Use it only in a benchmark's own process."""
     upstream: Any = importlib.import_module("qwen_vl_utils.vision_process")
-    if upstream is vision_process:
+    if hasattr(upstream, "_SUCCESSORS"):
         raise ImportError("qwen_vl_utils is this package here, not upstream")
     if reader is not None:
         importlib.import_module(reader)

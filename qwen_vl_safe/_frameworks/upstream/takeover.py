@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import inspect
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from qwen_vl_safe._frameworks.access import has_allow_list
+from qwen_vl_safe._frameworks.hooks import namespaces
 from qwen_vl_safe._frameworks.known import OMNI, UPSTREAM
 from qwen_vl_safe._frameworks.upstream.copies import (
     SHIM,
@@ -29,18 +31,24 @@ from qwen_vl_safe.errors import RequestError, safe_line
 
 _VISION_PROCESS = {UPSTREAM: f"{UPSTREAM}.vision_process", OMNI: f"{OMNI}.v2_5.vision_process"}
 _EXPORTED = ("fetch_image", "fetch_video", "process_vision_info", "smart_resize")
+_PATCH_POINTS = (
+    *_EXPORTED,
+    *("calculate_video_frame_range", "extract_vision_info", "smart_nframes", "to_rgb"),
+)
 _SAID_VARIABLE = "QWEN_VL_SAFE_LEFT_TO"  # the copies that were named, so that no worker repeats it
 _MISSING = object()
+_SHIM_FIRST = ShimFirst(UPSTREAM, OMNI)
 
 _copies: dict[str, Copy] = {}  # by name, those whose place is taken
 _imported_early: dict[str, ModuleType] = {}  # by name, a vision_process from before ``install``
 _logger = logging.getLogger("qwen_vl_safe")
 
 
-@functools.cache
 def claim_names() -> None:
     """From now on, importing either package runs its shim. Nothing is imported yet."""
-    sys.meta_path.insert(0, ShimFirst(UPSTREAM, OMNI))
+    if _SHIM_FIRST in sys.meta_path:
+        return
+    sys.meta_path.insert(0, _SHIM_FIRST)
     if SHIM not in sys.path:  # for version checks, and for spawned workers
         sys.path.insert(0, SHIM)
     for name, module_name in _VISION_PROCESS.items():
@@ -55,9 +63,22 @@ def _import_anew(name: str) -> None:
         del sys.modules[key]
     importlib.import_module(name)
     if name in _copies:
-        _logger.warning("%s was imported before install(); names taken from it stay its own", name)
+        _rebind(theirs)
     else:
         sys.modules.update(theirs)
+
+
+def _rebind(theirs: dict[str, ModuleType]) -> None:
+    """Gives our modules and functions to every module that has already imported theirs."""
+    ours: dict[int, object] = {}
+    for name, old in theirs.items():
+        new = sys.modules[name]
+        ours[id(old)] = new
+        for key, value in vars(old).items():
+            if inspect.isfunction(value) and value.__module__ == name and hasattr(new, key):
+                ours[id(value)] = getattr(new, key)
+    for names in namespaces():
+        names.update({key: ours[id(old)] for key, old in names.copy().items() if id(old) in ours})
 
 
 def take_over(name: str) -> bool:
@@ -80,6 +101,10 @@ def _with_what_was_set(copy: Copy, name: str) -> Copy:
     if name not in _imported_early:
         return copy
     live = vars(_imported_early[name])
+    functions = [live[key] for key in _PATCH_POINTS if key in live]
+    for function in [*functions, *live.get("VIDEO_READER_BACKENDS", {}).values()]:
+        if getattr(function, "__globals__", None) is not live:
+            raise CannotStandForError("its functions were replaced before install()")
     return replace(copy, constants={key: live.get(key, was) for key, was in copy.constants.items()})
 
 

@@ -32,7 +32,7 @@ def test_sft(tmp_path):
     records = jobs.plant(tmp_path / "media", "image", "video")
     ours = train("ours", records, recipe("ms-swift"))
     log = (tmp_path / "ours" / "log").read_text()
-    assert log.count("stays in charge") == 0
+    assert "stays in charge" not in log
     assert len(ours) == math.ceil(len(records) / 2)
     assert max(int(grid[1:].prod()) for call in ours for grid in call["grid_thw"]) * 14**2 <= 9000
     jobs.assert_ledger_names(tmp_path / "ours", records)
