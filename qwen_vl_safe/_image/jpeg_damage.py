@@ -57,7 +57,7 @@ def verify(data: bytes, deadline: Deadline, libjpegs_warning: str) -> Salvage | 
             return _cut(data[: fault.end], "the JPEG's scan ends early", _MAY_BE_SHIFTED)
         if first.start > scans[0].start:
             return _cut(data[: first.start], "a scan of the JPEG is corrupt")
-        return _unlocated(data, "lacks bytes, or has wrong ones")
+        return _unlocated(data, "lacks bytes, or has wrong ones", _grey_share(data))
     if first is not None:
         return _unlocated(data, "has bytes left over")
     if _BAD_CODE.search(libjpegs_warning) or has_bad_codes(data, scans):
@@ -70,8 +70,15 @@ def _cut(data: bytes, finding: str, caveat: str = "") -> Salvage | None:
     return cut and cut._replace(finding=finding, caveat=caveat)
 
 
-def _unlocated(data: bytes, fault: str) -> Salvage:
-    return Salvage(data, 0.0, 0.0, finding=f"the JPEG's scan {fault}", is_located=False)
+def _unlocated(data: bytes, fault: str, lost: float = 0.0) -> Salvage:
+    return Salvage(data, 0.0, lost, finding=f"the JPEG's scan {fault}", is_located=False)
+
+
+def _grey_share(data: bytes) -> float:
+    """libjpeg makes the blocks grey that a scan does not reach, which in CMYK is one level less."""
+    image = _decode(data, scale=8)
+    blocks = np.asarray(image).reshape(-1, len(image.getbands()))
+    return float(np.isin(blocks, (NEUTRAL_GREY - 1, NEUTRAL_GREY)).all(axis=1).mean())
 
 
 def _salvage(data: bytes) -> Salvage | None:

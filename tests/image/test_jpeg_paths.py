@@ -45,9 +45,10 @@ def outcome(data, **options):
         {"format": "MPO", "save_all": True, "append_images": [PHOTO.rotate(180)]},
     ],
 )
-@pytest.mark.filterwarnings("ignore:Image appears to be a malformed MPO")
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
 def test_kinds_of_jpeg(settings, mode, monkeypatch):
+    if mode == "CMYK" and "format" in settings:
+        pytest.skip("Pillow spoils the header of such an MPO as it writes it")
     data = saved(PHOTO.convert(mode), **settings)
     with monkeypatch.context() as patch:
         patch.setattr(libjpeg, "matches_pillow", lambda: False)

@@ -150,6 +150,14 @@ def test_bytes_left_over_are_reported_and_the_pixels_kept(kernels):
     assert np.array_equal(pixels, Image.open(io.BytesIO(data)))
 
 
+def test_a_picture_that_decodes_as_grey_counts_as_lost():
+    data = photograph(progressive=True)
+    scans = walk(data).scans
+    first = data[: scans[0].start + 40].rstrip(b"\xff")
+    with pytest.raises(safe.DecodeError, match="lacks bytes.*9.% is lost"):
+        load(first + data[scans[0].end : scans[1].start] + END)
+
+
 @needs_the_kernel
 def test_bad_codes_are_reported_where_the_length_is_right():
     data, details = photograph(), []
