@@ -94,7 +94,7 @@ def test_the_container_turns_a_video_upright(tmp_path, degrees):
     encode(path := tmp_path / "phone.mp4", range(5), rotate=degrees)
     container = Container(str(path))
     assert container.streams[0].size == Size(120, 160)
-    assert read_code(np.asarray(sampled(container, [3])[1][0]))[0] == 3
+    assert read_code(np.asarray(sampled(container, [3])[1][0]))[:2] == (3, "rot0")
 
 
 def two_streams(path, shown):

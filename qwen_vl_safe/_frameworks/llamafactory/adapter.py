@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import io
 import os
+from contextlib import ExitStack
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe._frameworks.hooks import Call, Hook
+from qwen_vl_safe._frameworks.access import Reads, vetted
+from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe.options import Options
 
 if TYPE_CHECKING:
@@ -33,9 +35,26 @@ def _images_in(regularized: Any) -> list[Any]:
     return list(regularized["images"] if isinstance(regularized, dict) else regularized)
 
 
+def _as_displayed(image: object) -> object:
+    """The host would show what lies under transparency, and clip 16-bit grey to white."""
+    from PIL import Image
+
+    from qwen_vl_safe._image.colour import to_rgb
+
+    if not isinstance(image, Image.Image):
+        return image
+    if image.mode.startswith("I"):
+        is_misread = image.convert("I").getextrema() != image.convert("L").getextrema()
+    elif image.has_transparency_data:
+        is_misread = image.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+    else:
+        is_misread = False
+    return to_rgb(image) if is_misread else image
+
+
 def _regularize_images(call: Call) -> Any:
     def by_host(image: object) -> Any:
-        return _images_in(call(images=[image]))[0]
+        return _images_in(call(images=[_as_displayed(image)]))[0]
 
     regularizer, empty = _regularizer(call, "images"), call(images=[])
     images = [regularizer.load(image, by_host) for image in call["images"]]
@@ -135,7 +154,8 @@ class _PyAV:
             if not container.streams[0].is_left_to_host:
                 return container
             container.close()
-        return self._av.open(file, *args, **kwargs)
+        with ExitStack() as files:
+            return self._av.open(vetted(file, "video", files), *args, **kwargs)
 
 
 def _replace_av(module: ModuleType) -> None:
@@ -173,6 +193,7 @@ HOOKS = (
         optional=True,
         uses=("VIDEO_PLACEHOLDER",),
     ),
+    guard(_MODULE, "MMPluginMixin._regularize_audios", Reads("audios", "audio")),
     # It only saves time. Releases before 0.9.5 lack it.
     Hook(
         _MODULE,

@@ -37,4 +37,11 @@ def test_train(tmp_path, files, model):
         (folder / "dataset_info.json").write_text(json.dumps({"train": DATASET_INFO}))
         (folder / "sft.yaml").write_text(json.dumps({**SETTINGS, "model_name_or_path": str(model)}))
 
-    compare_runs("LLaMA-Factory", "", write_dataset, tmp_path, model, ["bt709.mp4", "rotated.mp4"])
+    compare_runs(
+        "LLaMA-Factory",
+        "",
+        write_dataset,
+        tmp_path,
+        model,
+        ["clear.png", "bt709.mp4", "rotated.mp4"],
+    )

@@ -10,16 +10,18 @@ import numpy as np
 import pytest
 import torch
 from llamafactory.data import mm_plugin
+from PIL import Image
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks import hooks
 from qwen_vl_safe._frameworks.llamafactory.adapter import HOOKS
 from tests.frameworks import media
-from tests.support import encoding
+from tests.support import encoding, sounds
 from tests.support.barcode import draw, read_code
 
 TINY = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "tiny_qwen.py"))
 FAMILIES = {"qwen2_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}
+CLEAR = ("clear.png", "keyed.png")
 BUDGETS = {"image_max_pixels": 200**2, "image_min_pixels": 32**2, "video_max_pixels": 90**2}
 
 
@@ -75,7 +77,7 @@ def clip(path, frames=300, **settings):
 
 
 def test_good_media_keep_their_tokens_and_bits(encode, adapt, tmp_path):
-    images = list(map(str, media.plant_image_kinds(tmp_path)))
+    images = [str(path) for path in media.plant_image_kinds(tmp_path) if path.name not in CLEAR]
     videos = [clip(tmp_path / "plain.mp4"), media.frame_list(tmp_path, 5)]
     videos += [clip(tmp_path / "tagged.mp4", tag=True, full=True)]
     theirs = [encode(images), *(encode(images[:1], [video]) for video in videos)]
@@ -84,6 +86,29 @@ def test_good_media_keep_their_tokens_and_bits(encode, adapt, tmp_path):
     for pair in zip(ours, theirs, strict=True):
         assert_same(*pair)
     assert {line["event"] for line in media.ledger_lines(ledger)} == {"loaded"}
+
+
+@pytest.mark.parametrize("name", [*CLEAR, "deep.png"])
+def test_transparency_is_white_and_16_bits_are_scaled(encode, adapt, tmp_path, name):
+    media.plant_image_kinds(tmp_path)
+    grey = np.asarray(media.picture(1).convert("L"), np.uint16)
+    Image.fromarray(grey * 257).save(tmp_path / "deep.png")
+    safe.to_rgb(Image.open(tmp_path / name)).save(tmp_path / "displayed.png")
+    displayed = encode([str(tmp_path / "displayed.png")])
+    assert not encode([str(tmp_path / name)])["pixel_values"].equal(displayed["pixel_values"])
+    adapt()
+    assert_same(encode([str(tmp_path / name)]), displayed)
+
+
+def test_allow_lists_hold(adapt, files, tmp_path, monkeypatch):
+    adapt()
+    monkeypatch.setenv("QWEN_VL_SAFE_ALLOWED_FOLDERS", str(tmp_path))
+    sound = sounds.write(files / "talk.wav", *sounds.FILES["stereo.wav"], seconds=1)
+    plugin = mm_plugin.get_mm_plugin("qwen2_vl", "<|image_pad|>", "<|video_pad|>")
+    with pytest.raises(safe.VisionError, match="allowed_folders"):
+        frames_of((files / "bt709.mp4").as_uri())
+    with pytest.raises(safe.VisionError, match="allowed_folders"):
+        plugin._regularize_audios([sound], sampling_rate=16_000)
 
 
 def test_any_container_and_source_gives_what_the_mp4_does(encode, adapt, tmp_path):
@@ -120,8 +145,8 @@ def test_the_whole_video_is_shown_upright(encode, adapt, tmp_path, name, setting
     ids = encode(videos=[clip(tmp_path / "plain.mp4")])["ids"]
     path = clip(tmp_path / name, **settings)
     adapt()
-    codes = [read_code(frame)[0] for frame in frames_of(path)[0]]
-    assert codes == np.linspace(0, 299, 24).astype(int).tolist()
+    shown = [read_code(frame)[:2] for frame in frames_of(path)[0]]
+    assert shown == [(int(code), "rot0") for code in np.linspace(0, 299, 24)]
     assert encode(videos=[path])["ids"] == ids
 
 
