@@ -15,7 +15,7 @@ from PIL import Image
 from qwen_vl_safe._frameworks.llamafactory.images import finished
 from qwen_vl_safe._frameworks.media import AnyVideo, GreyVideo, Header, header_of, load_item
 from qwen_vl_safe._frameworks.sources import local_path
-from qwen_vl_safe._loader.open_video import Frames, Video, open_video, read_resized
+from qwen_vl_safe._loader.open_video import Frames, Video, open_for_sampling, read_resized
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Rendering
 from qwen_vl_safe._runtime.signals import keeping_interrupts
@@ -24,7 +24,7 @@ from qwen_vl_safe.errors import DecodeError, InvalidElementError, is_machine_fau
 
 _RENDERING = Rendering(pyavs_own_colours=True)  # the host's bits, but upright
 _NTSC = Fraction(1000, 1001)  # 29.97 frames a second, for 30
-_ROUNDING_S = 0.002
+_ROUNDING_S, _HARMLESS_S = 0.002, 0.1
 
 
 class Frame(NamedTuple):
@@ -59,22 +59,25 @@ def _true_header(video: AnyVideo, claimed: Header | None) -> Header:
     Without a count of frames, as in Matroska, the host would take only the first ones.
     """
     if claimed is not None and claimed.frames == video.num_frames and claimed.duration:
-        return claimed
+        drift_s = _error_s(video, claimed.average_rate)  # of index / rate, which the model is told
+        if drift_s <= max(_HARMLESS_S, 2 / video.fps):
+            return claimed
     rate = _exact_rate(video, None if claimed is None else claimed.average_rate)
     return Header(video.num_frames, video.num_frames, 1 / rate, rate)
 
 
 def _exact_rate(video: AnyVideo, claimed: Fraction | None) -> Fraction:
     """Matroska rounds times to milliseconds, and 9.999 s would be sampled a frame short of 10."""
-
-    def error_s(rate: Fraction) -> float:
-        return abs(float(video.num_frames / rate) - video.duration_s)
-
+    error_s = partial(_error_s, video)
     whole = Fraction(max(1, round(video.fps)))
     rates = sorted((whole, whole * _NTSC), key=lambda rate: (rate != claimed, error_s(rate)))
     if claimed is not None:
         rates.append(claimed)
     return next((rate for rate in rates if error_s(rate) <= _ROUNDING_S), Fraction(video.fps))
+
+
+def _error_s(video: AnyVideo, rate: Fraction) -> float:
+    return abs(float(video.num_frames / rate) - video.duration_s)
 
 
 def _host_takes_another_stream(path: str) -> bool:
@@ -102,7 +105,7 @@ class Container:
     def __init__(self, source: str | bytes) -> None:
         def open_stream(*_: object) -> Stream:
             with ExitStack() as on_failure:
-                stream = Stream(on_failure.enter_context(open_video(source)), source)
+                stream = Stream(on_failure.enter_context(open_for_sampling(source)), source)
                 on_failure.pop_all()
                 return stream
 

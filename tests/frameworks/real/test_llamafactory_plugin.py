@@ -16,6 +16,7 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks import hooks
 from qwen_vl_safe._frameworks.llamafactory.adapter import HOOKS
 from tests.frameworks import media
+from tests.frameworks.real import looks
 from tests.support import encoding, sounds
 from tests.support.barcode import draw, read_code
 
@@ -90,7 +91,10 @@ def test_good_media_keep_their_tokens_and_bits(encode, adapt, tmp_path):
 
 @pytest.mark.parametrize("name", [*CLEAR, "deep.png"])
 def test_transparency_is_white_and_16_bits_are_scaled(encode, adapt, tmp_path, name):
-    media.plant_image_kinds(tmp_path)
+    picture = Image.new("RGB", (320, 240), "black")
+    picture.paste("red", (100, 100, 200, 200))
+    picture.save(tmp_path / "keyed.png", transparency=(0, 0, 0))
+    Image.open(tmp_path / "keyed.png").convert("RGBA").save(tmp_path / "clear.png")
     grey = np.asarray(media.picture(1).convert("L"), np.uint16)
     Image.fromarray(grey * 257).save(tmp_path / "deep.png")
     safe.to_rgb(Image.open(tmp_path / name)).save(tmp_path / "displayed.png")
@@ -170,6 +174,12 @@ def test_colour_tags_are_heeded(adapt, tmp_path, matrix, full):
         np.abs(frames_of(path)[0][0] - draw(0).astype(int)).mean() for path in (tagged, plain)
     ]
     assert errors[0] < errors[1] + 0.5
+
+
+def test_hdr_and_alpha_are_as_displayed(adapt, tmp_path):
+    adapt()
+    for path, displayed in looks.plant(tmp_path).items():
+        assert np.array_equal(frames_of(path)[0][0], displayed), path
 
 
 def test_each_video_of_a_record_has_its_own_times(adapt, tmp_path):

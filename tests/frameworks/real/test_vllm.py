@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import requests
 import torch
 
 import qwen_vl_safe as safe
 from tests.frameworks import media
+from tests.frameworks.real import looks
 from tests.frameworks.real.recipes import shell
 from tests.frameworks.real.serving import (
     PAGE,
@@ -27,7 +29,7 @@ from tests.frameworks.real.serving import (
     write_plain,
 )
 from tests.support import awkward
-from tests.support.barcode import codes_of
+from tests.support.barcode import codes_of, read_code
 from tests.support.encoding import encode
 
 os.environ.update(VARIABLES, no_proxy="*")
@@ -191,9 +193,29 @@ def test_every_awkward_file_gives_right_frames_or_its_cause(tiny, clips, trustin
         if truth["kind"] == "unreadable":
             assert answer.status_code == 400 and "Error): " in answer.text, name
             continue
-        indices = load(loader, (clips.folder / name).read_bytes(), -1, {})[1]["frames_indices"]
+        metadata = load(loader, (clips.folder / name).read_bytes(), -1, {})[1]
+        indices = metadata["frames_indices"]
+        if name.startswith("vfr"):  # the frames on screen at the times that the model is told
+            with safe.open_video(clips.folder / name) as video:
+                told = np.array(indices) / metadata["fps"] + 1e-6
+                indices = np.searchsorted(video.seconds, told, "right") - 1
         codes = codes_of(frames_in(tiny, rendered(answer)[1]))
         assert codes[: len(indices)] == [truth["codes"][index] for index in indices], name
+
+
+def test_hdr_alpha_and_variable_rates_are_as_a_player_shows_them(tiny, clips, as_trained):
+    from qwen_vl_safe._frameworks.vllm.loaders import load
+
+    loader = LOADERS[tiny.family]
+    for path, displayed in looks.plant(clips.folder).items():
+        assert np.array_equal(load(loader, Path(path).read_bytes(), -1, {})[0][0], displayed)
+        assert_as_trained(tiny, as_trained(path), trained(tiny, path))
+    shown_ms = [*range(0, 2000, 20), *range(2000, 10_000, 200)]
+    encode(uneven := clips.folder / "uneven.mp4", range(len(shown_ms)), ms=shown_ms)
+    frames, metadata = load(loader, uneven.read_bytes(), -1, {})
+    real = [shown_ms[read_code(frame)[0]] / 1000 for frame in np.asarray(frames)]
+    told = [index / metadata["fps"] for index in metadata["frames_indices"]]
+    assert real == pytest.approx(told, abs=0.21)
 
 
 def test_sixteen_requests_at_once_give_the_same(tiny, trusting):
