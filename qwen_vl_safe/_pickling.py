@@ -26,7 +26,7 @@ _FORMER_PATHS: dict[str, tuple[str, ...]] = {
     "_images.colour": ("to_rgb",),
     "check.findings": ("Finding",),
     "check.scan": ("check_dataset",),
-    "cli.main": ("main",),  # named by the script of an editable install
+    "_datasets.layouts": ("Roots",),
     "hosts.adoption": ("install",),
     "hosts.lerobot": ("FrameTimestampError",),
     "training.collator": ("Collator",),
@@ -42,7 +42,7 @@ _PRIVATE_HOMES = {
     "FrameTimestampError": "._frameworks.lerobot",
     "Guard": "._skipping.guard",
     "_GroupByOrigin": "._skipping.dataset",
-    "main": "._cli.main",
+    "Roots": "._records.roots",
 }
 
 
@@ -58,7 +58,8 @@ def public(definition: _Named) -> _Named:
 
 def register_former_paths() -> None:
     """The stand-ins import nothing until a pickle asks one for a name."""
-    for path in {*_FORMER_PATHS, *(path.partition(".")[0] for path in _FORMER_PATHS)}:
+    parents = {path.partition(".")[0] for path in _FORMER_PATHS} - {"_datasets"}  # which is real
+    for path in {*_FORMER_PATHS, *parents}:
         module = module_from_spec(ModuleSpec(f"{_PACKAGE}.{path}", None, is_package=True))
         vars(module)["__getattr__"] = partial(_find, _FORMER_PATHS.get(path, ()))
         sys.modules[module.__name__] = module

@@ -21,9 +21,9 @@ from qwen_vl_safe._datasets.records import (
     LengthTask,
     MediaTask,
     Problem,
-    Record,
     Task,
     Verdict,
+    Workload,
 )
 from qwen_vl_safe._loader.handlers import Item
 from qwen_vl_safe._runtime.deadline import Deadline
@@ -41,14 +41,16 @@ _START_S = 300.0  # importing torch from a cold network disk is slow
 _GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
 
 _TaskVerdicts = list[tuple[Task, Verdict]]
-Check = Callable[[list[Record]], BatchResult]
+Check = Callable[[list[Workload]], BatchResult]
 Results = Generator[BatchResult, None, None]
 
 _BATCHES_AHEAD_PER_WORKER = 4
 
 
-def check_batch(records: Sequence[Record], settings: CheckSettings, is_retry: bool) -> BatchResult:
-    """Checks the records. On the first try, one that meets a passing fault is put off for later."""
+def check_batch(
+    records: Sequence[Workload], settings: CheckSettings, is_retry: bool
+) -> BatchResult:
+    """Checks the records. On the first try, one that meets a temporary fault is put off."""
     verdicts = _verdicts_by_record([record.tasks for record in records], settings)
     if settings.processor is not None:
         counts = _verdicts_by_record(
@@ -72,21 +74,24 @@ def _verdicts_by_record(
     return [list(zip(group, verdicts, strict=False)) for group in tasks]
 
 
-def _length_tasks(record: Record, verdicts: _TaskVerdicts) -> list[Task]:
+def _length_tasks(record: Workload, verdicts: _TaskVerdicts) -> list[Task]:
     """The task that counts a record's tokens, if all of its media could be measured."""
-    measures = [v.measure for task, v in verdicts if isinstance(task, MediaTask) and task.counts]
+    media = [(t, v) for t, v in verdicts if isinstance(t, (MediaTask, AudioTask))]
+    measures = [verdict.measure for task, verdict in media if task.counts]
     if record.chat is None or record.faults or None in measures:
         return []
-    return [LengthTask(record.chat, [each for each in measures if each is not None])]
+    return [
+        LengthTask(record.chat, [each for each in measures if each is not None], record.records)
+    ]
 
 
-def _is_unchecked(record: Record, verdicts: _TaskVerdicts) -> bool:
+def _is_unchecked(record: Workload, verdicts: _TaskVerdicts) -> bool:
     severities = {problem.severity for _, verdict in verdicts for problem in verdict.problems}
     return "unchecked" in severities and "error" not in severities and not record.faults
 
 
 def _add_record(
-    result: BatchResult, record: Record, verdicts: _TaskVerdicts, settings: CheckSettings
+    result: BatchResult, record: Workload, verdicts: _TaskVerdicts, settings: CheckSettings
 ) -> None:
     totals, vision_tokens, length = result.totals, 0, None
     own = [_finding(record, None, Problem("error", *fault)) for fault in record.faults]
@@ -107,6 +112,7 @@ def _add_record(
     totals.unusable += not usable
     totals.unchecked += is_unchecked
     totals.remarks.update(remarks)
+    totals.add_unread(record.unread)
     for remark in dict.fromkeys(remarks):
         place = f"record {record.number}" + (f" of {record.dataset}" if record.dataset else "")
         totals.add_examples(remark, [place])
@@ -120,7 +126,7 @@ def _add_record(
         result.outcomes.append(Outcome(record.dataset, record.number, usable, length, copies))
 
 
-def _finding(record: Record, task: Task | None, problem: Problem) -> Finding:
+def _finding(record: Workload, task: Task | None, problem: Problem) -> Finding:
     severity, kind, detail, episodes = problem
     source = None
     if isinstance(task, (EpisodesTask, DataFileTask)):
@@ -187,9 +193,9 @@ def _ready_child(settings: CheckSettings, tries: int = 2) -> Child:
 
 
 def _in_order(
-    submit: Callable[[list[Record]], Any],
+    submit: Callable[[list[Workload]], Any],
     wait: Callable[[Any], BatchResult],
-    batches: Iterable[list[Record]],
+    batches: Iterable[list[Workload]],
     workers: int,
 ) -> Iterator[BatchResult]:
     """The batches' results, in order. Only a few are in flight, which keeps memory flat."""
@@ -202,7 +208,7 @@ def _in_order(
         yield wait(pending.popleft())
 
 
-def run_locally(check: Check, batches: Iterable[list[Record]], workers: int) -> Results:
+def run_locally(check: Check, batches: Iterable[list[Workload]], workers: int) -> Results:
     pool = ThreadPoolExecutor(workers)
     try:
         yield from _in_order(
@@ -213,7 +219,7 @@ def run_locally(check: Check, batches: Iterable[list[Record]], workers: int) -> 
         WORKERS.clear()
 
 
-def run_on_ray(check: Check, batches: Iterable[list[Record]], address: str | None) -> Results:
+def run_on_ray(check: Check, batches: Iterable[list[Workload]], address: str | None) -> Results:
     """Checks the batches on Ray.
 
     Without an address, it uses the cluster that Ray finds by itself, or else starts a local one.

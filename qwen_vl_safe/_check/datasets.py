@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import IO, Any, Protocol
 
 from qwen_vl_safe._check.reading import reader_for
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets import layouts, lerobot
+from qwen_vl_safe._datasets import lerobot
 from qwen_vl_safe._datasets.csv_files import CsvFile
 from qwen_vl_safe._datasets.findings import (
     MALFORMED_FILE,
@@ -26,10 +27,13 @@ from qwen_vl_safe._datasets.findings import (
 )
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.parquet import ParquetFile
-from qwen_vl_safe._datasets.records import Flaw, MediaTask, Record, Row, with_copies
+from qwen_vl_safe._datasets.records import Flaw, MediaTask, Row, Workload, with_copies
 from qwen_vl_safe._datasets.tables import TableFile, open_table
 from qwen_vl_safe._frameworks.columns import CsvColumns, MixedColumns, late_columns
+from qwen_vl_safe._frameworks.interpretation import Interpretation
 from qwen_vl_safe._frameworks.rules import REJECTED
+from qwen_vl_safe._records.cells import shape_of
+from qwen_vl_safe._records.layouts import EXPECTED
 from qwen_vl_safe._request.kinds import VISION_KINDS
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import RequestError
@@ -46,7 +50,7 @@ class Dataset(Protocol):
 
     def count(self) -> int: ...
 
-    def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
+    def records(self, wanted: Callable[[int], bool]) -> Iterator[Workload]:
         """The records whose number is wanted, in order."""
 
     def state(self) -> list[int]:
@@ -104,7 +108,7 @@ class Table:
         settings: CheckSettings,
     ) -> None:
         self._path, self._table, self._trainer = path, table, settings.trainer
-        self._layout = reader_for(settings.trainer, path, root)
+        self._interpret = reader_for(settings, path, root)
         self._with_chats = settings.processor is not None
         self.flaws: list[Finding] = []
         self._json = None if isinstance(table, (CsvFile, ParquetFile)) else table
@@ -124,16 +128,17 @@ class Table:
             if row.error is not None:
                 found = found or f"line {row.line} is {row.error}"
                 continue
-            reading = self._layout(row.value)
-            judged = any(kind in ("tag_mismatch", REJECTED) for kind, _ in reading.faults)
+            reading = self._interpret(row.value)
+            # A record that is refused for what it says is in a layout that is known.
+            judged = any(kind != "unknown_layout" for kind, _ in reading.faults)
             text_will_do = self._with_chats or self._trainer.name is not None
             if reading.tasks or judged or (reading.chat and text_will_do):
                 return
             if found is None or not found.startswith("found "):
-                found = f"found {layouts.shape_of(row.value)}"
+                found = f"found {shape_of(row.value)}"
         raise RequestError(
             f"no record of {path} names an image or a video: {found or 'it has no records'}; "
-            f"expected JSON, JSON Lines, CSV or Parquet with {layouts.EXPECTED}"
+            f"expected JSON, JSON Lines, CSV or Parquet with {EXPECTED}"
         )
 
     def count(self) -> int:
@@ -149,7 +154,7 @@ class Table:
         """The wanted records as the file has them, before any layout is applied."""
         return (row.value for number, row in enumerate(self._table.rows()) if wanted(number))
 
-    def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
+    def records(self, wanted: Callable[[int], bool]) -> Iterator[Workload]:
         number, self.flaws = -1, []
         for row in chain(self._trainers_objections, self._table.entries()):
             if isinstance(row, Flaw):
@@ -159,27 +164,28 @@ class Table:
             if wanted(number):
                 yield self._record(number, row)
 
-    def _record(self, number: int, row: Row) -> Record:
+    def _record(self, number: int, row: Row) -> Workload:
         if row.error is not None:
-            return Record(number, row.line, faults=(("malformed_record", row.error),))
-        reading, chat = self._read(row.value), None
-        if self._with_chats and not reading.faults:
-            if reading.chat is None:
-                reading.faults.append(("malformed_record", "it has no conversation to render"))
-            else:
-                chat = reading.chat()
+            return Workload(number, row.line, faults=(("malformed_record", row.error),))
+        reading = self._read(row.value)
+        if self._with_chats and not reading.faults and reading.chat is None:
+            reading.faults.append(("malformed_record", "it has no conversation to render"))
         tasks, faults, remarks = tuple(reading.tasks), tuple(reading.faults), tuple(reading.remarks)
-        return Record(number, row.line, tasks, faults, remarks, chat)
+        unread = [column for record in reading.records for column in record.unread]
+        workload = Workload(number, row.line, tasks, faults, remarks, unread=unread)
+        if not self._with_chats:
+            return workload
+        return replace(workload, chat=reading.chat, records=reading.records)
 
-    def _read(self, value: Any) -> layouts.Reading:
+    def _read(self, value: Any) -> Interpretation:
         """Reads a row, with the types that the trainer's ``datasets`` gives its columns."""
         if (csv := self._csv_columns) is not None:
-            reading = self._layout(csv.as_read(value))
+            reading = self._interpret(csv.as_read(value))
             if csv.numeric:
                 hint = f"`datasets` reads the columns {csv.numeric!r:.200} as numbers"
                 reading.faults = [(kind, f"{why}; {hint}") for kind, why in reading.faults]
             return reading
-        reading = self._layout(value)
+        reading = self._interpret(value)
         if self._mixed_columns and (objection := self._mixed_columns.objection_to(value)):
             detail = f"{objection}, so the `datasets` of {self._trainer.title} refuses the file"
             reading.faults.append((REJECTED, detail))
@@ -288,8 +294,8 @@ class _MediaFolder:
     def count(self) -> int:
         return sum(names.count("/") + 1 for _, names in self._listing)
 
-    def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
-        return (Record(n, tasks=(task,)) for n, task in enumerate(self._files()) if wanted(n))
+    def records(self, wanted: Callable[[int], bool]) -> Iterator[Workload]:
+        return (Workload(n, tasks=(task,)) for n, task in enumerate(self._files()) if wanted(n))
 
     def state(self) -> list[int]:
         return [self.count()] if self._path.is_dir() else _file_state(self._path)

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from qwen_vl_safe._check import mending
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.boxes import oddities
 from qwen_vl_safe._datasets.records import Copy, Measure, MediaTask, Problem, Verdict
 from qwen_vl_safe._frameworks.rules import Measured, RejectedError, with_pillow
-from qwen_vl_safe._image.decode import MORE_PAGES, image_header_size
-from qwen_vl_safe._inputs.lengths import planned_times
-from qwen_vl_safe._inputs.sizing import with_defaults
-from qwen_vl_safe._loader.handlers import Item, Media, differences, shape_of
+from qwen_vl_safe._image.decode import MORE_PAGES
+from qwen_vl_safe._inputs.plan import frame_of, require_promised_length, require_whole_boxes
+from qwen_vl_safe._loader.handlers import Item, differences, shape_of
+from qwen_vl_safe._records.boxes import oddities
 from qwen_vl_safe._request import geometry
+from qwen_vl_safe._request.defaults import with_defaults
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.parts import source_in, unwrap
 from qwen_vl_safe._sources.local import path_of
 from qwen_vl_safe._sources.names import is_inline, is_remote
 from qwen_vl_safe._sources.resolve import open_source
-from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import (
     DecodeError,
     MediaError,
@@ -57,7 +55,7 @@ def examine_media(
         _require_plain_names(task, settings)
         repairs = repairs or _foreign_format(task, settings, job)
     remarks = [] if settings.depth == "quick" else _appearance(task, job)
-    remarks += dict.fromkeys(_remarks_on_boxes(task, measure, job))
+    remarks += dict.fromkeys(_remarks_on_boxes(task, measure))
     problems, copies = list[Problem](), list[Copy]()
     if settings.repaired is not None and (damage := [r for r in repairs if r.kind != _TOO_SHORT]):
         source, copies = mending.mend(task, settings.repaired, job)
@@ -89,16 +87,15 @@ def _measure(task: MediaTask, settings: CheckSettings, job: Job, load: Load) -> 
     measure, repairs = settings.trainer.measure(
         task, job, lambda part: load(task.kind, part, settings, job)
     )
-    if measure.stored_size is None and any(box.units == "stored pixels" for box in task.boxes):
-        as_stored = replace(job, options=replace(job.options, exif_orientation=False))
-        stored_size = image_header_size(source_in(task.part, task.kind), as_stored)
-        measure = measure._replace(stored_size=stored_size)
+    if task.boxes:
+        frame = frame_of(Item(task.kind, task.part), measure.shape, settings.family, job)
+        measure = measure._replace(frame=frame)
+    if settings.trainer.name is None:  # as ``plan_of`` would, for a check without a processor too
+        if measure.frame is not None:
+            require_whole_boxes(task.boxes, measure.frame, repairs)
+        if not repairs:
+            require_promised_length(Item(task.kind, task.part), task.promised_s, measure.shape)
     return measure, repairs
-
-
-def measure_of(kind: Kind, media: Media, settings: CheckSettings) -> Measure:
-    times = _clip_times(media) if isinstance(media, Clip) and settings.processor else []
-    return Measure(kind, shape_of(media), times)
 
 
 def _load(kind: Kind, part: Mapping[str, Any], settings: CheckSettings, job: Job) -> Measured:
@@ -107,15 +104,9 @@ def _load(kind: Kind, part: Mapping[str, Any], settings: CheckSettings, job: Job
     any_frame = settings.repaired is not None or not settings.trainer.samples_like_upstream
     if settings.depth == "load" and not (kind == "video" and any_frame):
         media, repairs = handler.load(job)
-        return measure_of(kind, media, settings), repairs
+        return Measure(kind, shape_of(media)), repairs
     shape, repairs = handler.measure(job, "headers" if settings.depth == "quick" else "frames")
-    times = planned_times(part, shape.frames, job) if shape.frames and settings.processor else []
-    return Measure(kind, shape, times), repairs
-
-
-def _clip_times(clip: Clip) -> list[float]:
-    indices, fps = clip.metadata["frames_indices"], clip.metadata["fps"]
-    return [index / fps for index in indices] if clip.evenly_timed else clip.seconds
+    return Measure(kind, shape), repairs
 
 
 def _appearance(task: MediaTask, job: Job) -> list[str]:
@@ -139,9 +130,10 @@ def _appearance(task: MediaTask, job: Job) -> list[str]:
     return remarks
 
 
-def _remarks_on_boxes(task: MediaTask, measure: Measure, job: Job) -> Iterator[str]:
-    for box in task.boxes:
-        yield from (f"images with a box that {each}" for each in oddities(box, measure, job.factor))
+def _remarks_on_boxes(task: MediaTask, measure: Measure) -> Iterator[str]:
+    if measure.frame is not None:
+        for box in task.boxes:
+            yield from (f"images with a box that {each}" for each in oddities(box, measure.frame))
 
 
 def _require_plain_names(task: MediaTask, settings: CheckSettings) -> None:

@@ -1,21 +1,21 @@
-"""Reads a row as a trainer does, and then checks its boxes, answers and packs."""
+"""Reads a row as a trainer does, and remarks on its answers and boxes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from qwen_vl_safe._datasets.boxes import (
-    boxes_in_objects,
-    boxes_in_text,
-    is_well_formed,
-    may_hold_boxes,
-)
-from qwen_vl_safe._datasets.layouts import Layout, Reading
-from qwen_vl_safe._datasets.records import Box, Chat, MediaTask, is_pack
-from qwen_vl_safe._frameworks.rules import DOCUMENT, Trainer
+from qwen_vl_safe._check.settings import CheckSettings
+from qwen_vl_safe._datasets.parquet import ParquetFile
+from qwen_vl_safe._datasets.records import Chat, MediaTask
+from qwen_vl_safe._datasets.tables import open_table
+from qwen_vl_safe._frameworks.interpretation import Interpretation, Interpreter, as_we_read
+from qwen_vl_safe._frameworks.rules import DOCUMENT
+from qwen_vl_safe._records.boxes import boxes_in_texts, is_well_formed, read_objects
+from qwen_vl_safe._records.reader import is_pack, root_for
+from qwen_vl_safe._records.record import Purpose, RefusedError
 
 # In preference data and in prompts for reinforcement learning, no answer follows the question.
 _KEYS_OF_UNANSWERED = ("chosen", "prompt", "problem", "solution")
@@ -28,8 +28,19 @@ class TurnText(NamedTuple):
     images: int  # how many the conversation has had by its end
 
 
-def reader_for(trainer: Trainer, path: Path, root: Path | None) -> Layout:
-    read = partial(_with_remarks, trainer.layout(path, root))
+def reader_for(settings: CheckSettings, path: Path, root: Path | None) -> Interpreter:
+    trainer = settings.trainer
+    if trainer.name is None:
+        table = open_table(path)
+        own = partial(
+            as_we_read,
+            roots=root_for(root, path, (row.value for row in table.rows())),
+            is_padded=isinstance(table, ParquetFile),
+            defaults=settings.defaults,
+            hears_videos=settings.hears_videos,
+        )
+        return partial(_with_remarks, own)
+    read = partial(_with_remarks, trainer.interpreter(path, root))
     return partial(_unpacked, read) if trainer.reads_packs else read
 
 
@@ -44,79 +55,85 @@ def turn_texts(chat: Chat) -> Iterator[TurnText]:
         yield TurnText(str(message.get("role")), text, images)
 
 
-def _text_or_tag(part: Any) -> str:
+def _text_or_tag(part: object) -> str:
     if not isinstance(part, Mapping):
         return str(part)
     return f"<{part.get('type')}>" if part.get("text") is None else str(part["text"])
 
 
-def _with_remarks(layout: Layout, record: Any) -> Reading:
-    reading = layout(record)
-    if reading.chat is not None:
-        chat, columns = reading.chat(), record if isinstance(record, Mapping) else {}
-        reading.chat = lambda: chat
-        turns = list(turn_texts(chat))
-        reading.remarks += _remarks_on_answers(chat, turns, columns)
-        if columns.get("objects") or any(may_hold_boxes(turn.text) for turn in turns):
-            _attach_boxes(reading, turns, columns.get("objects"))
-    return reading
+def _with_remarks(interpret: Interpreter, row: object) -> Interpretation:
+    found = interpret(row)
+    if found.chat is None:
+        return found
+    columns = row if isinstance(row, Mapping) else {}
+    remarks = list(_remarks_on_purpose(found))
+    is_unanswered = any(columns.get(key) is not None for key in _KEYS_OF_UNANSWERED)
+    for chat in (found.chat, *found.chat.packed_with):
+        remarks += _remarks_on_answers(chat, is_unanswered)
+    if not found.chat.packed_with:
+        remarks += _attach_boxes(found, turn_texts(found.chat), columns.get("objects"))
+    found.remarks += dict.fromkeys(remarks)
+    return found
 
 
-def _remarks_on_answers(chat: Chat, turns: list[TurnText], columns: Mapping[str, Any]) -> list[str]:
+def _remarks_on_purpose(found: Interpretation) -> Iterator[str]:
+    for record in found.records:
+        if record.purpose is not Purpose.SUPERVISED:
+            yield f"{record.purpose.value}, which ChatDataset does not train on"
+        elif any(turn.is_learned and turn.weight != 1 for turn in record.turns):
+            yield "records with a weight other than 0 or 1, which counts as 1"
+
+
+def _remarks_on_answers(chat: Chat, is_unanswered: bool) -> Iterator[str]:
+    turns = list(turn_texts(chat))
     for turn, message in zip(turns, chat.messages, strict=True):
         if turn.role == "assistant" and not turn.text.strip() and not message.get("tool_calls"):
-            return ["records with an empty answer"]
-    is_answered = bool(turns) and turns[-1].role in _ANSWERING_ROLES
-    if is_answered or any(columns.get(key) is not None for key in _KEYS_OF_UNANSWERED):
-        return []
-    return ["records that do not end with an answer"]
+            yield "records with an empty answer"
+            return
+    if not (is_unanswered or (turns and turns[-1].role in _ANSWERING_ROLES)):
+        yield "records that do not end with an answer"
 
 
-def _attach_boxes(reading: Reading, turns: list[TurnText], objects: Any) -> None:
-    """Gives each image's task its boxes, so that they are judged once its size is known."""
+def _attach_boxes(found: Interpretation, turns: Iterable[TurnText], objects: object) -> list[str]:
+    """Gives each image's task its boxes, to be judged once its size is known. Returns remarks."""
     images = {
         position: task
-        for position, task in enumerate(reading.tasks)
+        for position, task in enumerate(found.tasks)
         if isinstance(task, MediaTask) and task.kind == "image" and task.counts
     }
     if not images:
-        return
-    # Text does not say which image a box is on, so it goes on the last one before the turn's end.
-    found: list[tuple[int, Box]] = [
-        (min(max(seen, 1), len(images)) - 1, box)
-        for _, text, seen in turns
-        for box in boxes_in_text(text)
-    ]
-    try:
-        found += boxes_in_objects(objects) if objects else []
-    except ValueError:
-        reading.remarks.append("records whose objects are not in ms-swift's form")
-    if not all(is_well_formed(box) for _, box in found):
-        reading.remarks.append("records with a box that is not 2 or 4 numbers")
+        return []
+    boxes = list(boxes_in_texts((text, min(seen, len(images))) for _, text, seen in turns))
+    remarks = []
+    if objects:
+        try:
+            boxes += read_objects(objects, len(images)).boxes
+        except RefusedError:
+            remarks.append("records whose objects are not in ms-swift's form")
+    if not all(map(is_well_formed, boxes)):
+        remarks.append("records with a box that is not 2 or 4 numbers")
+    if found.records:  # our own reader has attached them
+        return remarks
     for number, (position, task) in enumerate(images.items()):
-        own = (number, number - len(images))  # ms-swift takes negative numbers too
-        if boxes := [box for image, box in found if image in own and is_well_formed(box)]:
-            reading.tasks[position] = task._replace(boxes=boxes)
+        own = [box for box in boxes if box.image == number and is_well_formed(box)]
+        found.tasks[position] = task._replace(boxes=own)
+    return remarks
 
 
-def _unpacked(read: Layout, row: Any) -> Reading:
+def _unpacked(read: Interpreter, row: object) -> Interpretation:
     """Reads a pack as one record, which is usable only if every entry in it is."""
-    if not is_pack(row):
+    if not (isinstance(row, list) and is_pack(row)):
         return read(row)
-    pack, chats = Reading(), []
-    for position, reading in enumerate(map(read, row)):
-        pack.tasks += (
-            task._replace(address=(position, *task.address))
-            if isinstance(task, MediaTask)
-            else task
-            for task in reading.tasks
-        )
-        pack.faults += (
-            (kind, f"{why} (entry {position} of its pack)") for kind, why in reading.faults
-        )
-        pack.remarks += (each for each in reading.remarks if each not in pack.remarks)
-        if reading.chat is not None:
-            chats.append(reading.chat())
+    pack, chats = Interpretation(), []
+    for position, found in enumerate(map(read, row)):
+        for task in found.tasks:
+            if isinstance(task, MediaTask):
+                task = task._replace(address=(position, *task.address))
+            pack.tasks.append(task)
+        pack.faults += ((k, f"{why} (entry {position} of its pack)") for k, why in found.faults)
+        pack.remarks += (each for each in found.remarks if each not in pack.remarks)
+        if found.chat is not None:
+            chats.append(found.chat)
     if chats:
-        pack.chat = lambda: chats[0]._replace(packed_with=chats[1:])
+        pack.chat = chats[0]._replace(packed_with=chats[1:])
     return pack

@@ -25,6 +25,7 @@ _ADDED_LATER: dict[str, Any] = {
     "examples": {},
     "unchecked": 0,
     "retried": 0,
+    "unread": [],
 }
 
 
@@ -144,8 +145,4 @@ class Report:
         self._unmarked, self._marked_at = Totals(), time.monotonic()
 
     def _write(self, entry: dict[str, Any]) -> None:
-        # A reader of version 1 would misread only what is said of passing faults.
-        is_new = (
-            entry.get("severity") == "unchecked" or entry.get("postponed") or entry.get("retried")
-        )
-        self._file.write(jsonlines.encode(jsonlines.CHECK, entry, 2 if is_new else 1))
+        self._file.write(jsonlines.encode(jsonlines.CHECK, entry))

@@ -31,7 +31,7 @@ from qwen_vl_safe._datasets.findings import (
 )
 from qwen_vl_safe._datasets.lengths_file import length_line
 from qwen_vl_safe._datasets.lerobot import LeRobotFolder
-from qwen_vl_safe._datasets.records import Record
+from qwen_vl_safe._datasets.records import Workload
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import RequestError
@@ -278,7 +278,7 @@ class CheckRun:
         turn, shard = divmod(offset + number, self._shard[1])
         return shard == self._shard[0] and turn >= already_done
 
-    def _batches(self, wanted: Wanted) -> Iterator[list[Record]]:
+    def _batches(self, wanted: Wanted) -> Iterator[list[Workload]]:
         for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
             records = dataset.records(partial(wanted, name, offset))
             while True:
@@ -322,6 +322,7 @@ def _report_header(
         and [settings.processor, _latest_change(Path(settings.processor))],
         "max_tokens": settings.max_tokens,
         "repaired": settings.repaired,
+        "use_audio_in_video": settings.hears_videos or None,
     }
     as_read_back: dict[str, Any] = json.loads(json.dumps(header, default=str))
     return as_read_back

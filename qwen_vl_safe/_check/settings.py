@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -13,13 +14,16 @@ from qwen_vl_safe._datasets.findings import Depth
 from qwen_vl_safe._frameworks.known import RULES
 from qwen_vl_safe._frameworks.rules import OwnLoader, Trainer
 from qwen_vl_safe._frameworks.training_config import SUFFIXES, read_config
-from qwen_vl_safe._inputs.lengths import Model, load_model
-from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, checked, rules_of, split_defaults
+from qwen_vl_safe._inputs.chat import split_template
+from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, checked, hearing_as, split_defaults
 from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.patched import Replacements
+from qwen_vl_safe._models.family import Family
+from qwen_vl_safe._models.known import likely_family
+from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._request.job import Job
-from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.errors import BackendUnavailableError, RequestError, is_machine_fault, summary_of
 from qwen_vl_safe.options import Options
 
 PathLike = str | os.PathLike[str]
@@ -64,6 +68,13 @@ class CheckSettings:
     processor: str | None = None  # its folder
     max_tokens: int | None = None
     repaired: str | None = None  # the folder for intact copies
+    hears_videos: bool = False
+
+    @property
+    def family(self) -> Family:
+        if self.model is not None:
+            return self.model.family
+        return likely_family(self.loader.factor, self.loader.rules.spatial_merge_size)
 
     @property
     def model(self) -> Model | None:
@@ -80,14 +91,33 @@ class CheckSettings:
             options = replace(options, exif_orientation=turns)
             if options.appearance == "displayed":  # the trainer applies no ICC profile
                 options = replace(options, appearance=None)
-        if (model := self.model) is not None:
-            factor = model.factor
+        loader, model = self.loader, self.model
+        if model is not None:
+            loader, factor = hearing_as(model, loader), model.factor
             if self.trainer.sizing is not None:
-                rules = replace(rules, processor=rules_of(model.processor, self.trainer.sizing))
+                rules = replace(rules, processor=model.rules(self.trainer.sizing == "processor"))
         rules = self.trainer.rules(rules, factor)
-        return replace(
-            self, loader=replace(self.loader, options=options, rules=rules, factor=factor)
-        )
+        return replace(self, loader=replace(loader, options=options, rules=rules, factor=factor))
+
+
+@functools.lru_cache(maxsize=1)
+def load_model(folder: str) -> Model:
+    try:
+        from transformers import AutoProcessor
+    except ImportError as error:
+        raise BackendUnavailableError(
+            "counting tokens needs transformers: pip install transformers torchvision"
+        ) from error
+    loader: Any = AutoProcessor
+    try:
+        processor = loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # it raises most builtin types on a folder that it cannot use
+        if is_machine_fault(error):
+            raise
+        raise RequestError(f"{folder} holds no usable processor ({summary_of(error)})") from error
+    model = Model(processor)
+    split_template(processor, {}, False)  # refuses a processor without a template
+    return model
 
 
 def settings_for(
@@ -110,10 +140,14 @@ def settings_for(
     if max_tokens is not None and processor is None:
         raise RequestError("a limit on tokens needs a processor; name its folder with --processor")
     if processor is not None and not trainer.counts_tokens:
-        raise RequestError(f"{trainer.title} does not use a Qwen-VL processor")
+        raise RequestError(f"cannot count tokens, since {trainer.title} {trainer.why_not_counted}")
     is_path = isinstance(processor, (str, os.PathLike))
     if processor is not None and not (is_path and os.path.isdir(processor)):
         raise RequestError(f"processor must be the folder of a saved one, not {processor!r:.80}")
+    part_defaults = dict(part_defaults)
+    hears_videos = bool(part_defaults.pop("use_audio_in_video", False))
+    if hears_videos and trainer.name is not None:
+        raise RequestError(f"the rules for {trainer.title} know no use_audio_in_video")
     loader = make_loader(image_patch_size, options)
     # Replaced functions cannot follow into another process; the constants do.
     rules = loader.rules.without_functions()
@@ -126,6 +160,7 @@ def settings_for(
         None if processor is None else os.path.abspath(processor),
         max_tokens,
         None if repaired is None else os.path.abspath(repaired),
+        hears_videos,
     )
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from qwen_vl_safe._check.media import examine_media, measure_of
+from qwen_vl_safe._check.media import examine_media
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.records import Measure, MediaTask, Verdict
 from qwen_vl_safe._frameworks.rules import Measured
@@ -17,7 +18,7 @@ from qwen_vl_safe._request.parts import source_in
 from qwen_vl_safe._runtime.threads import thread_budget
 from qwen_vl_safe._video import files
 from qwen_vl_safe._video.clip import Canvas, Clip
-from qwen_vl_safe._video.sampling import Selection, by_index
+from qwen_vl_safe._video.sampling import Selection, by_index, with_true_times
 from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.errors import naming
 from qwen_vl_safe.repairs import Repair
@@ -39,7 +40,7 @@ def view(task: MediaTask, settings: CheckSettings) -> View:
     def load(kind: Kind, part: Mapping[str, Any], settings: CheckSettings, job: Job) -> Measured:
         media, repairs = settings.loader.handler_for(Item(kind, part)).load(job)
         loads.append((part, media, repairs))
-        return measure_of(kind, media, settings), repairs
+        return Measure(kind, shape_of(media)), repairs
 
     with naming(Item(task.kind, task.part).source):
         verdict = examine_media(task, settings, job, load)
@@ -68,13 +69,14 @@ def _frames_of(source: Any, measure: Measure, job: Job) -> tuple[Clip, list[Repa
 
     with files.VideoFile(source, job) as video:
         clip, repairs = video.load(
-            plan, lambda count, _: Canvas(count, measure.shape.size, "uint8", job)
+            partial(with_true_times, plan, job.options),
+            lambda count, _: Canvas(count, measure.shape.size, "uint8", job),
         )
     return _timed_as(measure, clip), repairs
 
 
 def _timed_as(measure: Measure, clip: Clip) -> Clip:
-    if len(measure.times) != len(clip.frames) or not measure.shape.duration_s:
+    if len(measure.shape.times) != len(clip.frames) or not measure.shape.duration_s:
         return clip
-    rate = len(measure.times) / measure.shape.duration_s
-    return replace(clip, seconds=list(measure.times), sample_fps=rate)
+    rate = len(measure.shape.times) / measure.shape.duration_s
+    return replace(clip, seconds=list(measure.shape.times), sample_fps=rate)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qwen_vl_safe._check.counting import count_tokens
 from qwen_vl_safe._check.media import examine_media
 from qwen_vl_safe._check.outputs import stopping_on_faults
 from qwen_vl_safe._check.settings import CheckSettings
@@ -18,14 +19,16 @@ from qwen_vl_safe._datasets.records import (
     DataFileTask,
     Episode,
     EpisodesTask,
-    LengthTask,
+    Measure,
     MediaTask,
     Problem,
     Task,
     Verdict,
 )
 from qwen_vl_safe._frameworks.rules import video_header
+from qwen_vl_safe._inputs.plan import require_promised_length
 from qwen_vl_safe._loader.handlers import Item
+from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.parts import source_in, unwrap
 from qwen_vl_safe._runtime.processes import Parent
@@ -84,38 +87,25 @@ def _examine(task: Task, settings: CheckSettings) -> Verdict:
             return _examine_data_file(task, settings, job)
         if isinstance(task, AudioTask):
             return _examine_audio(task, settings, job)
-        return examine_length(task, settings)
+        return count_tokens(task, settings).verdict
     except MediaError as error:
         missing = any(isinstance(each, MediaNotFoundError) for each in (error, error.__cause__))
         return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
 
 
 def _examine_audio(task: AudioTask, settings: CheckSettings, job: Job) -> Verdict:
-    """Loads the sound. In a quick check, or without the audio extra, a file only has to exist."""
-    if settings.depth != "quick" and find_spec("soxr") is not None:
-        _, repairs = settings.loader.handler_for(Item("audio", task.part)).load(job)
-        return Verdict([Problem("repaired", repair.kind, repair.detail) for repair in repairs])
+    """Loads the sound. Unless it is to be counted, a quick check only looks for its file."""
+    item = Item("audio", task.part)
+    is_counted = task.counts and settings.model is not None and settings.family.hearing is not None
+    if is_counted or (settings.depth != "quick" and find_spec("soxr") is not None):
+        shape, repairs = settings.loader.handler_for(item).measure(job, "frames")
+        if not repairs:
+            require_promised_length(item, task.promised_s, shape)
+        problems = [Problem("repaired", repair.kind, repair.detail) for repair in repairs]
+        return Verdict(problems, measure=Measure("audio", shape))
     if isinstance(source := unwrap(source_in(task.part, "audio")), str):
         open_source(source, job.options, job.deadline).close()
-    return Verdict([])
-
-
-def prompt_of(task: LengthTask, settings: CheckSettings) -> str:
-    model, chats = settings.model, (task.chat, *task.chat.packed_with)
-    assert model is not None
-    return "".join(settings.trainer.text(chat, task.measures, model) for chat in chats)
-
-
-def examine_length(task: LengthTask, settings: CheckSettings) -> Verdict:
-    model, trainer = settings.model, settings.trainer
-    assert model is not None
-    length = model.length(prompt_of(task, settings), task.measures)
-    if settings.max_tokens is None or length <= settings.max_tokens:
-        is_cut = trainer.cutoff_len is not None and length > trainer.cutoff_len
-        remarks = [f"records longer than cutoff_len, which {trainer.title} cuts"] if is_cut else []
-        return Verdict([], tokens=length, remarks=remarks)
-    detail = f"it has {length:,} tokens, and the limit is {settings.max_tokens:,}"
-    return Verdict([Problem("error", "too_long", detail)], tokens=length)
+    return Verdict([], measure=Measure("audio", Shape(Size(0, 0))))
 
 
 def _examine_episodes(task: EpisodesTask, settings: CheckSettings, job: Job) -> Verdict:

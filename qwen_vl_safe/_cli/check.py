@@ -57,7 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-tokens",
         type=positive_int,
         metavar="N",
-        help="count a record of more than N tokens as unusable (needs --processor)",
+        help="count a record of more than N tokens as unusable, even if ChatDataset's max_tokens "
+        "would shrink it (needs --processor)",
     )
     add(
         "--lengths",
@@ -118,6 +119,8 @@ def execute(arguments: argparse.Namespace) -> int:
     ):
         causes.add_finding(finding)
     print(*causes.lines(with_examples=True), *totals_lines(run.totals), sep="\n")
+    if trainer.name is not None:
+        print(safe_line(trainer.basis()))
     if run.totals.tokens and arguments.processor is None:
         print(f"Tokens were counted at patch size {arguments.patch_size}; see --patch-size.")
     for flaw in run.flaws:

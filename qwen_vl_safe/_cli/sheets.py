@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
+from qwen_vl_safe._check.counting import count_tokens
 from qwen_vl_safe._check.media import TURNED
 from qwen_vl_safe._check.reading import reader_for, turn_texts
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._check.viewing import View, view
-from qwen_vl_safe._check.worker import examine_length, prompt_of
+from qwen_vl_safe._check.worker import examine
 from qwen_vl_safe._cli.lettering import draw_text, without_a_font, wrapped
-from qwen_vl_safe._datasets.boxes import as_shares, oddities
-from qwen_vl_safe._datasets.records import Box, Chat, LengthTask, Measure, MediaTask, Verdict
+from qwen_vl_safe._datasets.records import AudioTask, Chat, LengthTask, MediaTask, Verdict
 from qwen_vl_safe._datasets.tables import open_table
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._image.decode import MORE_PAGES
 from qwen_vl_safe._loader.handlers import Item, differences
+from qwen_vl_safe._records.boxes import Frame, as_shares, oddities
+from qwen_vl_safe._records.record import Box
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.parts import source_in
 from qwen_vl_safe._sources.names import describe
@@ -63,16 +64,16 @@ def record_sheet(
     path: Path, number: int, root: Path | None, settings: CheckSettings
 ) -> tuple[Sheet, list[Any]]:
     """The sheet, and the sources that it shows."""
-    record = _record_at(path, number)
-    reading = reader_for(settings.trainer, path, root)(record)
-    if settings.trainer.name is None and isinstance(record, dict) and record.get("objects"):
-        # ms-swift, whose column this is, does not turn images.
-        options = replace(settings.loader.options, exif_orientation=False)
-        settings = replace(settings, loader=replace(settings.loader, options=options))
-    tasks = [task for task in reading.tasks if isinstance(task, MediaTask)]
-    errors, remarks = [f"{kind}: {detail}" for kind, detail in reading.faults], reading.remarks
+    row = _record_at(path, number)
+    found = reader_for(settings, path, root)(row)
+    errors, remarks = [f"{kind}: {detail}" for kind, detail in found.faults], found.remarks
     sheets, measures = [], []
-    for task in tasks:
+    for task in found.tasks:
+        if isinstance(task, AudioTask):  # it is not drawn, but it has tokens and can fail
+            verdict = examine(task, settings)
+            errors += [f"{p.kind}: {p.detail}" for p in verdict.problems if p.severity == "error"]
+            measures += [verdict.measure] if verdict.measure and task.counts else []
+            continue
         try:
             seen = view(task, settings)
         except MediaError as error:
@@ -80,10 +81,12 @@ def record_sheet(
             continue
         sheets.append(_item_sheet(task, seen, settings))
         measures += [seen.measure] if task.counts else []
-    lines = _turn_lines(reading.chat()) if reading.chat else []
-    if reading.chat and settings.processor and not errors:
+    lines = _turn_lines(found.chat) if found.chat else []
+    if found.chat and settings.processor and not errors:
         try:
-            lines, verdict = _prompt_lines(LengthTask(reading.chat(), measures), settings)
+            lines, verdict = _prompt_lines(
+                LengthTask(found.chat, measures, found.records), settings
+            )
             remarks = [*remarks, *verdict.remarks]
         except MediaError as error:
             errors.append(f"{type(error).__name__}: {error}")
@@ -91,7 +94,7 @@ def record_sheet(
     title += f", as {settings.trainer.title} reads it" if settings.trainer.name else ""
     alerts = [*errors, *(f"It is among the {remark}." for remark in remarks)]
     heading = _text_sheet([title, *lines], alerts)._replace(has_error=bool(errors))
-    sources = [source_in(task.part, task.kind) for task in tasks]
+    sources = [source_in(t.part, t.kind) for t in found.tasks if isinstance(t, MediaTask)]
     return _with_note_on_fonts(_stacked([heading, *sheets])), sources
 
 
@@ -114,8 +117,8 @@ def _turn_lines(chat: Chat) -> list[str]:
 
 def _prompt_lines(task: LengthTask, settings: CheckSettings) -> tuple[list[str], Verdict]:
     """The text as the template writes it, a turn to a line, and then the record's length."""
-    verdict, start = examine_length(task, settings), "<|im_start|>"
-    first, *turns = prompt_of(task, settings).split(start)
+    (prompt, verdict), start = count_tokens(task, settings), settings.family.markup.turn_start
+    first, *turns = prompt.split(start)
     lines = filter(None, [first, *(start + turn for turn in turns)])
     return [*(line[:_LONGEST_TURN] for line in lines), f"{verdict.tokens:,} tokens in all"], verdict
 
@@ -132,7 +135,8 @@ def _item_sheet(task: MediaTask, seen: View, settings: CheckSettings) -> Sheet:
     else:
         assert isinstance(clip, Image.Image)  # a record's sound is not drawn
         image = clip.resize((size.width, size.height))
-        marks = _draw_boxes(image, task.boxes, seen.measure, loader.factor)
+        if seen.measure.frame is not None:
+            marks = _draw_boxes(image, task.boxes, seen.measure.frame)
         what, tiles = f"image of {size.width}x{size.height}", [_Tile(image, "", bool(seen.repairs))]
     tokens = geometry.token_count(loader.rules, shape, loader.factor)
     patch_size = loader.factor // loader.rules.spatial_merge_size
@@ -165,13 +169,11 @@ def _appearance_lines(item: Item, settings: CheckSettings) -> list[str]:
     return lines
 
 
-def _draw_boxes(
-    image: Image.Image, boxes: Sequence[Box], measure: Measure, factor: int
-) -> list[str]:
+def _draw_boxes(image: Image.Image, boxes: Sequence[Box], frame: Frame) -> list[str]:
     """Draws the boxes, and returns a line of text for each that says where it is."""
     pen, thickness, lines = ImageDraw.Draw(image), max(2, max(image.size) // 250), []
     for box in boxes:
-        inside = [min(max(share, 0.0), 1.0) for share in as_shares(box, measure, factor)]
+        inside = [min(max(share, 0.0), 1.0) for share in as_shares(box, frame)]
         xs = sorted(round(share * image.width) for share in inside[::2])
         ys = sorted(round(share * image.height) for share in inside[1::2])
         margin = 2 * thickness if len(xs) == 1 else 0
@@ -182,7 +184,7 @@ def _draw_boxes(
             image, (xs[0] + 2 * thickness, ys[0] + thickness), label, _BOX_COLOUR, 6 * thickness
         )
         where = f"({xs[0]}, {ys[0]})" + (f" to ({xs[-1]}, {ys[-1]})" if len(xs) > 1 else "")
-        odd = "".join(f"; it {each}" for each in oddities(box, measure, factor))
+        odd = "".join(f"; it {each}" for each in oddities(box, frame))
         lines.append(f"box {label!r} at {where}{odd}")
     return lines
 

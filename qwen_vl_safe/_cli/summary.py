@@ -98,6 +98,8 @@ def totals_lines(totals: Totals) -> Iterator[str]:
         examples = totals.examples.get(remark, [])
         where = f" ({', '.join(examples)}{', ...' * (count > len(examples))})" if examples else ""
         yield safe_line(f"{remark[:1].upper()}{remark[1:]}: {count:,}{where}")
+    if totals.unread:
+        yield safe_line(f"Columns that are not read: {', '.join(c[:60] for c in totals.unread)}")
     if totals.items and totals.missing >= _NEARLY_ALL * totals.items:
         yield (
             f"{totals.missing:,} of {totals.items:,} paths are missing. If they are relative to "

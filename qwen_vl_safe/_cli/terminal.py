@@ -63,10 +63,17 @@ def add_trainer_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
         metavar="DIR",
         help="apply the chat template and count tokens with the processor saved here",
     )
+    parser.add_argument(
+        "--use-audio-in-video",
+        action="store_true",
+        default=None,
+        help="load the sound of each video too, as for an Omni model",
+    )
 
 
 def part_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: value for key in _PART_FLAGS if (value := getattr(arguments, key)) is not None}
+    given = {key: getattr(arguments, key, None) for key in (*_PART_FLAGS, "use_audio_in_video")}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:

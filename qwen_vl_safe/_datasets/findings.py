@@ -11,7 +11,7 @@ from qwen_vl_safe._pickling import public
 Depth = Literal["quick", "load", "full"]
 # Kinds of finding that are about a whole file, and cost no record that was read.
 MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
-_MOST_EXAMPLES = 3
+_MOST_EXAMPLES, _MOST_COLUMNS = 3, 60
 
 RecordId = tuple[str | None, int]  # its input, if there are several, and its number in that
 
@@ -60,13 +60,18 @@ class Totals:
     lengths: Counter[float] = field(default_factory=Counter)  # all tokens
     remarks: Counter[str] = field(default_factory=Counter)  # worth knowing, and no problem
     examples: dict[str, list[str]] = field(default_factory=dict)  # the first records of each remark
+    unread: list[str] = field(default_factory=list)  # the columns that no record's reading used
 
     def add(self, other: "Totals") -> None:
         for each in fields(self):
-            if each.name != "examples":
+            if each.name not in ("examples", "unread"):
                 vars(self)[each.name] += getattr(other, each.name)
         for remark, places in other.examples.items():
             self.add_examples(remark, places)
+        self.add_unread(other.unread)
+
+    def add_unread(self, columns: Sequence[str]) -> None:
+        self.unread = list(dict.fromkeys([*self.unread, *columns]))[:_MOST_COLUMNS]
 
     def add_examples(self, remark: str, places: list[str]) -> None:
         self.examples[remark] = [*self.examples.get(remark, ()), *places][:_MOST_EXAMPLES]

@@ -34,6 +34,32 @@ def digest_of(record: object) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
 
 
+def _digests_of(record: object) -> set[str]:
+    """A ``datasets`` table that was cast to ``Image`` holds each path of its file in an object."""
+    plain = _with_plain_paths(record)
+    if plain is record:
+        return {digest_of(record)}
+    return {digest_of(record), digest_of(plain)}
+
+
+def _with_plain_paths(record: object) -> object:
+    if not isinstance(record, dict):
+        return record
+    changed = {key: _plain_path(value) for key, value in record.items() if _is_path_object(value)}
+    return record | changed if changed else record
+
+
+def _is_path_object(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and first.keys() == {"bytes", "path"} and not first["bytes"]
+
+
+def _plain_path(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain_path(each) for each in value]
+    return value.get("path") if isinstance(value, dict) else value
+
+
 def _comparable(value: object) -> object:
     if isinstance(value, Mapping):
         return {str(key): _comparable(each) for key, each in value.items() if each is not None}
@@ -80,10 +106,10 @@ def read_lengths(path: Path, records: Iterable[object]) -> array[int]:
 def _matched_by_digest(path: Path, dataset: str | None, records: Iterable[object]) -> array[int]:
     lengths, lines = array("q"), (each for each in _lines(path) if each.dataset == dataset)
     for number, record in enumerate(records):
-        digest = digest_of(record)
+        digests = _digests_of(record)
         # The clean copy lacks the unusable records, so their lines may be passed over.
-        line = next((each for each in lines if each.usable or digest in each.digests), None)
-        if line is None or digest not in line.digests:
+        line = next((each for each in lines if each.usable or digests & {*each.digests}), None)
+        if line is None or digests.isdisjoint(line.digests):
             raise _OtherRecordsError(f"record {number} is not the one that was checked")
         lengths.append(line.tokens)
     if any(each.usable for each in lines):

@@ -12,7 +12,7 @@ from typing import IO, Any
 from qwen_vl_safe._datasets.findings import CleanSelection, Finding
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.parquet import ParquetFile
-from qwen_vl_safe._datasets.records import DataFileTask, Episode, EpisodesTask, Record, Row
+from qwen_vl_safe._datasets.records import DataFileTask, Episode, EpisodesTask, Row, Workload
 from qwen_vl_safe.errors import RequestError
 
 INFO = Path("meta", "info.json")
@@ -86,17 +86,17 @@ class LeRobotFolder:
     def fingerprint(self) -> int:
         return zlib.crc32(ascii((self._fps, self._files, self._data_files)).encode())
 
-    def records(self, wanted: Callable[[int], bool]) -> Iterator[Record]:
+    def records(self, wanted: Callable[[int], bool]) -> Iterator[Workload]:
         for number, (path, episodes) in enumerate(self._files.items()):
             if wanted(number):
-                yield Record(number, tasks=(EpisodesTask(path, episodes, self._fps),))
+                yield Workload(number, tasks=(EpisodesTask(path, episodes, self._fps),))
         for number, row in enumerate(self._malformed, len(self._files)):
             if wanted(number):
-                yield Record(number, row.line, faults=(("malformed_record", str(row.error)),))
+                yield Workload(number, row.line, faults=(("malformed_record", str(row.error)),))
         first = len(self._files) + len(self._malformed)
         for number, (path, episodes) in enumerate(self._data_files.items(), first):
             if wanted(number):
-                yield Record(number, tasks=(DataFileTask(path, episodes, self._fps),))
+                yield Workload(number, tasks=(DataFileTask(path, episodes, self._fps),))
 
     def write_clean(self, out: IO[bytes], selection: CleanSelection, name: str) -> None:
         """Writes the list of good episodes.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from qwen_vl_safe._datasets.arrow_rows import rows_of
 from qwen_vl_safe._datasets.findings import CleanSelection, CopyFormat
 from qwen_vl_safe._datasets.records import Copy, Row, with_copies
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
@@ -50,7 +51,7 @@ class ParquetFile:
                     ) from error
 
     def rows(self, columns: Callable[[str], bool] | None = None) -> Iterator[Row]:
-        return (Row(value) for batch in self.batches(columns) for value in batch.to_pylist())
+        return (row for batch in self.batches(columns) for row in rows_of(batch))
 
     def entries(self) -> Iterator[Row]:
         return self.rows()

@@ -56,7 +56,8 @@ class FileRows:
         offsets = array("q", [0])
         with tempfile.TemporaryFile() as file:
             for row in self._rows(entries):
-                offsets.append(offsets[-1] + file.write(pickle.dumps((row.value, row.error))))
+                stored = (row.value, row.error, row.is_padded)
+                offsets.append(offsets[-1] + file.write(pickle.dumps(stored)))
             self._own(os.dup(file.fileno()))
         self._starts, self._ends = np.asarray(offsets)[:-1], np.asarray(offsets)[1:]
 
@@ -82,8 +83,8 @@ class FileRows:
         start, end = int(self._starts[number]), int(self._ends[number])
         data = os.pread(self._descriptor, end - start, start)
         if not self._in_place:
-            value, error = pickle.loads(data)
-            return Row(value, error=error)
+            value, error, is_padded = pickle.loads(data)
+            return Row(value, error=error, is_padded=is_padded)
         row = parsed(Row(text=data.decode(errors="surrogateescape").strip(AROUND_LINE)))
         if row.error is not None and self._current_state() != self._state:
             raise RequestError(f"{self.path} has been rewritten since it was opened")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import base64
 import json
 import re
@@ -11,16 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from qwen_vl_safe._request.geometry import Shape, Size
+from qwen_vl_safe._records.boxes import Frame
+from qwen_vl_safe._records.cells import decoded
+from qwen_vl_safe._records.record import Address, Box, Record
+from qwen_vl_safe._request.geometry import Shape
 from qwen_vl_safe._request.kinds import Kind
 
 UNDECODABLE = "\udcff"  # stands for bytes that are not valid in the file's encoding
 _HAS_UNDECODABLE = re.compile("[\udc80-\udcff]")
 
 Severity = Literal["error", "repaired", "unchecked"]
-Address = tuple[str | int, ...]  # the keys and indices that lead to a value in a record
 Fault = tuple[str, str]  # the kind and detail of a problem that is found without loading
 
+_AROUND_A_NAME = re.compile("(<[^<>]+>)[^<>]+(<[^<>]+>)")
 _MEDIA_TYPES = {".png": "image/png", ".mp4": "video/mp4"}
 _SOURCE_KEYS = ("url", "path", "base64", "video", "image")
 
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     line: int | None = None
     text: str = ""
     error: str | None = None
+    is_padded: bool = False  # by Arrow, which gives its objects the keys of other rows
 
     def checked(self) -> Row:
         if not self.text.isascii() and _HAS_UNDECODABLE.search(self.text):
@@ -46,25 +49,19 @@ class Flaw(NamedTuple):
     record: int | None = None  # if it is not the one that was read last
 
 
-class Box(NamedTuple):
-    """A box or a point that a record marks on one of its images."""
-
-    corners: list[float]  # x and y of one point, or of two opposite corners
-    label: str
-    # "model" is thousandths at patch size 16, and the resized image's pixels at 14.
-    units: Literal["thousandths", "shares", "stored pixels", "model"]
-
-
 class MediaTask(NamedTuple):
     kind: Kind
     part: dict[str, Any]
     address: Address = ()  # of its source
     counts: bool = True  # False for media of a rejected answer, which adds no tokens
     boxes: Sequence[Box] = ()
+    promised_s: float | None = None  # as ``Medium`` has it
 
 
 class AudioTask(NamedTuple):
     part: dict[str, Any]
+    counts: bool = True
+    promised_s: float | None = None
 
 
 class Episode(NamedTuple):
@@ -94,8 +91,7 @@ class Measure(NamedTuple):
 
     kind: Kind
     shape: Shape
-    times: Sequence[float] = ()  # of the frames, as the processor will be told them
-    stored_size: Size | None = None
+    frame: Frame | None = None  # of an image that has boxes
     indices: Sequence[int] = ()  # of the frames, if the trainer picks them in a way of its own
 
 
@@ -109,19 +105,24 @@ class Chat(NamedTuple):
 class LengthTask(NamedTuple):
     chat: Chat
     measures: list[Measure]
+    records: Sequence[Record] = ()  # if it is our own plan for them that counts
 
 
 Task = MediaTask | AudioTask | EpisodesTask | DataFileTask | LengthTask
 
 
 @dataclass(frozen=True)
-class Record:
+class Workload:
+    """All that checking one row takes."""
+
     number: int
     line: int | None = None
     tasks: tuple[Task, ...] = ()
     faults: tuple[Fault, ...] = ()
     remarks: tuple[str, ...] = ()
     chat: Chat | None = None
+    records: Sequence[Record] = ()
+    unread: Sequence[str] = ()  # columns
     dataset: str | None = None
 
 
@@ -149,13 +150,6 @@ class Verdict(NamedTuple):
     remarks: Sequence[str] = ()
 
 
-def is_pack(value: object) -> bool:
-    """Whether a row is a list of records that qwen-vl-finetune joins into one sample."""
-    if not isinstance(value, list):
-        return False
-    return any(isinstance(each, Mapping) and "conversations" in each for each in value)
-
-
 def with_copies(record: Any, copies: Iterable[Copy]) -> Any:
     """Changes the record in place, and returns it."""
     for address, path in copies:
@@ -167,14 +161,15 @@ def _put(value: Any, address: Address, path: str) -> Any:
     if not address:
         return _in_place_of(value, path)
     step, rest = address[0], address[1:]
-    if isinstance(value, str) and isinstance(step, str):  # ms-swift's <img>path</img>
-        return value.replace(step, f"<img>{path}</img>")
-    if isinstance(value, str):  # a conversation that is stored as text
-        try:
-            turns = json.loads(value)
-        except json.JSONDecodeError:
-            turns = ast.literal_eval(value)
-        return json.dumps(_put(turns, address, path), ensure_ascii=False)
+    tags = _AROUND_A_NAME.fullmatch(str(step))  # such as <img>name</img>
+    if tags and isinstance(value, str):
+        return value.replace(tags[0], f"{tags[1]}{path}{tags[2]}")
+    if isinstance(value, str):  # a list or an object that is stored as text
+        return json.dumps(_put(decoded(value), address, path), ensure_ascii=False)
+    if isinstance(value, dict) and isinstance(step, int):  # an object of lists, with a turn's key
+        key, rest = rest[0], (step, *rest[1:])
+        value[key] = _put(value[key], rest, path)
+        return value
     value[step] = _put(value[step], rest, path)
     return value
 

@@ -6,7 +6,6 @@ import importlib.metadata
 import io
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -15,10 +14,18 @@ import av
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe._datasets import layouts
-from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots
-from qwen_vl_safe._datasets.records import Address, Chat, Flaw, Measure, MediaTask
+from qwen_vl_safe._datasets.records import Chat, Flaw, Measure, MediaTask
 from qwen_vl_safe._datasets.tables import TableFile
+from qwen_vl_safe._frameworks.interpretation import (
+    Interpretation,
+    Interpreter,
+    rooted_task,
+)
+from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION, blaming_the_record, split_template
+from qwen_vl_safe._records import cells
+from qwen_vl_safe._records.cells import shape_of
+from qwen_vl_safe._records.record import Address
+from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._request.geometry import Rules, Size
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.kinds import Kind
@@ -31,8 +38,8 @@ from qwen_vl_safe.errors import DecodeError, RequestError, is_machine_fault, sum
 from qwen_vl_safe.repairs import Repair
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._inputs.lengths import Model
     from qwen_vl_safe._inputs.sizing import SizingMode
+    from qwen_vl_safe._models.model import Model
 
 
 FileReader = Literal["ours", "json", "datasets", "datasets 4.0"]
@@ -170,10 +177,9 @@ class Trainer:
         """The faults that the trainer finds only because of the order of the records."""
         return iter(())
 
-    def layout(self, path: Path, root: Path | None) -> Layout:
-        # Training scripts resolve relative paths against either of these.
-        folders = (root,) if root else (path.parent, Path.cwd())
-        return partial(layouts.interpret, roots=Roots(*folders, backslashes=True))
+    def interpreter(self, path: Path, root: Path | None) -> Interpreter:
+        """How it reads the rows of this file."""
+        raise RequestError(f"{self.title} cannot read {path}: it is not a {self.title} dataset")
 
     def rules(self, rules: Rules, factor: int) -> Rules:
         return rules
@@ -183,7 +189,7 @@ class Trainer:
 
     def text(self, chat: Chat, measures: list[Measure], model: Model) -> str:
         """The prompt, with one pad token for each image and video."""
-        return model.render_parts(chat)
+        return render_parts(model, chat)
 
     def open_image(self, data: bytes, model: Model | None) -> None:
         """Raises if the trainer's own decoder would, on an image that the record names."""
@@ -193,26 +199,27 @@ class Trainer:
         """Raises if the trainer's own decoder would."""
         with_torchcodec(data, frames)
 
-    def guarded(self, read: Callable[[Mapping[str, Any]], Reading]) -> Layout:
+    def guarded(self, read: Callable[[Mapping[str, Any]], Interpretation]) -> Interpreter:
         """Only a ``RejectedError`` is the record's fault, so ``read`` checks each field it uses."""
 
-        def layout(record: Any) -> Reading:
+        def interpret(record: object) -> Interpretation:
             if not isinstance(record, Mapping):
-                return layouts.unknown_layout(record, "an object")
+                detail = f"found {shape_of(record)}; expected an object"
+                return Interpretation(faults=[("unknown_layout", detail)])
             try:
                 return read(record)
             except RejectedError as error:
-                return Reading(faults=[(REJECTED, f"{self.title} cannot use it: {error}")])
+                return Interpretation(faults=[(REJECTED, f"{self.title} cannot use it: {error}")])
 
-        return layout
+        return interpret
 
     def task(self, kind: Kind, part: Mapping[str, Any], at: Address, roots: Roots) -> MediaTask:
-        """Makes the task as ``roots.task`` does, but refuses a form that the trainer lacks."""
+        """Makes the task as ``rooted_task`` does, but refuses a form that the trainer lacks."""
         source = source_in(part, kind)
         self._require_form(kind, source)
         for frame in source if isinstance(source, list) else ():
             self._require_form("frame", frame)
-        return roots.task(kind, part, at)
+        return rooted_task(kind, part, at, roots)
 
     def _require_form(self, what: str, source: Any) -> None:
         if (form := _form_of(source)) not in (allowed := getattr(self.forms, what)):
@@ -221,8 +228,6 @@ class Trainer:
 
 class OwnLoader(Trainer):
     """This package's own rules, for a check without ``--for``."""
-
-    reads_packs = True
 
 
 class LeRobot(Trainer):
@@ -287,6 +292,31 @@ def as_json(value: object, what: str) -> str:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:  # a Parquet file can hold bytes and dates
         raise RejectedError(f"{what} cannot be written as JSON ({error})") from error
+
+
+def entries(value: object, at: Address) -> Sequence[tuple[Address, Any]]:
+    """A column's entries, which each trainer goes on to use with as few checks as it really has."""
+    return cells.entries(value, at)
+
+
+def render_parts(model: Model, chat: Chat, add_generation_prompt: bool = False) -> str:
+    template, _ = split_template(model.processor, chat.keywords, add_generation_prompt)
+    return template.render_whole(chat.messages, 0)
+
+
+def render_text(
+    model: Model,
+    messages: list[dict[str, Any]],
+    keywords: Mapping[str, object],
+    add_generation_prompt: bool = False,
+) -> str:
+    """Renders the template alone, for trainers that write the pad tokens into the text."""
+    template, _ = split_template(model.processor, keywords, add_generation_prompt)
+    return blaming_the_record(
+        "the chat template rejects it",
+        lambda: template.render(messages),
+        lambda: split_template(model.processor, {}, False)[0].render(PLAIN_CONVERSATION),
+    )
 
 
 def replace_in_order(messages: list[dict[str, Any]], tag: str, texts: list[str]) -> None:

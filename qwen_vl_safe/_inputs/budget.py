@@ -1,38 +1,35 @@
-"""What conversations cost in tokens, told from headers; and smaller sizes for those too long."""
+"""Plans from headers: what records cost in tokens, and smaller sizes for those too long."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
-from numbers import Integral
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from qwen_vl_safe._datasets.records import Measure
 from qwen_vl_safe._inputs.call import Call, read_call
-from qwen_vl_safe._inputs.lengths import Model, planned_times
-from qwen_vl_safe._inputs.omni import dropped_together, sound_tokens
-from qwen_vl_safe._inputs.records import Folder, chats_in
-from qwen_vl_safe._inputs.sizing import GROUPS, SizingMode, sized_loader, split_defaults
-from qwen_vl_safe._loader.handlers import Item, Loaded
-from qwen_vl_safe._loader.loader import Loader
+from qwen_vl_safe._inputs.omni import dropped_together
+from qwen_vl_safe._inputs.plan import Plan, Planned, plan_of, plans_of
+from qwen_vl_safe._inputs.records import records_in
+from qwen_vl_safe._inputs.sizing import (
+    GROUPS,
+    SizingMode,
+    require_count,
+    sized_loader,
+    split_defaults,
+)
+from qwen_vl_safe._inputs.slots import slots_of
+from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._records.boxes import images_with_positions
+from qwen_vl_safe._records.roots import Folder
 from qwen_vl_safe._request import geometry
-from qwen_vl_safe._request.geometry import Shape, Size
-from qwen_vl_safe._request.requests import DEFAULT_LIST_FPS, parse
+from qwen_vl_safe._request.geometry import Size
+from qwen_vl_safe._request.requests import parse
 from qwen_vl_safe.errors import LimitError, RequestError
 from qwen_vl_safe.options import Options
 
-Measured = Loaded[Shape]
-
 _STEPS = 1 << 16  # of the search for the share of its area that each item keeps
-
-
-class Plan(NamedTuple):
-    """How one conversation will be loaded."""
-
-    measured: list[Measured]  # where it had to shrink, its items have a ``max_pixels``
-    length: int
 
 
 @public
@@ -70,117 +67,119 @@ def count_vision_tokens(
     """
     if processor is None and image_patch_size is None:
         raise RequestError("count_vision_tokens needs a processor or an image_patch_size")
+    model = None if processor is None else Model(processor)
     defaults, others = split_defaults(part_defaults)
-    sized = sized_loader(processor, sizing, defaults, options, image_patch_size=image_patch_size)
+    loader, defaults = sized_loader(model, sizing, defaults, options, None, image_patch_size)
+    records = records_in(conversations, root)
     if max_tokens is None:
         _refuse_keywords(others)
-        batch = [chat.messages for chat in chats_in(conversations, root)]
-        measured = sized.loader.measure(sized.items(batch))
+        slots = [slots_of(each, n, defaults, hears_videos=False) for n, each in enumerate(records)]
+        items = [slot.item for own in slots for slot in own if slot.item.kind != "audio"]
+        shapes = [each.value for each in loader.measure(items)]
     else:
         require_count(max_tokens=max_tokens)
-        call = read_call(
-            processor, conversations, options=options, sizing=sizing, root=root, **part_defaults
-        )
-        _refuse_keywords(call.keywords, "padding", "return_tensors")
-        plans = plan(call, [max_tokens] * len(call.conversations))
-        measured = [each for one in plans for each in one.measured if each.item.kind != "audio"]
-    return [_tokens(each.value, sized.loader) for each in measured]
+        call = read_call(processor, records, options=options, sizing=sizing, **part_defaults)
+        _refuse_keywords(call.keywords, "padding", "return_tensors", "text_kwargs", "audio_kwargs")
+        planned = [each for plan in plan_from_headers(call, max_tokens) for each in plan.items]
+        shapes = [each.shape for each in planned if each.slot.item.kind != "audio"]
+    return [geometry.token_count(loader.rules, s, loader.factor) if s else 0 for s in shapes]
 
 
-def _refuse_keywords(keywords: dict[str, Any], *allowed: str) -> None:
+def _refuse_keywords(keywords: Mapping[str, object], *allowed: str) -> None:
     if unknown := sorted(keywords.keys() - {*GROUPS.values(), *allowed}):
         raise RequestError(f"count_vision_tokens does not take {', '.join(unknown)}")
 
 
-def require_count(**values: object) -> None:
-    for name, value in values.items():
-        is_count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
-        if value is not None and not is_count:
-            raise RequestError(f"{name} must be a whole number above 0, not {value!r:.60}")
+def plan_from_headers(call: Call, max_tokens: int | None) -> list[Plan]:
+    """For each record, the largest sizes at which it has no more than ``max_tokens``."""
+    measured = call.loader.measure(call.items, report=False)  # loading will report it
+    plans = plans_of(call, dropped_together(measured))
+    if max_tokens is None:
+        return plans
+    return [fitted(plan, max_tokens, call, number) for number, plan in enumerate(plans)]
 
 
-def plan(call: Call, limits: Sequence[int | None]) -> list[Plan]:
-    """For each conversation, the largest sizes at which it has no more tokens than its limit."""
-    loader, model = call.loader, Model(call.processor)
-    measured = dropped_together(loader.measure(call.items, report=False))  # loading will report it
-    plans = []
-    for number, (text, limit) in enumerate(zip(call.render(measured)[1], limits, strict=True)):
-        own = [m for m in measured if m.item.place and m.item.place.conversation == number]
-        sounds = [m for m in own if m.item.kind == "audio"]
-        own = [m for m in own if m.item.kind != "audio"]
-        if sounds:
-            text = text.replace(call.processor.audio_token, "")
-        length = model.length(text, [_timed(m, m.value, model, loader) for m in own if m.value])
-        length += sound_tokens(call.processor, sounds)
-        if limit is not None and length > limit:
-            rest = length - _sum(own, loader)
-            own = _shrunk(own, limit - rest, loader)
-            if (length := rest + _sum(own, loader)) > limit:
-                raise LimitError(
-                    f"conversation {number} needs {length:,} tokens with its images and videos at "
-                    f"their least sizes, which is above max_tokens ({limit:,})"
-                )
-        plans.append(Plan(own + sounds, length))
-    return plans
-
-
-def _timed(measured: Measured, shape: Shape, model: Model, loader: Loader) -> Measure:
-    times: Sequence[float] = [n / DEFAULT_LIST_FPS for n in range(shape.frames or 0)]
-    if shape.frames and model.writes_times and not measured.repairs:  # a placeholder has no source
-        times = planned_times(measured.item.part, shape.frames, loader.job(threads=1))
-    return Measure(measured.item.kind, shape, times)
-
-
-def _tokens(shape: Shape | None, loader: Loader) -> int:
-    return 0 if shape is None else geometry.token_count(loader.rules, shape, loader.factor)
-
-
-def _sum(measured: Sequence[Measured], loader: Loader) -> int:
-    return sum(_tokens(each.value, loader) for each in measured)
-
-
-def _shrunk(measured: list[Measured], room: int, loader: Loader) -> list[Measured]:
-    """Shrinks every item by the same share of its area, until they fit in ``room`` tokens.
-
-    If they cannot fit, they end at their least sizes.
+def fitted(plan: Plan, max_tokens: int, call: Call, number: int) -> Plan:
+    """Shrinks every item by the same share of its area, until the whole fits.
 
     The search goes by the sizes that were measured, whose proportions are those of the sources only
     roughly. So its answer is measured again, and is lowered if it was too high.
     """
-
-    def expected(step: int) -> int:
-        return sum(_tokens(_expected_shape(m, step / _STEPS, loader), loader) for m in measured)
-
-    target = room
+    if plan.length <= max_tokens:
+        return plan
+    shrinking = _Shrinking(plan, call)
+    room = max_tokens - plan.length + shrinking.pad_tokens(_STEPS)
     while True:
-        step = max(0, bisect_right(range(_STEPS), target, key=expected) - 1)
-        items = [_capped(each, step / _STEPS, loader) for each in measured]
-        smaller = loader.measure(items, report=False)
-        if step == 0 or _sum(smaller, loader) <= room:
+        step = max(0, bisect_right(range(_STEPS), room, key=shrinking.pad_tokens) - 1)
+        smaller = plan_of(call, number, shrinking.measured(step))
+        if smaller.length <= max_tokens:
             return smaller
-        target = expected(step) - 1
+        if step == 0:
+            why = "; an image with positions in pixels keeps its size" * bool(shrinking.fixed)
+            raise LimitError(
+                f"conversation {number} needs {smaller.length:,} tokens with its images and videos "
+                f"at their least sizes, which is above max_tokens ({max_tokens:,}){why}"
+            )
+        room = shrinking.pad_tokens(step) - 1
 
 
-def _cap(measured: Measured, share: float, loader: Loader) -> int | None:
-    """The ``max_pixels`` that leaves an item this share of its area; None if it stays as it is."""
-    item, shape = measured.item, measured.value
-    if shape is None or measured.repairs:
-        return None
-    sizing, area = parse(item.part, item.kind).sizing, math.prod(shape.size)
-    least = sizing.min_pixels or loader.rules.image_min_token_num * loader.factor**2
-    cap = math.ceil(max(area * share, least))
-    return cap if cap < area and sizing.named_size is None else None
+class _Shrinking:
+    """A plan's images and videos at ``step / _STEPS`` of their areas."""
 
+    def __init__(self, plan: Plan, call: Call) -> None:
+        self._items, self._model, self._loader = plan.items, plan.model, call.loader
+        images = [n for n, each in enumerate(plan.items) if each.slot.item.kind == "image"]
+        self.fixed: Sequence[int] = ()
+        if plan.model.family.boxes_are_in_pixels:
+            self.fixed = images[: images_with_positions(plan.record)]
+        self._least_areas = {
+            number: least
+            for number, each in enumerate(plan.items)
+            if number not in self.fixed and (least := self._least_area(each)) is not None
+        }
 
-def _capped(measured: Measured, share: float, loader: Loader) -> Item:
-    item, cap = measured.item, _cap(measured, share, loader)
-    return item if cap is None else item._replace(part={**item.part, "max_pixels": cap})
+    def _least_area(self, planned: Planned) -> float | None:
+        """None for an item that keeps its size."""
+        item = planned.slot.item
+        if item.kind == "audio" or planned.shape is None or planned.is_placeholder:
+            return None
+        sizing = parse(item.part, item.kind).sizing
+        if sizing.named_size is not None:
+            return None
+        return sizing.min_pixels or self._loader.rules.image_min_token_num * self._model.factor**2
 
+    def _caps(self, step: int) -> dict[int, int]:
+        """The ``max_pixels`` of each item that becomes smaller."""
+        caps = {}
+        for number, least in self._least_areas.items():
+            shape = self._items[number].shape
+            assert shape is not None
+            area = math.prod(shape.size)
+            cap = math.ceil(max(area * step / _STEPS, least))
+            if cap < area:
+                caps[number] = cap
+        return caps
 
-def _expected_shape(measured: Measured, share: float, loader: Loader) -> Shape | None:
-    shape, cap, factor = measured.value, _cap(measured, share, loader), loader.factor
-    if shape is None or cap is None:
-        return shape
-    scale = math.sqrt(cap / math.prod(shape.size))
-    sides = (max(factor, geometry.floor_by_factor(side * scale, factor)) for side in shape.size)
-    return shape._replace(size=Size(*sides))
+    def pad_tokens(self, step: int) -> int:
+        caps, factor, total = self._caps(step), self._model.factor, 0
+        for number, (slot, shape, _) in enumerate(self._items):
+            if shape is None or slot.item.kind == "audio":
+                continue
+            if number in caps:
+                scale = math.sqrt(caps[number] / math.prod(shape.size))
+                sides = (geometry.floor_by_factor(side * scale, factor) for side in shape.size)
+                shape = shape._replace(size=Size(*(max(factor, side) for side in sides)))
+            total += self._model.pad_tokens(shape)
+        return total
+
+    def measured(self, step: int) -> list[Planned]:
+        caps, items = self._caps(step), list(self._items)
+        asked = [items[number].slot.item for number in caps]
+        capped = [
+            item._replace(part={**item.part, "max_pixels": cap})
+            for item, cap in zip(asked, caps.values(), strict=True)
+        ]
+        for number, result in zip(caps, self._loader.measure(capped, report=False), strict=True):
+            slot = items[number].slot._replace(item=result.item)
+            items[number] = Planned(slot, result.value, result.repairs)
+        return items

@@ -1,56 +1,71 @@
-"""One call's arguments, sorted out: the conversations, their templates and their items."""
+"""One call's arguments, sorted out: the records, their templates, and what to load for them."""
 
 from __future__ import annotations
 
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from qwen_vl_safe._datasets.layouts import TAGS, text_of
-from qwen_vl_safe._datasets.records import Chat
-from qwen_vl_safe._inputs.chat import Conversation, Template, refuse_audio, split_template
-from qwen_vl_safe._inputs.omni import is_sound_of_video, takes_audio
-from qwen_vl_safe._inputs.records import Folder, chats_in
+from qwen_vl_safe._inputs.chat import Template, split_template
+from qwen_vl_safe._inputs.records import records_in, without_answer
 from qwen_vl_safe._inputs.sizing import GROUPS, SizingMode, sized_loader, split_defaults
-from qwen_vl_safe._inputs.vision_inputs import in_step
-from qwen_vl_safe._loader.handlers import Item, Loaded, sounds_in
+from qwen_vl_safe._inputs.slots import Slot, slots_of
+from qwen_vl_safe._loader.handlers import Item
 from qwen_vl_safe._loader.loader import Loader
-from qwen_vl_safe._request.kinds import KINDS, VISION_KINDS
-from qwen_vl_safe._request.parts import parts_of
+from qwen_vl_safe._models.family import Processor
+from qwen_vl_safe._models.model import Model
+from qwen_vl_safe._records.record import Medium, Purpose, Record
+from qwen_vl_safe._records.roots import Folder
+from qwen_vl_safe._request.kinds import KINDS, VISION_KINDS, Kind
+from qwen_vl_safe._request.parts import Place
 from qwen_vl_safe._runtime.logs import warn_once
-from qwen_vl_safe.errors import RequestError
+from qwen_vl_safe.errors import InvalidElementError, RequestError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair
 
+Keywords = dict[str, Any]
+
+_TAG = re.compile(f"<({'|'.join(VISION_KINDS)})>")
+_TEXT = "text_kwargs"
 _SETTLED_HERE = ("text", "images", "videos", "video_metadata", "do_resize", "do_sample_frames")
 _SOUND_OF_VIDEOS = ("use_audio_in_video", "load_audio_from_video")
 
 
 @dataclass(frozen=True)
 class Call:
-    processor: Any
+    model: Model
     loader: Loader
-    conversations: list[Any]
-    templates: list[Template]  # one for each conversation, since a record brings its own tools
-    items: list[Item]  # with the call's defaults in their parts
-    keywords: dict[str, Any]  # those for the processor
+    records: list[Record]
+    templates: list[Template]  # one for each record, since a record brings its own tools
+    slots: list[list[Slot]]  # likewise
+    keywords: Keywords  # those for the processor
 
-    def render(self, loaded: Sequence[Loaded[Any]]) -> tuple[Sequence[Conversation], list[str]]:
-        """The conversations without their dropped parts, and the text of each."""
-        slots = [each for each in loaded if not is_sound_of_video(each.item)]
-        batch = in_step(self.conversations, slots, lambda item: {"type": item.kind, item.kind: ""})
-        if not hasattr(self.processor, "feature_extractor"):
-            refuse_audio(batch)
-        kinds = KINDS if self.keywords.get("audio") is None else VISION_KINDS
-        pairs = enumerate(zip(self.templates, batch, strict=True))
-        return batch, [template.render_whole(each, n, kinds) for n, (template, each) in pairs]
+    @property
+    def items(self) -> list[Item]:
+        return [slot.item for own in self.slots for slot in own]
+
+    @property
+    def kinds(self) -> Collection[Kind]:
+        """Those that are loaded here. The caller may hand sound to the processor itself."""
+        return KINDS if self.keywords.get("audio") is None else VISION_KINDS
+
+    def unloaded_sounds(self, number: int) -> list[Place]:
+        if "audio" in self.kinds:
+            return []
+        return [
+            Place(number, position, index)
+            for position, turn in enumerate(self.records[number].turns)
+            for index, part in enumerate(turn.parts)
+            if isinstance(part, Medium) and part.kind == "audio"
+        ]
 
 
 def read_call(
-    processor: Any,
-    conversations: Any,
+    processor: Processor,
+    conversations: object,
     /,
     *,
     options: Options | None = None,
@@ -61,29 +76,46 @@ def read_call(
     **processor_kwargs: Any,
 ) -> Call:
     """The arguments are those of ``prepare_inputs``."""
+    model = Model(processor)
     defaults, keywords = split_defaults(processor_kwargs)
-    sized = sized_loader(processor, sizing, defaults, options, on_repair)
-    keywords, hears_videos = _checked(processor, keywords)
-    _, for_processor = split_template(processor, keywords, add_generation_prompt)
-    chats = chats_in(conversations, root)
-    batch = [chat.messages for chat in chats]
-    items = sized.items(batch)
-    _warn_of_stray_tags(batch, items)
-    loader = replace(sized.loader, options=_in_8_bits(sized.loader.options))
-    if takes_audio(processor) and keywords.get("audio") is None:
-        loader = replace(loader, sample_rate=processor.feature_extractor.sampling_rate)
-        # A video's sound takes its range from the part that has the call's defaults.
-        parts = {item.place: item.part for item in items}
-        sounds = sounds_in(batch, hears_videos)
-        items += [each._replace(part=parts.get(each.place, each.part)) for each in sounds]
-    return Call(
-        processor,
-        loader,
-        batch,
-        [split_template(processor, _for(c, keywords), add_generation_prompt)[0] for c in chats],
-        items,
-        for_processor,
-    )
+    loader, defaults = sized_loader(model, sizing, defaults, options, on_repair)
+    keywords, hears_videos = _checked(model, keywords)
+    shared, for_processor = split_template(processor, keywords, add_generation_prompt)
+    if shared.keywords.get("tools") and "tools" not in shared.names:
+        raise RequestError("the chat template ignores tools; pass a chat_template that shows them")
+    records = records_in(conversations, root)
+    if add_generation_prompt:
+        records = [without_answer(record) for record in records]
+    templates, slots = [], []
+    for number, record in enumerate(records):
+        _require_usable(record, number, model, hears_videos)
+        template = shared
+        if record.tools or record.switches:
+            template, _ = split_template(processor, _for(record, keywords), add_generation_prompt)
+        templates.append(template)
+        slots.append(slots_of(record, number, defaults, hears_videos))
+    if keywords.get("audio") is not None:
+        slots = [[slot for slot in own if slot.item.kind != "audio"] for own in slots]
+    loader = replace(loader, options=_in_8_bits(loader.options))
+    return Call(model, loader, records, templates, slots, for_processor)
+
+
+def _require_usable(record: Record, number: int, model: Model, hears_videos: bool) -> None:
+    if record.purpose is Purpose.MEDIA:
+        raise InvalidElementError(
+            f"the record has no conversation, only media and the columns {list(record.unread)}"
+        )
+    if model.family.hearing is None and any(each.kind == "audio" for each in record.media):
+        raise InvalidElementError(
+            f"conversation {number} has an audio part, and the processor takes no audio"
+        )
+    if record.hears_videos and not hears_videos:
+        raise InvalidElementError(
+            "the record asks for the sound of its video; pass use_audio_in_video=True, with an "
+            "Omni processor"
+        )
+    if record.is_verbatim:
+        _warn_of_stray_tags(record)
 
 
 @lru_cache(maxsize=8)
@@ -92,7 +124,7 @@ def _in_8_bits(options: Options) -> Options:
     return replace(options, dtype="uint8")
 
 
-def _checked(processor: Any, given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def _checked(model: Model, given: Keywords) -> tuple[Keywords, bool]:
     """The keywords that go on, and whether the sound of videos is asked for."""
     kwargs = {**given, **{group: dict(given[group]) for group in GROUPS.values()}}
     hears_videos = False
@@ -108,24 +140,33 @@ def _checked(processor: Any, given: dict[str, Any]) -> tuple[dict[str, Any], boo
         for name in _SOUND_OF_VIDEOS:
             hears_videos |= bool(keywords.pop(name, False))
     has_audio = kwargs.get("audio") is not None
-    if (has_audio or hears_videos) and not hasattr(processor, "feature_extractor"):
-        raise RequestError(f"{type(processor).__name__} takes no audio")
+    if (has_audio or hears_videos) and model.family.hearing is None:
+        raise RequestError(f"{type(model.processor).__name__} takes no audio")
     if has_audio and hears_videos:
         raise RequestError("with use_audio_in_video, give audio in parts and not as a keyword")
     nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
-    defaults = {"padding": True, "return_tensors": "pt"}
+    defaults: Keywords = {"padding": True, "return_tensors": "pt"}
     unset = {name: value for name, value in defaults.items() if name not in nested}
-    return unset | _grouped(processor, kwargs), hears_videos
+    kwargs = unset | kwargs
+    groups = [*GROUPS.values()]
+    hearing = model.family.hearing
+    if hearing is not None and not has_audio:
+        # Left flat, the text's max_length would cut the sound too.
+        groups.insert(0, _TEXT)
+        kwargs[_TEXT] = dict(kwargs.get(_TEXT) or {})
+        if not hearing.cuts_long_sound:  # transformers 4 would, by an oversight
+            kwargs["audio_kwargs"] = {"truncation": False, **(kwargs.get("audio_kwargs") or {})}
+    return _grouped(model.processor, kwargs, groups), hears_videos
 
 
-def _grouped(processor: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _grouped(processor: Processor, keywords: Keywords, groups: list[str]) -> Keywords:
     """Moves flat keywords into their groups.
 
     transformers 4 silently ignores a flat keyword once its group is given, and we always give the
     groups.
     """
     grouped = dict(keywords)
-    for group in GROUPS.values():
+    for group in groups:
         for name in keywords.keys() & _names_in(group, type(processor)) - {"return_tensors"}:
             grouped[group] = {name: keywords[name], **grouped[group]}
             grouped.pop(name, None)
@@ -135,9 +176,10 @@ def _grouped(processor: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 def _names_in(group: str, processor_type: type) -> frozenset[str]:
     """The keywords that belong to a group, with those that a model such as Omni adds to it."""
     import transformers
-    from transformers.processing_utils import ImagesKwargs, VideosKwargs
+    from transformers.processing_utils import ImagesKwargs, TextKwargs, VideosKwargs
 
-    tables = [ImagesKwargs if group == GROUPS["image"] else VideosKwargs]
+    usual = {GROUPS["image"]: ImagesKwargs, GROUPS["video"]: VideosKwargs, _TEXT: TextKwargs}
+    tables = [usual[group]]
     # transformers 5 reads a model's own keywords when they are flat, and wants some of them so.
     if transformers.__version__.startswith("4."):
         for each in processor_type.__mro__:
@@ -147,28 +189,21 @@ def _names_in(group: str, processor_type: type) -> frozenset[str]:
     return frozenset(name for table in tables for name in getattr(table, "__annotations__", ()))
 
 
-def _for(chat: Chat, keywords: dict[str, Any]) -> dict[str, Any]:
+def _for(record: Record, keywords: Keywords) -> Keywords:
     """The call's keywords, with a record's own tools and switches in the place of the call's."""
-    own = _given(chat.keywords)
-    switches = _given(own.pop("chat_template_kwargs", {}))
-    shared = keywords.get("chat_template_kwargs") or {}
-    kept = {name: value for name, value in keywords.items() if name not in switches}
-    return {**kept, **own, "chat_template_kwargs": {**shared, **switches}}
+    kept = {name: value for name, value in keywords.items() if name not in record.switches}
+    kept["chat_template_kwargs"] = {**(kept.get("chat_template_kwargs") or {}), **record.switches}
+    if record.tools:
+        kept["tools"] = list(record.tools)
+    return kept
 
 
-def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if value is not None}
-
-
-def _warn_of_stray_tags(batch: Sequence[Conversation], items: Sequence[Item]) -> None:
-    present = {(item.place.conversation, item.kind) for item in items if item.place}
-    for number, conversation in enumerate(batch):
-        parts = (part for m in conversation for part in parts_of(m) or [m.get("content")])
-        for kind in (tag for part in parts for tag in TAGS.findall(text_of(part))):
-            if (number, kind) not in present:
-                warn_once(
-                    f"a conversation has <{kind}> in its text and no {kind}, so the model sees "
-                    "only the tag. If its record lists the media beside the messages, pass the "
-                    "whole record.",
-                    topic="tags",
-                )
+def _warn_of_stray_tags(messages: Record) -> None:
+    """A call's own text stays text, as in transformers. A record with such a tag is refused."""
+    tagged = {tag for turn in messages.turns for tag in _TAG.findall(turn.text)}
+    for kind in tagged - {each.kind for each in messages.media}:
+        warn_once(
+            f"a conversation has <{kind}> in its text and no {kind}, so the model sees only the "
+            "tag. If its record lists the media beside the messages, pass the whole record.",
+            topic="tags",
+        )

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._request.kinds import VISION_KINDS, Kind
-from qwen_vl_safe._request.parts import is_audio_part, parts_of
-from qwen_vl_safe._runtime.logs import warn_once
+from qwen_vl_safe._request.parts import parts_of
 from qwen_vl_safe.errors import InvalidElementError, RequestError, is_machine_fault, summary_of
 
-Conversation = Sequence[Mapping[str, Any]]
+Conversation = Sequence[Mapping[str, object]]
 _Result = TypeVar("_Result")
 
 PLAIN_CONVERSATION: Conversation = [
@@ -29,7 +29,7 @@ _USUAL_ROLES = ("system", "user", "assistant", "tool")
 class Template:
     """A processor's chat template, with one call's keywords."""
 
-    processor: Any
+    processor: Processor
     keywords: Mapping[str, Any]
     names: frozenset[str]  # every name that the template's code uses
 
@@ -52,7 +52,6 @@ class Template:
             lambda: replace(self, keywords=settings).render(PLAIN_CONVERSATION),
         )
         self._check_media(conversation, number, text, kinds)
-        self._warn_of_unread_tools(conversation)
         return text
 
     def _with_every_role(self, conversation: Conversation, number: int) -> str:
@@ -90,21 +89,20 @@ class Template:
                 f"{reason}"
             )
 
-    def _warn_of_unread_tools(self, conversation: Conversation) -> None:
+    def require_tools_shown(self, conversation: Conversation, number: int) -> None:
         given = {
             "tools": bool(self.keywords.get("tools")),
             "tool_calls": any(message.get("tool_calls") for message in conversation),
         }
         if unread := [name for name, used in given.items() if used and name not in self.names]:
-            warn_once(
-                f"the chat template ignores {' and '.join(unread)}, so the model will not see "
-                "them. Pass a chat_template that shows them.",
-                topic="tools",
+            raise InvalidElementError(
+                f"conversation {number} has {' and '.join(unread)}, which the chat template "
+                "ignores; pass a chat_template that shows them"
             )
 
 
 def split_template(
-    processor: Any, keywords: Mapping[str, Any], add_generation_prompt: bool
+    processor: Processor, keywords: Mapping[str, Any], add_generation_prompt: bool
 ) -> tuple[Template, dict[str, Any]]:
     """The template with the keywords that are meant for it, and the other keywords."""
     rest = dict(keywords)
@@ -122,7 +120,7 @@ def split_template(
     ), rest
 
 
-def _source(processor: Any, chosen: str | None) -> str:
+def _source(processor: Processor, chosen: str | None) -> str:
     stored = getattr(processor, "chat_template", None)
     source = (
         stored.get(chosen or "default", chosen) if isinstance(stored, dict) else chosen or stored
@@ -142,16 +140,6 @@ def _names_in(source: str) -> frozenset[str]:
         )
     except jinja2.TemplateSyntaxError as error:
         raise RequestError(f"the chat template is malformed ({summary_of(error)})") from error
-
-
-def refuse_audio(batch: Sequence[Conversation]) -> None:
-    for number, conversation in enumerate(batch):
-        for position, message in enumerate(conversation):
-            if any(map(is_audio_part, parts_of(message))):
-                raise InvalidElementError(
-                    f"conversation {number}, message {position} has an audio part, "
-                    "and the processor takes no audio"
-                )
 
 
 def blaming_the_record(

@@ -13,10 +13,8 @@ from PIL import Image
 from torch.nn.functional import pad
 from torch.utils.data import get_worker_info
 
-from qwen_vl_safe._inputs.budget import require_count
 from qwen_vl_safe._inputs.compact import PIXEL_KEYS, CompactPixels, is_compact
 from qwen_vl_safe._inputs.labels import IGNORED
-from qwen_vl_safe._inputs.omni import takes_audio
 from qwen_vl_safe._inputs.positions import (
     mixes_images_and_videos,
     require_packable,
@@ -24,7 +22,9 @@ from qwen_vl_safe._inputs.positions import (
     sees_masked_tokens_of_lone_row,
     separators,
 )
-from qwen_vl_safe._inputs.sizing import patch_geometry
+from qwen_vl_safe._inputs.sizing import require_count
+from qwen_vl_safe._models.known import family_of
+from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import RequestError
 
@@ -145,7 +145,7 @@ class Collator:
     def _blanks(self) -> dict[str, Sample]:
         image = _blank_image(self.processor)
         blanks = {_IMAGES: image, _VIDEOS: _as_video(image, self.processor)}
-        if takes_audio(self.processor):
+        if family_of(self.processor).hearing is not None:
             blanks[_SOUNDS] = _blank_sound(self.processor)
         return blanks
 
@@ -209,7 +209,7 @@ class Collator:
 
 
 def _blank_image(processor: Any) -> Sample:
-    side = 2 * int(np.prod(patch_geometry(processor)))
+    side = 2 * Model(processor).factor
     start = getattr(processor, "vision_bos_token", "<|vision_start|>")
     end = getattr(processor, "vision_eos_token", "<|vision_end|>")
     text = start + processor.image_token + end

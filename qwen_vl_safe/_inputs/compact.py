@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from qwen_vl_safe._inputs.pixel_values import Form, Usage, common_form, flattened, usage_of
-from qwen_vl_safe._inputs.sizing import patch_geometry
 from qwen_vl_safe._kernels import why_unavailable
+from qwen_vl_safe._models.known import family_of
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import serial_torch
 from qwen_vl_safe.errors import RequestError
@@ -79,7 +79,7 @@ def accept_compact(model: _Model, processor: Any) -> _Model:
         RequestError: The model is not one for this processor, or the processor does more to pixels
             than normalise them.
     """
-    patch_geometry(processor)  # refuses what is no processor
+    family_of(processor)  # refuses any other processor
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     towers: list[Any] = [each for each in modules if "patch_embed" in dict(each.named_children())]
     if not towers:

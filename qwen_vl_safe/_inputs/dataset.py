@@ -13,17 +13,22 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 from tqdm import tqdm
 
+from qwen_vl_safe._datasets.arrow_rows import TableRows
 from qwen_vl_safe._datasets.lengths_file import read_lengths
 from qwen_vl_safe._datasets.random_access import FileRows
-from qwen_vl_safe._datasets.records import Chat
-from qwen_vl_safe._inputs.budget import plan, require_count
+from qwen_vl_safe._datasets.records import Row
+from qwen_vl_safe._inputs.budget import plan_from_headers
 from qwen_vl_safe._inputs.call import read_call
 from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION
 from qwen_vl_safe._inputs.grouping import offer_lengths_to_the_trainer
 from qwen_vl_safe._inputs.packing import Numbers, pack
 from qwen_vl_safe._inputs.prepare import prepare_inputs, row_lengths
-from qwen_vl_safe._inputs.records import Folder, chats_of_row, roots_for
+from qwen_vl_safe._inputs.records import records_of_row, require_something_to_learn
+from qwen_vl_safe._inputs.sizing import require_count
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._records.reader import root_for
+from qwen_vl_safe._records.record import Record
+from qwen_vl_safe._records.roots import Folder
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.guard import Guard
@@ -55,8 +60,8 @@ class ChatDataset(GuardedDataset[Any]):
         records: A file that ``check`` reads, such as JSON Lines or Parquet; or a sequence of
             records, such as a list or a ``datasets`` table.
         processor: A Qwen-VL processor, as ``AutoProcessor.from_pretrained`` gives.
-        root: The folder that relative media paths start from. Without it they are tried beside the
-            file, and then in the current folder.
+        root: The folder that relative media paths start from. Without it, that is the file's own,
+            or the current one if the file's first media are found only there.
         lengths: A file that ``check --lengths`` wrote for these records, which spares reading every
             header.
         pack_to: Make each item a pack: a list of samples with at most so many tokens in all.
@@ -91,8 +96,8 @@ class ChatDataset(GuardedDataset[Any]):
         is_file = isinstance(self._records, FileRows)
         self._name = os.fspath(records) if is_file else new_name(records)
         offer_lengths_to_the_trainer()
-        beside = [self._records.path.parent] if is_file else []
-        self._roots, self._pack_to = roots_for(root, *beside), pack_to
+        file = self._records.path if isinstance(self._records, FileRows) else None
+        self._roots, self._pack_to = root_for(root, file, _Values(self._records)), pack_to
         if lengths is not None:
             self._record_lengths = self._stored_lengths(lengths)
         self._packs = None
@@ -144,16 +149,21 @@ class ChatDataset(GuardedDataset[Any]):
         lengths: list[int] = totals.tolist()
         return lengths
 
-    def _chats(self, number: int) -> list[Chat]:
-        record = self._records[number]
-        if isinstance(self._records, FileRows):
-            if record.error is not None:
-                raise InvalidElementError(f"the record cannot be read: {record.error}")
-            record = record.value
-        return chats_of_row(record, self._roots)
+    @property
+    def _learns(self) -> bool:
+        return bool(self._keywords["labels"]) and not self._keywords.get("add_generation_prompt")
+
+    def _read(self, number: int) -> list[Record]:
+        row = _row_at(self._records, number)
+        if row.error is not None:
+            raise InvalidElementError(f"the record cannot be read: {row.error}")
+        records = records_of_row(row.value, self._roots, row.is_padded)
+        for record in records if self._learns else ():
+            require_something_to_learn(record)
+        return records
 
     def _load(self, number: int, room: int | None = None) -> BatchFeature:
-        sample = prepare_inputs(self._processor, self._chats(number), **self._keywords)
+        sample = prepare_inputs(self._processor, self._read(number), **self._keywords)
         if room is not None and (length := self._length(sample)) > room:
             hint = "; max_tokens would shrink its media" if length > (self._pack_to or 0) else ""
             raise LimitError(f"it has {length:,} tokens, and its pack has room for {room:,}{hint}")
@@ -166,7 +176,7 @@ class ChatDataset(GuardedDataset[Any]):
         return len(self._records)
 
     def _record_id(self, number: int) -> object:
-        if isinstance(self._records, FileRows):
+        if isinstance(self._records, (FileRows, TableRows)):
             return id_of(self._records[number].value)
         return id_in(self._records, number)
 
@@ -226,8 +236,8 @@ class ChatDataset(GuardedDataset[Any]):
     def _measure(self, number: int, max_tokens: int | None) -> int:
         keywords = {k: v for k, v in self._keywords.items() if k not in _NOT_FOR_MEASURING}
         try:
-            call = read_call(self._processor, self._chats(number), **keywords)
-            plans = plan(call, [max_tokens] * len(call.conversations))
+            call = read_call(self._processor, self._read(number), **keywords)
+            plans = plan_from_headers(call, max_tokens)
         except Exception as error:
             if not self._guard.blames_the_record(error):
                 raise
@@ -262,7 +272,7 @@ class ChatDataset(GuardedDataset[Any]):
             return
         with suppress(MediaError):  # ``check`` decodes, and so knows a damaged video better
             keywords: dict[str, Any] = {**self._keywords, "max_tokens": None}
-            counted = self._length(prepare_inputs(self._processor, self._chats(number), **keywords))
+            counted = self._length(prepare_inputs(self._processor, self._read(number), **keywords))
         if counted != self._truncated(stored):
             raise RequestError(
                 f"{path} is for other data, another processor or other sizes: it gives {stored:,} "
@@ -284,6 +294,8 @@ def _opened(records: Any) -> Any:
             f"records must be a file or a sequence, not {type(records).__name__}; "
             "for a stream, use safe_map"
         )
+    elif TableRows.suits(records):
+        records = TableRows(records)
     if len(records) == 0:
         raise RequestError("the dataset has no records")
     return records
@@ -296,5 +308,10 @@ class _Values:
         self._records = records
 
     def __iter__(self) -> Iterator[Any]:
-        rows = map(self._records.__getitem__, range(len(self._records)))
-        return (row.value for row in rows) if isinstance(self._records, FileRows) else rows
+        return (_row_at(self._records, number).value for number in range(len(self._records)))
+
+
+def _row_at(records: Any, number: int) -> Row:
+    if isinstance(records, (FileRows, TableRows)):
+        return records[number]
+    return Row(records[number])

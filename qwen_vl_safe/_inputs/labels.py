@@ -20,40 +20,40 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION, Conversation, Template
+from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION
+from qwen_vl_safe._inputs.plan import Plan
+from qwen_vl_safe._models.family import Markup, Processor
+from qwen_vl_safe._models.model import Model
+from qwen_vl_safe._request.kinds import KINDS
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 IGNORED = -100  # the label that torch's cross-entropy leaves out
 
-_START, _END, _HEADER = "<|im_start|>", "<|im_end|>", "assistant\n"
-_MARKER = re.compile(f"{re.escape(_START)}|{re.escape(_END)}")
-_TURN = re.compile(rf"{re.escape(_START + _HEADER)}.*?(?:({re.escape(_END)})|\Z)", re.DOTALL)
+Inputs = Mapping[str, Any]  # whose values are lists, arrays or tensors, as the caller asked
 
 
-class _Turn(NamedTuple):
+class _Answer(NamedTuple):
     start: int  # the number of its first marker
     end: int | None  # that of its last; None if the turn is left open
     text: str  # from one to the other, without the first
 
 
-def assistant_labels(
-    templates: Sequence[Template], batch: Sequence[Conversation], texts: Sequence[str], inputs: Any
-) -> Any:
+def assistant_labels(plans: Sequence[Plan], inputs: Inputs) -> object:
     """Like ``inputs["input_ids"]``, with ``IGNORED`` for all but the assistant's turns."""
-    processor, input_ids = templates[0].processor, inputs["input_ids"]
-    if len(input_ids) != len(texts):
+    model, input_ids = plans[0].model, inputs["input_ids"]
+    if len(input_ids) != len(plans):
         raise RequestError("labels cannot go with return_overflowing_tokens")
-    pads = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
-    pad_ids = processor.tokenizer.convert_tokens_to_ids([pad for pad in pads if pad])
+    tokenizer = model.processor.tokenizer
+    pads = [getattr(model.processor, f"{kind}_token", None) for kind in KINDS]
+    pad_ids = tokenizer.convert_tokens_to_ids([pad for pad in pads if pad])
     rows = []
-    for row, (template, conversation, text) in enumerate(zip(templates, batch, texts, strict=True)):
-        ids = np.asarray(input_ids[row])
-        real = real_tokens(inputs, row, processor.tokenizer)
+    for row, plan in enumerate(plans):
+        ids, real = np.asarray(input_ids[row]), real_tokens(inputs, row, tokenizer)
+        markers = _markers_in(plan.text, model.family.markup)
         learned = np.zeros(len(ids), bool)
-        turns = _turns(template, conversation, text)
-        learned[real] = _in_turns(ids[real], turns, len(_MARKER.findall(text)), processor.tokenizer)
-        if not learned.any():
+        learned[real] = _in_answers(ids[real], _answers(plan, markers), len(markers), model)
+        if not learned.any() and not plan.template.keywords["add_generation_prompt"]:
             warn_once(
                 "a conversation has nothing to learn: no turn has the role 'assistant', or all "
                 "are marked or cut off. A batch of such samples has a loss of NaN.",
@@ -66,7 +66,7 @@ def assistant_labels(
     return torch.from_numpy(labels) if isinstance(input_ids, torch.Tensor) else labels
 
 
-def real_tokens(inputs: Any, row: int, tokenizer: Any) -> NDArray[np.bool_]:
+def real_tokens(inputs: Inputs, row: int, tokenizer: Processor) -> NDArray[np.bool_]:
     """A mask of the row's tokens that are not padding."""
     masks = inputs.get("attention_mask")
     values, padding = (inputs["input_ids"], tokenizer.pad_token_id) if masks is None else (masks, 0)
@@ -74,50 +74,49 @@ def real_tokens(inputs: Any, row: int, tokenizer: Any) -> NDArray[np.bool_]:
     return real
 
 
-def _turns(template: Template, conversation: Conversation, text: str) -> list[_Turn]:
-    skeleton = _with_only_the_templates_markers(template, conversation, text)
-    markers = [marker.start() for marker in _MARKER.finditer(text)]
-    turns = [
-        _Turn(
+def _markers_in(text: str, markup: Markup) -> list[int]:
+    either = f"{re.escape(markup.turn_start)}|{re.escape(markup.turn_end)}"
+    return [marker.start() for marker in re.finditer(either, text)]
+
+
+def _answers(plan: Plan, markers: list[int]) -> list[_Answer]:
+    """Those that are to be learned."""
+    start, end, header = plan.model.family.markup[:3]
+    pattern = re.compile(rf"{re.escape(start + header)}.*?(?:({re.escape(end)})|\Z)", re.DOTALL)
+    answers = [
+        _Answer(
             bisect_left(markers, turn.start()),
             bisect_left(markers, turn.start(1)) if turn[1] else None,
-            text[turn.start() + len(_START) : turn.end()],
+            plan.text[turn.start() + len(start) : turn.end()],
         )
-        for turn in _TURN.finditer(skeleton)
-        if turn[1] or not template.keywords["add_generation_prompt"]
+        for turn in pattern.finditer(_with_only_the_templates_markers(plan))
+        if turn[1] or not plan.template.keywords["add_generation_prompt"]
     ]
-    if not turns and not _TURN.search(template.render(PLAIN_CONVERSATION)):
+    if not answers and not pattern.search(plan.template.render(PLAIN_CONVERSATION)):
         raise RequestError(
-            f'labels="assistant" needs a chat template whose turns run from {_START}assistant '
-            f"to {_END}, as Qwen's do"
+            f'labels="assistant" needs a chat template whose turns run from {start}assistant '
+            f"to {end}, as Qwen's do"
         )
-    marked = [_is_marked(each) for each in conversation if each.get("role") == "assistant"]
-    if not any(marked):
-        return turns
-    if len(marked) != len(turns):
+    learned = [turn.is_learned for turn in plan.record.turns if turn.role == "assistant"]
+    if all(learned):
+        return answers
+    if len(learned) != len(answers):
         raise InvalidElementError(
-            f"the chat template makes {len(turns)} turns of the assistant's {len(marked)} "
+            f"the chat template makes {len(answers)} turns of the assistant's {len(learned)} "
             "messages, so those that are marked as not to be learned cannot be found"
         )
-    return [turn for turn, is_marked in zip(turns, marked, strict=True) if not is_marked]
+    return [answer for answer, is_learned in zip(answers, learned, strict=True) if is_learned]
 
 
-def _is_marked(message: Mapping[str, Any]) -> bool:
-    """Whether ms-swift's ``"loss": false`` or OpenAI's ``"weight": 0`` marks it as not learned."""
-    marks: tuple[Any, Any] = (message.get("loss"), message.get("weight"))
-    return any(np.ndim(mark) == 0 and mark == 0 for mark in marks)
-
-
-def _with_only_the_templates_markers(
-    template: Template, conversation: Conversation, text: str
-) -> str:
+def _with_only_the_templates_markers(plan: Plan) -> str:
     """The text with any turn marker that a message quotes made harmless. Nothing else moves."""
-    keywords = {
-        name: value if name == "chat_template" else _without_bars(value)
-        for name, value in template.keywords.items()
-    }
-    skeleton = replace(template, keywords=keywords).render(_without_bars(conversation))
-    if len(skeleton) != len(text):
+    given = {k: v for k, v in plan.template.keywords.items() if k != "chat_template"}
+    if "|" not in repr((plan.messages, given)):
+        return plan.text
+    messages, keywords = _without_bars(plan.messages), _without_bars(given)
+    template = replace(plan.template, keywords={**plan.template.keywords, **keywords})
+    skeleton = template.render(messages)
+    if len(skeleton) != len(plan.text):
         raise InvalidElementError("the assistant's turns cannot be told from quoted turn markers")
     return skeleton
 
@@ -132,20 +131,21 @@ def _without_bars(value: Any) -> Any:
     return value
 
 
-def _in_turns(
-    ids: NDArray[Any], turns: Sequence[_Turn], markers_in_text: int, tokenizer: Any
+def _in_answers(
+    ids: NDArray[np.int64], answers: Sequence[_Answer], markers_in_text: int, model: Model
 ) -> NDArray[np.bool_]:
-    def encode(text: str) -> list[int]:
-        tokens: list[int] = tokenizer.encode(text, add_special_tokens=False)
-        return tokens
-
-    marker_ids, header = encode(_START + _END), len(encode(_HEADER))
+    markup, tokenizer = model.family.markup, model.processor.tokenizer
+    marker_ids = model.encode(markup.turn_start + markup.turn_end)
+    header = len(model.encode(markup.answer_header))
     if len(marker_ids) != 2:
-        raise RequestError(f'labels="assistant" needs a tokenizer that has {_START} and {_END}')
+        raise RequestError(
+            f'labels="assistant" needs a tokenizer that has {markup.turn_start} and '
+            f"{markup.turn_end}"
+        )
     places = np.flatnonzero(np.isin(ids, marker_ids))
     cut_off = markers_in_text - len(places) if tokenizer.truncation_side == "left" else 0
     learned = np.zeros(len(ids), bool)
-    for turn in turns:
+    for turn in answers:
         start = turn.start - cut_off
         end = len(places) if turn.end is None else turn.end - cut_off
         if end < 0 or start >= len(places):
@@ -154,5 +154,5 @@ def _in_turns(
         if start >= 0:
             learned[places[start] + 1 + header : stop] = True
         else:  # truncation took the turn's marker, and perhaps some of its header
-            learned[max(0, stop - len(encode(turn.text)) + header) : stop] = True
+            learned[max(0, stop - len(model.encode(turn.text)) + header) : stop] = True
     return learned

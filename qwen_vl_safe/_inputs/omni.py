@@ -5,26 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from qwen_vl_safe._loader.handlers import Item, Loaded, Sound
-from qwen_vl_safe._request.geometry import Shape
-from qwen_vl_safe._request.parts import kind_of
-from qwen_vl_safe._runtime.logs import warn_once
+from qwen_vl_safe._inputs.call import Keywords
+from qwen_vl_safe._inputs.slots import Slot
+from qwen_vl_safe._loader.handlers import Loaded, Sound
+from qwen_vl_safe._models.family import Processor
+from qwen_vl_safe.errors import RequestError
 
 _Value = TypeVar("_Value")
 
-_TOKENS_AROUND_A_VIDEOS_SOUND = 2
-
-
-def takes_audio(processor: Any) -> bool:
-    return hasattr(processor, "feature_extractor") and hasattr(processor, "audio_token")
-
-
-def is_sound_of_video(item: Item) -> bool:
-    return item.kind == "audio" and kind_of(item.part) == "video"
+Sounds = Sequence[tuple[Slot, Sound]]
 
 
 def dropped_together(loaded: Sequence[Loaded[_Value]]) -> list[Loaded[_Value]]:
@@ -33,14 +26,12 @@ def dropped_together(loaded: Sequence[Loaded[_Value]]) -> list[Loaded[_Value]]:
     return [replace(each, value=None) if each.item.place in gone else each for each in loaded]
 
 
-def with_sound(
-    keywords: dict[str, Any], processor: Any, loaded: Sequence[Loaded[Any]]
-) -> dict[str, Any]:
-    sounds = [each for each in loaded if isinstance(each.value, Sound)]
+def with_sound(keywords: Keywords, processor: Processor, sounds: Sounds) -> Keywords:
     if not sounds:
         return keywords
-    keywords = keywords | {"audio": [each.value.samples for each in sounds if each.value]}
-    if not any(are_of_videos := [is_sound_of_video(each.item) for each in sounds]):
+    keywords = keywords | {"audio": [sound.samples for _, sound in sounds]}
+    are_of_videos = [slot.is_sound_of_video for slot, _ in sounds]
+    if not any(are_of_videos):
         return keywords
     if not hasattr(processor, "load_audio_from_video"):
         # transformers 4, which ignores a flat keyword once its group is given.
@@ -52,7 +43,7 @@ def with_sound(
     return keywords | {"load_audio_from_video": True, "audio_from_video_indices": sources}
 
 
-def interleave_by(grid_seconds: list[float], copy_of_processor: Any) -> None:
+def interleave_by(grid_seconds: list[float], copy_of_processor: Processor) -> None:
     """The processors take one rate for all videos, and weave sound and picture together by it."""
     if weave := getattr(copy_of_processor, "replace_video_with_audio_token", None):
         copy_of_processor.replace_video_with_audio_token = lambda videos, *others, **kwargs: weave(
@@ -64,27 +55,16 @@ def interleave_by(grid_seconds: list[float], copy_of_processor: Any) -> None:
         )
 
 
-def warn_of_cut_sound(processor: Any, loaded: Sequence[Loaded[Any]], inputs: Any) -> None:
-    sounds = [(each.item, each.value) for each in loaded if isinstance(each.value, Sound)]
-    if not sounds or (masks := inputs.get("feature_attention_mask")) is None:
+def require_whole_sound(processor: Processor, sounds: Sounds, inputs: Keywords) -> None:
+    """The loader has cut and reported what is too long, so only a keyword can have cut more."""
+    masks = inputs.get("feature_attention_mask")
+    if not sounds or masks is None:
         return
     hop = processor.feature_extractor.hop_length
-    for (item, sound), mask in zip(sounds, masks, strict=True):
-        if (kept := int(np.sum(np.asarray(mask))) * hop) < len(sound.samples) - hop:
-            warn_once(
-                f"{item.source} has {len(sound.samples) / sound.rate:.1f} s of sound, and the "
-                f"processor keeps only the first {kept / sound.rate:.1f} s.",
-                topic="long sound",
+    for (slot, sound), mask in zip(sounds, masks, strict=True):
+        kept = int(np.sum(np.asarray(mask))) * hop
+        if kept < len(sound.samples) - hop:
+            raise RequestError(
+                f"audio_kwargs make the processor keep only {kept / sound.rate:.1f} s of "
+                f"{slot.item.source}; to take a part of a sound, give it an audio_end"
             )
-
-
-def sound_tokens(processor: Any, measured: Sequence[Loaded[Shape]]) -> int:
-    """What all the sound adds to a text from which the audio tokens have been taken out."""
-    total = 0
-    for each in measured:
-        if each.item.kind == "audio" and each.value is not None:
-            length = round(each.value.duration_s * processor.feature_extractor.sampling_rate)
-            inputs = processor(text=[processor.audio_token], audio=[np.zeros(length, np.float32)])
-            total += len(inputs["input_ids"][0])
-            total += _TOKENS_AROUND_A_VIDEOS_SOUND * is_sound_of_video(each.item)
-    return total

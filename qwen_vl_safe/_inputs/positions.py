@@ -3,8 +3,6 @@
 transformers takes ``position_ids`` of 4 x 1 x tokens. The last three rows are the model's M-RoPE
 positions. The first counts each sample's tokens from 0, and where it starts again, attention is
 cut. That happens only if there is neither a padding mask nor a cache.
-
-The table of families says which models allow that, and what else their batches must avoid.
 """
 
 from __future__ import annotations
@@ -12,54 +10,33 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from qwen_vl_safe._models.family import Processor
+from qwen_vl_safe._models.known import FAMILIES, family_of_model, possible_families
 from qwen_vl_safe.errors import RequestError
 
-
-@dataclass(frozen=True)
-class _Traits:
-    processor: str
-    packable: bool = False  # the tests show one row to give the padded batch's loss and gradients
-    experts: bool = False
-    linear_attention: bool = False
-    mixes_visuals_from: int = 4  # the major version that takes images and videos in one batch
-
-
-_FAMILIES = {
-    "qwen2_vl": _Traits("Qwen2VLProcessor", packable=True),
-    "qwen2_5_vl": _Traits("Qwen2_5_VLProcessor", packable=True),
-    "qwen3_vl": _Traits("Qwen3VLProcessor", packable=True),
-    "qwen3_vl_moe": _Traits("Qwen3VLProcessor", packable=True, experts=True),
-    "qwen3_5": _Traits("Qwen3VLProcessor", linear_attention=True),
-    "qwen3_5_moe": _Traits("Qwen3VLProcessor", linear_attention=True, experts=True),
-    "qwen4": _Traits("Qwen3VLProcessor", linear_attention=True),
-    "qwen4_moe": _Traits("Qwen3VLProcessor", linear_attention=True, experts=True),
-    "qwen4_exp": _Traits("Qwen3VLProcessor", linear_attention=True, experts=True),
-    "qwen2_5_omni_thinker": _Traits("Qwen2_5OmniProcessor"),
-    "qwen3_omni_moe_thinker": _Traits("Qwen3OmniMoeProcessor", experts=True, mixes_visuals_from=5),
-}
 _MASKED_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 _ROUTER_LOSS = "output_router_logits"
 
 
-def mixes_images_and_videos(processor: Any, config: Any) -> bool:
+def mixes_images_and_videos(processor: Processor, config: object) -> bool:
     """Whether the model can take both in one batch."""
     import transformers
 
     major = int(transformers.__version__.partition(".")[0])
-    return all(major >= traits.mixes_visuals_from for traits in _possible(processor, config))
+    families = possible_families(processor, config)
+    return all(major >= family.mixes_images_and_videos_from for family in families)
 
 
-def sees_masked_tokens_of_lone_row(processor: Any, config: Any) -> bool:
+def sees_masked_tokens_of_lone_row(processor: Processor, config: object) -> bool:
     """In some releases, such as 5.6, linear attention ignores the mask of a batch of one row."""
     import transformers
 
-    is_linear = any(traits.linear_attention for traits in _possible(processor, config))
+    is_linear = any(each.has_linear_attention for each in possible_families(processor, config))
     if not (is_linear and hasattr(transformers, "Qwen3_5Config")):
         return False
     modeling = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
@@ -67,28 +44,23 @@ def sees_masked_tokens_of_lone_row(processor: Any, config: Any) -> bool:
     return bool(modeling.apply_mask_to_padding_states(states, mask).any())
 
 
-def _possible(processor: Any, config: Any) -> list[_Traits]:
-    """The config's family, or else every family that takes this processor."""
-    family = getattr(config, "model_type", None)
-    if family in _FAMILIES:
-        return [_FAMILIES[family]]
-    classes = {each.__name__ for each in type(processor).__mro__}
-    return [traits for traits in _FAMILIES.values() if traits.processor in classes]
-
-
 def require_packable(config: Any, *, with_fillers: bool) -> None:
-    family = getattr(config, "model_type", None)
-    if family is None:
+    model_type = getattr(config, "model_type", None)
+    if model_type is None:
         raise RequestError("padding_free needs the model's positions; pass config=model.config")
-    traits = _FAMILIES.get(family, _Traits(processor=""))
-    if not traits.packable:
-        packable = ", ".join(name for name, each in _FAMILIES.items() if each.packable)
+    family = family_of_model(model_type)
+    if family is None or not family.packs:
+        packable = ", ".join(name for each in FAMILIES if each.packs for name in each.model_types)
         why = f"only {packable} are known to keep the samples of one row apart"
-        if traits.linear_attention:
+        if family is not None and family.has_linear_attention:
             why = "its linear attention carries state from one sample to the next"
-        raise RequestError(f"padding_free cannot serve {family}: {why}. Use padded batches.")
+        raise RequestError(f"padding_free cannot serve {model_type}: {why}. Use padded batches.")
     parts = (config, config.get_text_config())
-    if with_fillers and traits.experts and any(getattr(p, _ROUTER_LOSS, False) for p in parts):
+    if (
+        with_fillers
+        and _has_experts(config)
+        and any(getattr(p, _ROUTER_LOSS, False) for p in parts)
+    ):
         raise RequestError(
             f"with {_ROUTER_LOSS}, the experts' auxiliary loss would count what blank_image and "
             "pad_to_multiple_of add to a padding-free row. Leave both out, or use padded batches."
@@ -121,7 +93,7 @@ def rope_positions(
 def separators(config: Any, lengths: Sequence[int], *, with_fillers: bool) -> dict[str, Any]:
     """The inputs, beside ``position_ids``, that keep samples from each other and from fillers."""
     inputs: dict[str, Any] = {"use_cache": False}
-    if with_fillers and _FAMILIES[config.model_type].experts:
+    if with_fillers and _has_experts(config):
         # Only a padding mask hides tokens from the auxiliary loss, and this row can have none.
         # A call that asks for that loss by keyword now fails on the repeated keyword.
         inputs[_ROUTER_LOSS] = False
@@ -132,6 +104,10 @@ def separators(config: Any, lengths: Sequence[int], *, with_fillers: bool) -> di
     if _attention(config) != "sdpa":  # the others add their mask to the scores
         mask = torch.where(mask, 0.0, -torch.inf)
     return inputs | {"attention_mask": mask}
+
+
+def _has_experts(config: Any) -> bool:
+    return any(config.model_type in family.types_with_experts for family in FAMILIES)
 
 
 def _needs_mask(config: Any) -> bool:

@@ -11,15 +11,19 @@ import torch
 from PIL import Image
 
 from qwen_vl_safe._inputs import omni
-from qwen_vl_safe._inputs.budget import plan, require_count
-from qwen_vl_safe._inputs.call import Call, read_call
+from qwen_vl_safe._inputs.budget import fitted, plan_from_headers
+from qwen_vl_safe._inputs.call import Call, Keywords, read_call
 from qwen_vl_safe._inputs.chat import blaming_the_record
-from qwen_vl_safe._inputs.labels import assistant_labels, real_tokens
-from qwen_vl_safe._inputs.records import Folder
+from qwen_vl_safe._inputs.labels import Inputs, assistant_labels, real_tokens
+from qwen_vl_safe._inputs.plan import plans_of
 from qwen_vl_safe._inputs.shortcuts import with_shortcuts
-from qwen_vl_safe._inputs.sizing import SizingMode, warn_if_outside_limits
+from qwen_vl_safe._inputs.sizing import SizingMode, require_count, warn_if_outside_limits
 from qwen_vl_safe._inputs.vision_inputs import Media, clips_of, images_of
+from qwen_vl_safe._loader.handlers import Loaded, Sound, shape_of
+from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._records.roots import Folder
+from qwen_vl_safe._request.geometry import Shape
 from qwen_vl_safe._video.clip import Clip
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
@@ -57,11 +61,12 @@ def prepare_inputs(
             either. It is not changed.
         options: How to load. None takes them from the environment.
         on_repair: Called with each repair.
-        add_generation_prompt: End with the start of an assistant's turn.
+        add_generation_prompt: End with the start of an assistant's turn. A record's last answer
+            is left out.
         sizing: "upstream" sizes and samples as ``qwen_vl_utils`` does, but holds images to the
             processor's upper limit. "processor" does both as the processor would.
         labels: "assistant" adds ``labels`` for the assistant's turns and their end tokens, but for
-            those with ``"loss": False`` or ``"weight": 0``.
+            those that the record marks as not to be learned.
         root: The folder that relative media paths start from.
         max_tokens: Shrink the images and videos of a longer conversation until it fits.
         transform: Gets each image and video after its resize, as uint8 TCHW, and returns the same
@@ -98,47 +103,54 @@ def prepare_inputs(
     )
     if max_tokens is None:
         return _inputs(call, labels is not None, transform, compact)
-    limits = [max_tokens] * len(call.conversations)
+    plans = plan_from_headers(call, max_tokens)
     while True:
-        plans = plan(call, limits)
-        items = [measured.item for each in plans for measured in each.measured]
-        inputs = _inputs(replace(call, items=items), labels is not None, transform, compact)
+        slots = [[each.slot for each in plan.items] for plan in plans]
+        inputs = _inputs(replace(call, slots=slots), labels is not None, transform, compact)
         excess = [length - max_tokens for length in row_lengths(inputs, processor.tokenizer)]
         if max(excess) <= 0:
             return inputs
         # Decoding has found other frames than the headers promised, as in a damaged video.
-        limits = [each.length - max(0, over) for each, over in zip(plans, excess, strict=True)]
+        for number, plan in enumerate(plans):
+            plans[number] = fitted(plan, plan.length - excess[number], call, number)
 
 
-def row_lengths(inputs: Any, tokenizer: Any) -> list[int]:
+def row_lengths(inputs: Inputs, tokenizer: Processor) -> list[int]:
     """Each row's number of tokens, without padding."""
     return [int(real_tokens(inputs, n, tokenizer).sum()) for n in range(len(inputs["input_ids"]))]
 
 
 def _inputs(call: Call, labels: bool, transform: Transform | None, compact: bool) -> BatchFeature:
-    processor, loader, keywords = call.processor, call.loader, call.keywords
+    processor, loader, keywords = call.model.processor, call.loader, call.keywords
     loaded = omni.dropped_together(loader.load(call.items))
-    warn_if_outside_limits(processor, loader.rules.processor, loaded)
-    batch, texts = call.render(loaded)
+    warn_if_outside_limits(loader.rules.processor, loaded)
+    plans = plans_of(call, [_measured(each) for each in loaded])
     if transform is not None:
         loaded = [_transformed(each, transform) for each in loaded]
-    run = with_shortcuts(processor, loader.options.kernels, compact)
-    seconds = [
-        processor.video_processor.temporal_patch_size / clip.sample_fps for clip in clips_of(loaded)
+    slots = [slot for own in call.slots for slot in own]
+    sounds = [
+        (s, m.value) for s, m in zip(slots, loaded, strict=True) if isinstance(m.value, Sound)
     ]
+    run = with_shortcuts(processor, loader.options.kernels, compact)
+    seconds = [call.model.frames_per_step / clip.sample_fps for clip in clips_of(loaded)]
     omni.interleave_by(seconds, run)
+    with_media = omni.with_sound(_with_media(keywords, loaded), processor, sounds)
     inputs = blaming_the_record(
         "the processor rejects the record",
-        lambda: run(
-            text=list(texts), **omni.with_sound(_with_media(keywords, loaded), processor, loaded)
-        ),
+        lambda: run(text=[plan.text for plan in plans], **with_media),
         lambda: _run_on_media_alone(run, keywords, loaded),
     )
     _set_grid_seconds(inputs, seconds)
-    omni.warn_of_cut_sound(processor, loaded, inputs)
+    omni.require_whole_sound(processor, sounds, inputs)
+    if any(slot.is_sound_of_video for slot, _ in sounds):
+        inputs["use_audio_in_video"] = True  # without it, the model takes the wrong positions
     if labels:
-        inputs["labels"] = assistant_labels(call.templates, batch, texts, inputs)
+        inputs["labels"] = assistant_labels(plans, inputs)
     return inputs
+
+
+def _measured(media: Media) -> Loaded[Shape]:
+    return Loaded(media.item, None if media.value is None else shape_of(media.value), media.repairs)
 
 
 def _transformed(media: Media, transform: Transform) -> Media:
@@ -161,7 +173,7 @@ def _transformed(media: Media, transform: Transform) -> Media:
     return media
 
 
-def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]:
+def _with_media(keywords: Keywords, loaded: list[Media]) -> Keywords:
     # transformers 4 empties the nested dicts that it is given.
     kwargs = {k: dict(v or {}) if k.endswith("_kwargs") else v for k, v in keywords.items()}
     if images := images_of(loaded):
@@ -175,7 +187,7 @@ def _with_media(keywords: dict[str, Any], loaded: list[Media]) -> dict[str, Any]
     return kwargs
 
 
-def _run_on_media_alone(processor: Any, keywords: dict[str, Any], loaded: list[Media]) -> None:
+def _run_on_media_alone(processor: Processor, keywords: Keywords, loaded: list[Media]) -> None:
     """Runs the processor without the record's text. Only a wrong keyword can make this fail."""
     kwargs = _with_media(keywords, loaded)
     for group in (kwargs, kwargs.get("text_kwargs", {})):
@@ -187,7 +199,7 @@ def _run_on_media_alone(processor: Any, keywords: dict[str, Any], loaded: list[M
     )
 
 
-def _metadata(clip: Clip) -> dict[str, Any]:
+def _metadata(clip: Clip) -> dict[str, object]:
     return {**clip.metadata, "frames_indices": clip.timed_indices}
 
 

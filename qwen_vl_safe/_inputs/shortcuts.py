@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from qwen_vl_safe._inputs import compact, pixel_values
+from qwen_vl_safe._models.model import holding_the_tokenizer
 
 _CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {
     None: np.ndarray.tolist,
@@ -33,9 +34,9 @@ def with_shortcuts(processor: Any, kernels: bool = True, compact_pixels: bool = 
     """The copy is shallow, and the processor itself is not changed."""
     tokens = (getattr(processor, name, None) for name in ("image_token", "video_token"))
     pads = [token for token in tokens if isinstance(token, str)]
-    shortcuts: dict[str, Callable[..., Any]] = {}
-    if kernels:
-        shortcuts["tokenizer"] = partial(tokenize, pads)
+    shortcuts: dict[str, Callable[..., Any]] = {
+        "tokenizer": partial(tokenize, pads if kernels else ())
+    }
     if kernels or compact_pixels:
         in_one_pass = partial(_in_one_pass, compact_pixels)
         shortcuts.update(image_processor=in_one_pass, video_processor=in_one_pass)
@@ -79,9 +80,10 @@ def tokenize(pads: Sequence[str], tokenizer: Any, *arguments: Any, **kwargs: Any
         given    <|vision_start|><|image_pad|><|vision_end|>
     """
     result = None
-    if pads and _is_plain(tokenizer, arguments, kwargs):
-        result = _by_runs(pads, tokenizer, arguments[0], kwargs)
-    return tokenizer(*arguments, **kwargs) if result is None else result
+    with holding_the_tokenizer():
+        if pads and _is_plain(tokenizer, arguments, kwargs):
+            result = _by_runs(pads, tokenizer, arguments[0], kwargs)
+        return tokenizer(*arguments, **kwargs) if result is None else result
 
 
 def _is_plain(tokenizer: Any, arguments: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -197,7 +197,7 @@ def test_a_broken_element_of_an_array(folder):
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ('{"img": "a.jpg", "caption": "x"}', "'img', 'caption'"),
+        ('{"jpg": "a.jpg", "caption": "x"}', "'jpg', 'caption'"),
         ("path,label\na.jpg,1", "not valid JSON"),
         ("", "no records"),
         ('{"messages": [], "pic": "a.jpg"}', "'pic'"),

@@ -57,9 +57,9 @@ def test_a_passing_fault_is_tried_again_at_the_end(folder, server, jpeg, capsys)
     flags = ["--write-clean", clean, "--write-repaired", folder / "repaired", "--report", log]
     assert main(["check", str(path), "--workers", "1", *map(str, flags)]) == 1
     findings = [line for line in read(log) if line["event"] == "finding"]
-    assert [(each["record"], each["severity"], each["version"]) for each in findings] == [
-        (5, "unchecked", 2), (5, "error", 1), (6, "error", 1),
-        (1, "error", 1), (2, "unchecked", 2), (3, "unchecked", 2), (4, "unchecked", 2),
+    assert [(each["record"], each["severity"]) for each in findings] == [
+        (5, "unchecked"), (5, "error"), (6, "error"),
+        (1, "error"), (2, "unchecked"), (3, "unchecked"), (4, "unchecked"),
     ]  # fmt: skip
     assert read(clean) == [records[number] for number in (0, 2, 3, 4, 7)]
     assert not list((folder / "repaired").iterdir())

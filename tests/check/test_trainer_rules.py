@@ -7,9 +7,8 @@ import random
 import pytest
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._check.reading import reader_for
 from qwen_vl_safe._check.settings import trainer_for
-from qwen_vl_safe._datasets.layouts import Roots
+from qwen_vl_safe._records.roots import Roots
 from tests.check.test_trainers import CASES, FINETUNE, asking, llava, write
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
@@ -56,7 +55,7 @@ def test_a_bug_of_ours_costs_no_record(tmp_path, monkeypatch, host, bug):
 
 @pytest.mark.parametrize("host", GOOD)
 def test_the_rules_check_every_field_that_they_use(tmp_path, host):
-    layout, rng = reader_for(trainer_for(host), tmp_path / "data.jsonl", None), random.Random(0)
+    layout, rng = trainer_for(host).interpreter(tmp_path / "data.jsonl", None), random.Random(0)
 
     def spoiled(value):
         if rng.random() < 0.07:

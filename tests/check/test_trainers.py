@@ -8,11 +8,17 @@ from PIL import Image
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._check.reading import reader_for
-from qwen_vl_safe._check.settings import trainer_for
+from qwen_vl_safe._check.settings import settings_for, trainer_for
 from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._frameworks import columns
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
+
+
+def reader(host, folder):
+    (path := folder / "data.jsonl").touch()
+    settings = settings_for(None, "load", 14, trainer_for(host), None, None, None, {})
+    return reader_for(settings, path, None)
 
 
 def asking(content, key="messages", **columns):
@@ -38,7 +44,7 @@ CASES = [
     (None, asking([BLOCK]), 1),
     (None, asking("<image>", images=["a"], rejected_images=["b"], rejected_videos=["c"]), 3),
     (None, asking("<audio>", audios=["a.wav"]), 1),
-    (None, asking("No tag", images=["a.jpg"]), TAGS),
+    (None, asking("<image>", images=["a.jpg"] * 2), TAGS),
     ("swift", asking("No tag", images=["a.jpg"], rejected_images=["b.jpg"]), 2),
     ("swift", asking("<image> is a tag"), 0),
     ("swift", asking([BLOCK], images=["a.jpg"]), REJECTS),
@@ -72,7 +78,7 @@ CASES = [
 
 @pytest.mark.parametrize(("host", "record", "expected"), CASES)
 def test_layout_rules(tmp_path, host, record, expected):
-    reading = reader_for(trainer_for(host), tmp_path / "data.jsonl", None)(record)
+    reading = reader(host, tmp_path)(record)
     assert (reading.faults[0][0] if reading.faults else len(reading.tasks)) == expected
 
 
@@ -80,7 +86,7 @@ def test_layout_rules(tmp_path, host, record, expected):
     "host", [None, "swift", "llamafactory", "transformers", "verl", "ovis", FINETUNE]
 )
 def test_a_field_of_any_type_gives_a_verdict(tmp_path, host):
-    layout, rng = reader_for(trainer_for(host), tmp_path / "data.jsonl", None), random.Random(0)
+    layout, rng = reader(host, tmp_path), random.Random(0)
 
     def spoiled(value):
         if rng.random() < 0.1:
@@ -91,7 +97,7 @@ def test_a_field_of_any_type_gives_a_verdict(tmp_path, host):
 
     for _, record, _ in CASES * 30:
         reading = layout(spoiled(record))
-        assert reading.faults or reading.chat is None or isinstance(reading.chat().messages, list)
+        assert reading.faults or reading.chat is None or isinstance(reading.chat.messages, list)
 
 
 def test_llamafactory_follows_dataset_info(tmp_path):
@@ -101,7 +107,7 @@ def test_llamafactory_follows_dataset_info(tmp_path):
         "columns": {"messages": "conversations", "images": "pics"},
     }
     (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": entry}))
-    reading = trainer_for("llamafactory").layout(tmp_path / "data.json", None)(
+    reading = trainer_for("llamafactory").interpreter(tmp_path / "data.json", None)(
         llava("<image>", pics=["a.jpg"])
     )
     assert [task.part for task in reading.tasks] == [{"image": str(tmp_path / "a.jpg")}]
@@ -166,7 +172,7 @@ def test_odd_boxes_and_answers_are_remarks(folder, capsys):
         marking("<|box_start|>(500,500),(100,900)<|box_end|>"),
         marking('{"bbox_2d": [1, 2, 3]}'),
         marking(" "),
-        marking(None),
+        marking(""),
         {"messages": [{"role": "user", "content": "And?"}]},
         {"prompt": [{"role": "user", "content": "For reinforcement learning."}]},
     ]
@@ -176,6 +182,8 @@ def test_odd_boxes_and_answers_are_remarks(folder, capsys):
     assert [line for line in capsys.readouterr().out.splitlines() if "(record" in line] == [
         "Images with a box that is inverted: 1 (record 3)",
         "Images with a box that reaches outside the image: 2 (record 1, record 2)",
+        "Prompts without an answer to learn, as for RL or evaluation, which ChatDataset does not "
+        "train on: 2 (record 7, record 8)",
         "Records that do not end with an answer: 1 (record 7)",
         "Records with a box that is not 2 or 4 numbers: 1 (record 4)",
         "Records with an empty answer: 2 (record 5, record 6)",

@@ -55,19 +55,19 @@ def test_a_batch_with_every_kind_takes_a_training_step(sounds, family):
     collated, together = safe.Collator(processor)([*map(prepare, batch)]), prepare(batch)
     assert collated.keys() == together.keys()
     for key in together.keys() - {"input_features"}:  # whose padding differs, and is masked
-        assert torch.equal(collated[key], torch.as_tensor(together[key])), key
+        assert torch.equal(*map(torch.as_tensor, (collated[key], together[key]))), key
     assert collated["feature_attention_mask"].sum(1).tolist() == [200, 300]
     assert processor.decode(collated["labels"][collated["labels"] >= 0]).count("Music.") == 3
 
     torch.manual_seed(0)
     model = omni.make_thinker(processor, family)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    before = model(**collated, use_audio_in_video=True).loss
+    before = model(**collated).loss
     before.backward()
     moved = [name for name, w in model.named_parameters() if w.grad is not None and w.grad.any()]
     assert all(any(tower in name for name in moved) for tower in ("audio_tower.", "visual."))
     optimizer.step()
-    assert model(**collated, use_audio_in_video=True).loss < before
+    assert model(**collated).loss < before
 
 
 @every_family

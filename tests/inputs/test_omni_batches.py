@@ -28,9 +28,7 @@ def sample_of(family, *parts, **keywords):
 
 def with_its_sound(family, sounds):
     clip = {"type": "video", "video": sounds("aac.mp4"), "video_end": 3}
-    sample = sample_of(family, clip, use_audio_in_video=True)
-    sample["use_audio_in_video"] = True
-    return sample
+    return sample_of(family, clip, use_audio_in_video=True)
 
 
 def talk(sounds):

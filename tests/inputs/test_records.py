@@ -102,12 +102,12 @@ def test_tags_without_media_warn_once_and_bad_records_are_refused(root, caplog):
     messages = [{"role": "user", "content": "<image>What?"}, ANSWER]
     prepare([turn("user", {"image": root / "a.jpg"}, "Is <image> a tag?"), ANSWER])
     assert "<image>" not in caplog.text
-    assert_same(prepare(messages), prepare({"messages": messages}))
+    assert "<image>What?" in shared_processor("3").decode(prepare(messages)["input_ids"][0])
     assert caplog.text.count("<image> in its text and no image") == 1
     sound = turn("user", {"type": "audio", "audio": "a.wav"})
     for cause, record in {
         "1 <image> tags for 2": {"messages": messages, "images": ["a.jpg"] * 2},
-        "1 <image> tags for 0": {"messages": messages, "images": []},
+        "1 <image> tags for 0": {"messages": messages},
         "no conversation": {"image": "a.jpg"},
         "0 <audio> tags for 1": {"messages": [ANSWER], "audios": ["a.wav"]},
         "audio part": {"messages": [sound]},

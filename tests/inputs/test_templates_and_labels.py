@@ -36,7 +36,7 @@ words = st.lists(
 
 
 @st.composite
-def conversations(draw, clips):
+def conversations(draw, clips, with_tools):
     sides = st.integers(12, 700)
     pictures = st.builds(lambda w, h: Image.new("RGB", (w, h)), sides, sides)
     media = st.builds(lambda picture: {"type": "image", "image": picture}, pictures)
@@ -44,7 +44,7 @@ def conversations(draw, clips):
     messages = [turn("system", draw(words))] if draw(st.booleans()) else []
     for _ in range(draw(st.integers(1, 3))):
         messages.append(turn("user", *draw(st.lists(words | media, min_size=1, max_size=2))))
-        if draw(st.booleans()):
+        if with_tools and draw(st.booleans()):
             calls = [CALL] * draw(st.integers(1, 2))
             messages.append(turn("assistant", *draw(st.lists(words, max_size=1)), tool_calls=calls))
             messages += [turn("tool", draw(words | media)) for _ in calls]
@@ -63,8 +63,11 @@ def test_ids_are_transformers_own_and_labels_are_the_assistants_turns(
     short_clips, version, data, side
 ):
     processor = shared_processor(version)
-    batch = data.draw(st.lists(conversations(short_clips), min_size=1, max_size=2))
-    optional = {"tools": st.just(TOOLS), "add_vision_id": st.booleans()}
+    shows_tools = version != "2.5"
+    batch = data.draw(st.lists(conversations(short_clips, shows_tools), min_size=1, max_size=2))
+    optional = {"add_vision_id": st.booleans()}
+    if shows_tools:
+        optional["tools"] = st.just(TOOLS)
     if version == "3.5":
         optional["enable_thinking"] = st.booleans()
     keywords = data.draw(
@@ -153,9 +156,9 @@ def test_an_assistants_picture_is_not_learned_and_no_answer_is_warned_of(caplog)
     inputs = safe.prepare_inputs(processor, [turn("assistant", IMAGE)], labels="assistant")
     assert learned(processor, inputs) == "<|vision_start|><|vision_end|><|im_end|>"
     for _ in range(2):
-        inputs = safe.prepare_inputs(processor, ANSWERED[:1], labels="assistant", tools=TOOLS)
+        inputs = safe.prepare_inputs(processor, ANSWERED[:1], labels="assistant")
     assert learned(processor, inputs) == ""
-    assert caplog.text.count("nothing to learn") == caplog.text.count("ignores tools") == 1
+    assert caplog.text.count("nothing to learn") == 1
 
 
 def test_any_keyword_that_the_template_reads_reaches_it():

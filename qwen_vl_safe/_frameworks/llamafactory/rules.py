@@ -14,10 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qwen_vl_safe._datasets import layouts
-from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
 from qwen_vl_safe._datasets.records import Chat, Flaw, Measure, MediaTask
 from qwen_vl_safe._datasets.tables import TableFile
+from qwen_vl_safe._frameworks.interpretation import (
+    Interpretation,
+    Interpreter,
+    as_we_read,
+    sounds_under,
+    template_keywords,
+)
 from qwen_vl_safe._frameworks.llamafactory import templates
 from qwen_vl_safe._frameworks.rules import (
     ANY_SIZE,
@@ -36,8 +41,10 @@ from qwen_vl_safe._frameworks.rules import (
     Trainer,
     VideoHeader,
     as_json,
+    entries,
     field_of,
     list_in,
+    render_parts,
     replace_in_order,
     rounds_in,
     text_in,
@@ -46,6 +53,7 @@ from qwen_vl_safe._frameworks.rules import (
 )
 from qwen_vl_safe._frameworks.training_config import budgets_in
 from qwen_vl_safe._image.decode import image_header_size
+from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job, Rendering
 from qwen_vl_safe._request.limits import image_target, video_target
@@ -53,7 +61,7 @@ from qwen_vl_safe._request.requests import Sizing
 from qwen_vl_safe.errors import InvalidElementError, MediaError, RequestError, summary_of
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._inputs.lengths import Model
+    from qwen_vl_safe._models.model import Model
 
 _INFO = "dataset_info.json"
 _BUDGETS = {
@@ -181,37 +189,37 @@ class LlamaFactory(Trainer):
                         )
                         yield Flaw(row.line, detail, record=number)
 
-    def layout(self, path: Path, root: Path | None) -> Layout:
+    def interpreter(self, path: Path, root: Path | None) -> Interpreter:
         folder, entry = self._registration(path)
         roots = Roots(root or self.config.get("media_dir", folder), Path.cwd())
         return self.guarded(partial(self._read, roots=roots, entry=entry))
 
-    def _read(self, record: Mapping[str, Any], roots: Roots, entry: Any) -> Reading:
+    def _read(self, record: Mapping[str, Any], roots: Roots, entry: Any) -> Interpretation:
         if entry is None and _is_version_1(record):
-            return layouts.interpret(record, roots)
+            return as_we_read(record, roots)
         entry = entry or _likely_entry(record)
         columns = defaultdict(str, entry.get("columns", _COLUMNS))  # no default fills a gap in it
         is_alpaca = entry.get("formatting", "alpaca") == "alpaca"
         has_answers = not is_alpaca or columns["response"] or columns["chosen"]
         if self.config.get("stage", "sft" if has_answers else "pt") == "pt":
             text = _query(record, columns) if is_alpaca else _first_question(record, columns, entry)
-            return Reading(chat=lambda: Chat([{"role": DOCUMENT, "content": text}], {}))
+            return Interpretation(chat=Chat([{"role": DOCUMENT, "content": text}], {}))
         messages = _alpaca(record, columns) if is_alpaca else _sharegpt(record, columns, entry)
-        reading = Reading()
+        found = Interpretation()
         for kind in ("image", "video"):
             key = columns[f"{kind}s"]
             for address, source in entries(record.get(key), (key,)):
-                reading.tasks.append(self.task(kind, {kind: source}, address, roots))
-        reading.tasks += layouts.audios(record, columns["audios"], roots)
+                found.tasks.append(self.task(kind, {kind: source}, address, roots))
+        found.tasks += sounds_under(columns["audios"], record, roots)
         turns = [message for message in messages if message["role"] != "system"]
         for name, tag in self.tags.items():
             given = len(entries(record.get(columns[f"{name}s"]), ()))
-            reading.require_tags(name, sum(turn["content"].count(tag) for turn in turns), given)
-        tools = layouts.template_keywords({"tools": record.get(columns["tools"])})
+            found.require_tags(name, sum(turn["content"].count(tag) for turn in turns), given)
+        tools = template_keywords({"tools": record.get(columns["tools"])})
         if tools["tools"]:
-            reading.remarks.append("records with tools, whose tokens are counted only roughly")
-        reading.chat = lambda: Chat(messages, tools)
-        return reading
+            found.remarks.append("records with tools, whose tokens are counted only roughly")
+        found.chat = Chat(messages, tools)
+        return found
 
     def measure(self, task: MediaTask, job: Job, load: Measurer) -> Measured:
         source, settings = task.part[task.kind], task.part
@@ -242,21 +250,22 @@ class LlamaFactory(Trainer):
             size = image_target(Sizing(), size, job)
         else:
             size = video_target(Sizing(), size, len(times), job)
-        return Measure("video", Shape(size, len(times), duration_s), times, None, indices), repairs
+        shape = Shape(size, len(times), duration_s, times=tuple(times))
+        return Measure("video", shape, indices=indices), repairs
 
     def text(self, chat: Chat, measures: list[Measure], model: Model) -> str:
         if chat.messages[0]["role"] == DOCUMENT:
             return f"{chat.messages[0]['content']}{model.processor.tokenizer.eos_token}"
         if not all(isinstance(message["content"], str) for message in chat.messages):
-            return model.render_parts(chat)
+            return render_parts(model, chat)
         messages = [dict(message) for message in chat.messages]
         turns = [message for message in messages if message["role"] != "system"]
         videos = [each for each in measures if each.kind == "video"]
         if videos:
             self.wording.require_video_like(model)
-        if model.writes_times:
+        if model.family.video_text:
             _check_timed_videos(turns, videos, self.tags["video"])
-        video_slot = "<|video_pad|>" if model.writes_times else VIDEO_SLOT
+        video_slot = "<|video_pad|>" if model.family.video_text else VIDEO_SLOT
         for kind, slot in (("image", IMAGE_SLOT), ("video", video_slot)):
             replace_in_order(turns, self.tags[kind], [slot for m in measures if m.kind == kind])
         return self.wording.render(messages, chat.keywords, model)
@@ -418,8 +427,12 @@ def _check_timed_videos(turns: list[dict[str, Any]], videos: list[Measure], tag:
     It takes video N's times for turn N, and the first video's length for all of them.
     """
     if any(tag in turn["content"] for turn in turns[len(videos) :]):
-        raise InvalidElementError("LLaMA-Factory fails on a video in a later turn, for this model")
+        raise InvalidElementError(
+            "LLaMA-Factory fails on a video in a later turn, for this model; "
+            "`qwen-vl-safe run` mends that"
+        )
     if len({video.shape.frames for video in videos}) > 1:
         raise InvalidElementError(
-            "LLaMA-Factory miscounts the tokens of videos that differ in length, for this model"
+            "LLaMA-Factory miscounts the tokens of videos that differ in length, for this model; "
+            "`qwen-vl-safe run` mends that"
         )

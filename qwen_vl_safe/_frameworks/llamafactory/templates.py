@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from qwen_vl_safe._frameworks.rules import render_text
 from qwen_vl_safe.errors import RequestError
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._inputs.lengths import Model
+    from qwen_vl_safe._models.model import Model
 
 _THOUGHT = re.compile("<think>\n.*?\n</think>\n\n", re.DOTALL)
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
@@ -46,7 +47,7 @@ class Wording(NamedTuple):
         return self.template is None or self.template in TEMPLATES
 
     def require_video_like(self, model: Model) -> None:
-        if self.template and TEMPLATES[self.template].writes_times != model.writes_times:
+        if self.template and TEMPLATES[self.template].writes_times != bool(model.family.video_text):
             raise RequestError(
                 f"cannot count a video's tokens: the template {self.template!r} is for another "
                 f"family of models than {type(model.processor).__name__}"
@@ -62,7 +63,7 @@ class Wording(NamedTuple):
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         if self.template is None or keywords.get("tools"):
-            return model.render_text(messages, keywords)
+            return render_text(model, messages, keywords)
         return "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
 
     def _with_thoughts(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

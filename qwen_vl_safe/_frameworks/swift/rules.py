@@ -15,9 +15,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe._datasets import layouts
-from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
-from qwen_vl_safe._datasets.records import Address, Chat, Measure, MediaTask
+from qwen_vl_safe._datasets.records import Chat, Measure, MediaTask
+from qwen_vl_safe._frameworks.interpretation import (
+    Interpretation,
+    Interpreter,
+    rooted_task,
+    sounds_under,
+    template_keywords,
+)
 from qwen_vl_safe._frameworks.rules import (
     BASE64,
     FILE_URL,
@@ -33,14 +38,22 @@ from qwen_vl_safe._frameworks.rules import (
     RejectedError,
     Trainer,
     as_json,
+    entries,
     field_of,
     list_in,
     object_in,
+    render_text,
     replace_in_order,
     rounds_in,
     text_in,
 )
 from qwen_vl_safe._image.decode import image_header_size
+from qwen_vl_safe._inputs.messages import corners_in_text
+from qwen_vl_safe._models.family import Family
+from qwen_vl_safe._records.cells import Cell
+from qwen_vl_safe._records.parts import PartReader
+from qwen_vl_safe._records.record import Address
+from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._request.geometry import Rules, Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
@@ -49,7 +62,7 @@ from qwen_vl_safe._request.requests import parse
 from qwen_vl_safe.errors import RequestError
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._inputs.lengths import Model
+    from qwen_vl_safe._models.model import Model
 
 _KINDS: tuple[Kind, ...] = ("image", "video")
 _TURN_KEYS = ("messages", "conversation", "conversations")
@@ -109,22 +122,22 @@ class Swift(Trainer):
         }
         return replace(rules, **tokens | {k: v for k, v in given.items() if k in _CONSTANTS})
 
-    def layout(self, path: Path, root: Path | None) -> Layout:
+    def interpreter(self, path: Path, root: Path | None) -> Interpreter:
         roots = Roots(Path.cwd(), root or self.root_image_dir)
         return self.guarded(partial(self._read, roots=roots))
 
-    def _read(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+    def _read(self, record: Mapping[str, Any], roots: Roots) -> Interpretation:
         spellings = {key.lower(): key for key in record if key.lower() in _ANY_CASE_KEYS}
         record = {**record, **{name: record[key] for name, key in spellings.items()}}
         budget = record.get("chat_template_kwargs") or {}
-        reading, messages = Reading(), list[dict[str, Any]]()
+        found, messages = Interpretation(), list[dict[str, Any]]()
 
         def add(kind: Kind, source: Any, address: Address) -> None:
             # ROOT_IMAGE_DIR does not reach a list's frames.
             where = Roots(Path.cwd()) if isinstance(source, list) else roots
             address = (spellings.get(str(address[0]), address[0]), *address[1:]) if address else ()
             part = {**object_in(budget, "chat_template_kwargs"), kind: source}
-            reading.tasks.append(self.task(kind, part, address, where))
+            found.tasks.append(self.task(kind, part, address, where))
 
         for role, content, address in _turns(record):
             if role in ("tool", "tool_call") and not isinstance(content, str):
@@ -139,24 +152,25 @@ class Swift(Trainer):
             if record.get(f"{kind}s", record.get(kind)) == "":
                 raise RejectedError(f"it takes an empty {kind}s cell for the name of a file")
             key = next(filter(record.get, (f"{kind}s", kind)), None)
-            if key and reading.count(kind):
+            if key and found.count(kind):
                 raise RejectedError(f"it has {kind}s both in its messages and under {key!r}")
             for address, source in entries(record[key], (key,)) if key else ():
                 add(kind, source, address)
-        if not reading.count("image"):
+        if not found.count("image"):
             for message, (_, _, address) in zip(messages, _turns(record), strict=True):
                 for name in filter(os.path.isfile, _IMG.findall(message["content"])):
                     add("image", name, (*address, f"<img>{name}</img>"))
                 message["content"] = _IMG.sub("<image>", message["content"])
         _check_preference(record, messages)
-        _add_missing_tags(messages, reading)
-        chat = Chat(
-            _in_rounds(messages), layouts.template_keywords(record), _objects(record, reading)
-        )
-        reading.chat = lambda: chat
-        reading.tasks += layouts.rejected_media(record, roots)
-        reading.tasks += layouts.audios(record, "audios" if "audios" in record else "audio", roots)
-        return reading
+        _add_missing_tags(messages, found)
+        chat = Chat(_in_rounds(messages), template_keywords(record), _objects(record, found))
+        found.chat = chat
+        for kind in _KINDS:
+            for address, source in entries(record.get(f"rejected_{kind}s"), (f"rejected_{kind}s",)):
+                task = rooted_task(kind, {kind: source}, address, roots)
+                found.tasks.append(task._replace(counts=False))
+        found.tasks += sounds_under("audios" if "audios" in record else "audio", record, roots)
+        return found
 
     def measure(self, task: MediaTask, job: Job, load: Measurer) -> Measured:
         if task.kind == "video":
@@ -169,8 +183,8 @@ class Swift(Trainer):
             ratio = size.width / size.height
             height = math.sqrt(sizing.max_pixels / ratio)
             size = Size(max(1, int(height)), max(1, int(height * ratio)))
-        shape = Shape(image_target(sizing, size, job))
-        return measure._replace(shape=shape, stored_size=stored), repairs
+        shape = Shape(image_target(sizing, size, job), source_size=stored)
+        return measure._replace(shape=shape), repairs
 
     def text(self, chat: Chat, measures: list[Measure], model: Model) -> str:
         messages = [dict(message) for message in chat.messages]
@@ -179,14 +193,14 @@ class Swift(Trainer):
         if chat.objects:
             names = [str(name) for name in chat.objects.get("ref") or []]
             images = [each for each in measures if each.kind == "image"]
-            boxes = _scaled_boxes(chat.objects, images, in_pixels=model.is_qwen_2_5)
+            boxes = _scaled_boxes(chat.objects, images, model.family)
             written = [str(box) for box in boxes]
             if not self.plain_boxes:
-                names = [f"<|object_ref_start|>{name}<|object_ref_end|>" for name in names]
-                written = [f"<|box_start|>{_corners(box)}<|box_end|>" for box in boxes]
+                names = [model.family.markup.object_name.format(name) for name in names]
+                written = [model.family.markup.box.format(corners_in_text(box)) for box in boxes]
             replace_in_order(messages, "<ref-object>", names)
             replace_in_order(messages, "<bbox>", written)
-        return model.render_text(messages, chat.keywords, messages[-1]["role"] != "assistant")
+        return render_text(model, messages, chat.keywords, messages[-1]["role"] != "assistant")
 
 
 def _variable(name: str) -> Any:
@@ -274,8 +288,8 @@ def _pieces(content: Any, at: Address) -> Iterator[tuple[str, tuple[Kind, Any, A
         elif key in ("tool_use", "tool_result"):
             yield as_json(part, "a tool's part"), None
         elif key == "image" and "source" in part:
-            found = layouts.part_task(part, "image", address, Roots(Path.cwd()))
-            yield "<image>", ("image", found.part.get("image"), found.address)
+            medium = PartReader(Roots(Path.cwd())).medium(Cell(address, part), "image")
+            yield "<image>", ("image", medium.source, medium.address)
         elif source and name in _KINDS:
             source = field_of(source, "url", key) if isinstance(source, Mapping) else source
             yield f"<{name}>", (name, source, (*address, key))
@@ -290,15 +304,15 @@ def _check_preference(record: Mapping[str, Any], messages: list[dict[str, Any]])
         raise RejectedError("rejected_response is null, or the same as the response")
 
 
-def _add_missing_tags(messages: list[dict[str, Any]], reading: Reading) -> None:
+def _add_missing_tags(messages: list[dict[str, Any]], found: Interpretation) -> None:
     first = next((message for message in messages if message["role"] != "system"), None)
     if first is None:
         raise RejectedError("it has only a system message")
     for kind in _KINDS:
         tags = sum(message["content"].count(f"<{kind}>") for message in messages)
-        first["content"] = f"<{kind}>" * (reading.count(kind) - tags) + first["content"]
-        if tags > reading.count(kind):
-            reading.remarks.append(f"records with an <{kind}> tag that ms-swift leaves as text")
+        first["content"] = f"<{kind}>" * (found.count(kind) - tags) + first["content"]
+        if tags > found.count(kind):
+            found.remarks.append(f"records with an <{kind}> tag that ms-swift leaves as text")
 
 
 def _in_rounds(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -323,7 +337,7 @@ def _in_rounds(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return rounds
 
 
-def _objects(record: Mapping[str, Any], reading: Reading) -> Mapping[str, Any] | None:
+def _objects(record: Mapping[str, Any], found: Interpretation) -> Mapping[str, Any] | None:
     objects: Mapping[str, Any] | None = record.get("objects")
     if objects is None:
         return None
@@ -331,7 +345,7 @@ def _objects(record: Mapping[str, Any], reading: Reading) -> Mapping[str, Any] |
         if len(list_in(box, "a box")) not in (2, 4) or not all(map(_is_finite, box)):
             raise RejectedError("a box must have 2 or 4 numbers")
     list_in(objects.get("ref") or [], "ref")
-    images = reading.count("image")
+    images = found.count("image")
     owners = list_in(objects.get("image_id") or [], "image_id") if images else []
     if not all(isinstance(index, int) and -images <= index < images for index in owners):
         raise RejectedError(f"a box's image_id names none of its {images} images")
@@ -342,19 +356,16 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, (int, float)) and abs(value) <= sys.float_info.max
 
 
-def _scaled_boxes(objects: Mapping[str, Any], images: list[Measure], in_pixels: bool) -> list[Any]:
+def _scaled_boxes(objects: Mapping[str, Any], images: list[Measure], family: Family) -> list[Any]:
     """The boxes in thousandths of the image's sides, or for Qwen2.5-VL in its resized pixels."""
     if not images:
         return list(objects["bbox"])
     owners, boxes = iter(objects.get("image_id") or []), []
     for box in objects["bbox"]:
         image = images[next(owners, 0)]
-        given = (1, 1) if objects.get("bbox_type") == "norm1" else image.stored_size or (1, 1)
-        wanted = image.shape.size if in_pixels else (1000, 1000)
+        stored = image.shape.source_size or (1, 1)
+        given = (1, 1) if objects.get("bbox_type") == "norm1" else stored
+        wanted = family.box_units(image.shape.size)
         axes = (1, 0, 1, 0)  # a box has x first, and a size has the height first
         boxes.append([round(v / given[a] * wanted[a]) for v, a in zip(box, axes, strict=False)])
     return boxes
-
-
-def _corners(box: list[Any]) -> str:
-    return ",".join(f"({x},{y})" for x, y in zip(box[::2], box[1::2], strict=True))

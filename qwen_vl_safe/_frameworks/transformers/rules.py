@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from qwen_vl_safe._datasets import layouts
-from qwen_vl_safe._datasets.layouts import Layout, Reading, Roots, entries
-from qwen_vl_safe._datasets.records import Address, Chat, MediaTask
+from qwen_vl_safe._datasets.records import Chat, MediaTask
+from qwen_vl_safe._frameworks.interpretation import (
+    Interpretation,
+    Interpreter,
+    template_keywords,
+)
 from qwen_vl_safe._frameworks.rules import (
     BASE64,
     FRAMES,
@@ -29,20 +32,24 @@ from qwen_vl_safe._frameworks.rules import (
     Measurer,
     RejectedError,
     Trainer,
+    entries,
     field_of,
     list_in,
     text_in,
     with_pillow,
 )
 from qwen_vl_safe._frameworks.training_config import budgets_in
-from qwen_vl_safe._inputs.sizing import with_defaults
+from qwen_vl_safe._models.known import likely_family
+from qwen_vl_safe._records.record import Address
+from qwen_vl_safe._records.roots import Roots
+from qwen_vl_safe._request.defaults import with_defaults
 from qwen_vl_safe._request.geometry import PixelRange, Rules
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe.errors import InvalidElementError
 
 if TYPE_CHECKING:
-    from qwen_vl_safe._inputs.lengths import Model
+    from qwen_vl_safe._models.model import Model
 
 _ROLES = ("system", "user", "assistant", "tool")
 # transformers 5 decodes an image file with torchcodec or torchvision. The values say whether it
@@ -62,7 +69,6 @@ _FINETUNE_BUDGETS = {
     "video_max_frames": 8,
     "video_fps": 2.0,
 }
-_QWEN_3_FACTOR = 32
 
 
 class Transformers(Trainer):
@@ -85,10 +91,10 @@ class Transformers(Trainer):
         frame=(PATH, HTTP, BASE64),
     )
 
-    def layout(self, path: Path, root: Path | None) -> Layout:
+    def interpreter(self, path: Path, root: Path | None) -> Interpreter:
         return self.guarded(partial(self._read, roots=Roots(root or Path.cwd())))
 
-    def _read(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+    def _read(self, record: Mapping[str, Any], roots: Roots) -> Interpretation:
         keys = (
             ["messages"]
             if record.get("messages") is not None
@@ -101,8 +107,8 @@ class Transformers(Trainer):
             raise RejectedError("it needs a list of messages under messages or prompt")
         column = "images" if record.get("image") is None else "image"
         images = entries(record.get(column), (column,))
-        reading = Reading()
-        reading.tasks += (self.task("image", {"image": s}, at, roots) for at, s in images)
+        found = Interpretation()
+        found.tasks += (self.task("image", {"image": s}, at, roots) for at, s in images)
         messages, slots, placed = [], 0, False
         for address, turn in turns:
             if field_of(turn, "role") not in _ROLES:
@@ -116,19 +122,24 @@ class Transformers(Trainer):
             for at, part in entries(content, (*address, "content")):
                 declared = field_of(part, "type", "a part")
                 slots += declared == "image" and part.get("image") is None
-                parts.append(self._part(part, at, roots, reading, bool(images)))
+                parts.append(self._part(part, at, roots, found, bool(images)))
             messages.append({**{k: v for k, v in turn.items() if v is not None}, "content": parts})
         if images and slots != len(images):
             raise RejectedError(f"it has {slots} places for {len(images)} images")
         if record.get("videos") or record.get("video"):
-            reading.remarks.append("records with a column of videos, which TRL does not read")
-        reading.chat = lambda: Chat(messages, layouts.template_keywords(record))
-        return reading
+            found.remarks.append("records with a column of videos, which TRL does not read")
+        found.chat = Chat(messages, template_keywords(record))
+        return found
 
     def _part(
-        self, part: Mapping[str, Any], at: Address, roots: Roots, reading: Reading, has_column: bool
+        self,
+        part: Mapping[str, Any],
+        at: Address,
+        roots: Roots,
+        found: Interpretation,
+        has_column: bool,
     ) -> dict[str, Any]:
-        """Adds the part's media to the reading. Its other keys, such as ``fps``, have no effect."""
+        """Adds the part's media to the found. Its other keys, such as ``fps``, have no effect."""
         declared = part["type"]
         if declared not in ("image", "image_url", "video"):
             return {key: value for key, value in part.items() if value is not None}
@@ -138,11 +149,11 @@ class Transformers(Trainer):
         )
         if key is not None:
             if declared == "image" != key:
-                reading.remarks.append(f"image parts with {key}, which TRL's collator refuses")
+                found.remarks.append(f"image parts with {key}, which TRL's collator refuses")
             source = part[key]
             if key == "image_url" and isinstance(source, Mapping):
                 source = field_of(source, "url", key)
-            reading.tasks.append(self.task(kind, {kind: source}, (*at, key), roots))
+            found.tasks.append(self.task(kind, {kind: source}, (*at, key), roots))
         elif not (declared == "image" and has_column):
             raise RejectedError(f"a part of the type {declared!r} names no file")
         return {"type": kind, kind: ""}
@@ -188,13 +199,13 @@ class QwenVlFinetune(Transformers):
     def reads_by_line(self, file_name: str) -> bool:
         return file_name.endswith(".jsonl")
 
-    def layout(self, path: Path, root: Path | None) -> Layout:
+    def interpreter(self, path: Path, root: Path | None) -> Interpreter:
         return self.guarded(partial(self.read_conversations, roots=Roots(root or Path.cwd())))
 
-    def read_conversations(self, record: Mapping[str, Any], roots: Roots) -> Reading:
+    def read_conversations(self, record: Mapping[str, Any], roots: Roots) -> Interpretation:
         if not record.get("conversations"):
             raise RejectedError("it needs a list of turns under conversations")
-        reading, messages = Reading(), list[dict[str, Any]]()
+        found, messages = Interpretation(), list[dict[str, Any]]()
         for turn in list_in(record["conversations"], "conversations"):
             value = field_of(turn, "value")
             if field_of(turn, "from") == "human":
@@ -204,20 +215,20 @@ class QwenVlFinetune(Transformers):
                 text = str(value)  # as the template writes a number, or null
                 messages.append({"role": "assistant", "content": [{"type": "text", "text": text}]})
         if any(turn["from"] in ("user", "system") for turn in record["conversations"]):
-            reading.remarks.append('records with a "user" or "system" turn, learned as an answer')
+            found.remarks.append('records with a "user" or "system" turn, learned as an answer')
         if any(turn["value"] is None for turn in record["conversations"]):
-            reading.remarks.append('records with a null answer, learned as the word "None"')
+            found.remarks.append('records with a null answer, learned as the word "None"')
         for kind in ("image", "video"):
             for address, source in entries(record.get(kind) or None, (kind,)):
-                reading.tasks.append(self.task(kind, {kind: source}, address, roots))
+                found.tasks.append(self.task(kind, {kind: source}, address, roots))
             tags = sum(part["type"] == kind for each in messages for part in each["content"])
-            if tags != (given := reading.count(kind)):
+            if tags != (given := found.count(kind)):
                 detail = f'{tags} <{kind}> tags in turns from "human", for {given} under "{kind}"'
-                reading.faults.append(("tag_mismatch", detail))
+                found.faults.append(("tag_mismatch", detail))
         for key in filter(record.get, ("images", "videos", "video_frames")):
-            reading.remarks.append(f"records with {key}, which qwen-vl-finetune does not read")
-        reading.chat = lambda: Chat(messages, {})
-        return reading
+            found.remarks.append(f"records with {key}, which qwen-vl-finetune does not read")
+        found.chat = Chat(messages, {})
+        return found
 
     def rules(self, rules: Rules, factor: int) -> Rules:
         if rules.processor is None:
@@ -241,15 +252,16 @@ class QwenVlFinetune(Transformers):
         else:  # its min_pixels and max_pixels are for images alone
             part = {key: value for key, value in task.part.items() if key not in bounds}
             if processor is None:
-                part = with_defaults(part, self._video_budget_as_part(job.factor))
+                part = with_defaults(part, self._video_budget_as_part(job))
         return super().measure(task._replace(part=part), job, load)
 
-    def _video_budget_as_part(self, factor: int) -> dict[str, float]:
+    def _video_budget_as_part(self, job: Job) -> dict[str, float]:
         """The trainer's video budgets as a part's keys, for a rough count without a processor.
 
         Qwen3-VL's pixel budgets cover all the frames together.
         """
-        frames = self.budgets["video_max_frames"] if factor == _QWEN_3_FACTOR else 1
+        family = likely_family(job.factor, job.rules.spatial_merge_size)
+        frames = self.budgets["video_max_frames"] if family.budget_is_per_clip else 1
         return {
             **{key: self.budgets[f"video_{key}"] for key in ("fps", "min_frames", "max_frames")},
             **{key: self.budgets[f"video_{key}"] // frames for key in ("min_pixels", "max_pixels")},

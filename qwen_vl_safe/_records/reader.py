@@ -1,0 +1,215 @@
+"""Reads a row into a ``Record``, or refuses it. See Note [A closed reader]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from qwen_vl_safe._records import boxes, columns, layouts, settings, tags, tools
+from qwen_vl_safe._records.cells import Cell, Fields, as_list, decoded, entries, shape_of
+from qwen_vl_safe._records.layouts import Found, Layout
+from qwen_vl_safe._records.parts import PartReader
+from qwen_vl_safe._records.record import (
+    Address,
+    Json,
+    Medium,
+    Purpose,
+    Record,
+    RefusedError,
+    Turn,
+)
+from qwen_vl_safe._records.roots import Folder, Roots, likely_root, named_root
+from qwen_vl_safe._records.turns import read_turns, weight_in
+from qwen_vl_safe._request.kinds import KINDS
+
+_ID_COLUMNS = ("id", "uid", "idx")  # the ledger names a record by them
+_MOST_ROWS_TRIED = 100_000
+
+
+def read_row(row: object, roots: Roots, is_padded: bool = False) -> list[Record]:
+    """The records of a row: one, or the several of a pack that qwen-vl-finetune has made.
+
+    ``is_padded`` says that the row comes from an Arrow table.
+    """
+    if not is_pack(row):
+        return [read_record(row, roots, is_padded)]
+    records = []
+    for entry in entries(row, ()):
+        try:
+            records.append(read_record(entry.value, roots, is_padded, entry.at))
+        except RefusedError as error:
+            raise RefusedError(f"{error} (entry {entry.at[0]} of its pack)", error.kind) from error
+    return records
+
+
+def is_pack(row: object) -> bool:
+    if not isinstance(row, list):
+        return False
+    return any(isinstance(each, Mapping) and "conversations" in each for each in row)
+
+
+def read_record(row: object, roots: Roots, is_padded: bool = False, at: Address = ()) -> Record:
+    if isinstance(row, list) and all(map(layouts.is_message, row)):
+        fields, layout = Fields({}), layouts.LAYOUTS[0]
+        found: Found | None = Found(layouts.messages_in(Cell(at, row)))
+    elif isinstance(row, Mapping) and not layouts.is_message(row):
+        fields = Fields(row, at)
+        layout, found = _first_layout(fields)
+    else:
+        raise _unknown_layout(row)
+    if found is None:
+        return _media_alone(fields, PartReader(roots))
+    messages = layouts.with_preamble(found.messages, fields)
+    reader = PartReader(roots, is_padded or _look_padded(messages))
+    turns = read_turns(messages, reader)
+    if not turns:
+        raise RefusedError("it has no messages")
+    has_own = any(each.source is not None for turn in turns for each in turn.media)
+    media = columns.media_in(fields, reader, has_own)
+    unseen = tuple(_rejected_media(fields, reader))
+    kinds = {each.kind for each in media}
+    kinds.update(each.kind for turn in turns for each in turn.media if each.source is not None)
+    columns.refuse_unread_media(fields, kinds)
+    turns = tags.with_media(turns, media, layout.adds_missing_tags)
+    if {"video", "audio"} <= kinds:
+        turns = tags.with_namesakes_paired(turns)
+    turns, purpose = _with_purpose(_with_weights(turns, fields), found)
+    switches, budgets = _template_keywords(fields)
+    turns = settings.with_settings(turns, fields, budgets, purpose is Purpose.SUPERVISED)
+    schemas = fields.take("tools", "functions")
+    hears = fields.take("use_audio_in_video", "use_audio") if "video" in kinds else None
+    objects = boxes.objects_in(fields, turns)
+    return Record(
+        tuple(turns),
+        layout.name,
+        purpose,
+        tools=() if schemas is None else tools.schemas_in(schemas.value, reader.is_padded),
+        switches=switches,
+        objects=objects,
+        hears_videos=hears is not None and bool(weight_in(hears)),
+        unseen=unseen,
+        unread=_unread(fields),
+    )
+
+
+def read_messages(messages: object, roots: Roots) -> Record:
+    """A call's own list of messages. Its tags are text, and the template judges its roles."""
+    found = layouts.messages_in(Cell((), messages))
+    reader = PartReader(roots, _look_padded(found), is_verbatim=True)
+    turns, purpose = _with_purpose(read_turns(found, reader), Found(found))
+    return Record(tuple(turns), "messages", purpose, is_verbatim=True)
+
+
+def root_for(root: Folder | None, file: Path | None, rows: Iterable[object]) -> Roots:
+    """The one folder that a dataset's relative paths start from."""
+    if root is not None or file is None:
+        return named_root(root)
+    return likely_root(file.parent, _sources_in(rows))
+
+
+def _sources_in(rows: Iterable[object]) -> Iterator[object]:
+    """The sources that the first readable rows name, as they are written."""
+    for _, row in zip(range(_MOST_ROWS_TRIED), rows, strict=False):
+        try:
+            records = read_row(row, Roots())
+        except RefusedError:  # it is refused again, and reported, when its turn comes
+            continue
+        for record in records:
+            yield from (each.source for each in (*record.media, *record.unseen))
+
+
+def _first_layout(row: Fields) -> tuple[Layout, Found | None]:
+    for layout in layouts.LAYOUTS:
+        found = layout.find(row)
+        if found is not None:
+            break
+    return layout, found
+
+
+def _media_alone(row: Fields, reader: PartReader) -> Record:
+    media = columns.media_in(row, reader)
+    if not media:
+        raise _unknown_layout(row.given)
+    return Record((), "media", Purpose.MEDIA, unseen=tuple(media), unread=_unread(row))
+
+
+def _unknown_layout(row: object) -> RefusedError:
+    if layouts.is_message(row):
+        detail = f"found {shape_of(row)}, as of one message; list a record's under 'messages'"
+        return RefusedError(detail, "unknown_layout")
+    return RefusedError(f"found {shape_of(row)}; expected {layouts.EXPECTED}", "unknown_layout")
+
+
+def _look_padded(messages: list[layouts.Message]) -> bool:
+    """Whether the row has been through a table, which gives a question null for tool calls."""
+    for message in messages:
+        if message.role == "user" and message.fields is not None:
+            return message.fields.given.get("tool_calls", ()) is None
+    return False
+
+
+def _rejected_media(row: Fields, reader: PartReader) -> Iterator[Medium]:
+    for kind in KINDS:
+        column = row.take(f"rejected_{kind}s")
+        if column is not None:
+            yield from columns.column_media(column, kind, reader)
+
+
+def _with_weights(turns: list[Turn], row: Fields) -> list[Turn]:
+    """Applies a mark that the row has for all its answers, or a list with one for each."""
+    mark = row.take("loss_scale", "loss_weight")
+    answers = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
+    if mark is None and answers and _is_verdict(row.peek("label", "kto_tag"), len(answers)):
+        mark = row.take("label", "kto_tag")
+    if mark is None:
+        return turns
+    values = as_list(mark.value) or [mark.value] * len(answers)
+    if len(values) != len(answers):
+        raise RefusedError(f"{mark.key!r} has {len(values)} values for {len(answers)} answers")
+    weighted = list(turns)
+    for number, value in zip(answers, values, strict=True):
+        weight = turns[number].weight * weight_in(mark._replace(value=value))
+        weighted[number] = replace(turns[number], weight=weight)
+    return weighted
+
+
+def _is_verdict(label: Cell | None, answers: int) -> bool:
+    """Whether a label is KTO's true or false, or a 0 or 1 for each answer, and not a class."""
+    if label is None:
+        return False
+    listed = as_list(label.value)
+    if listed is None:
+        return str(label.value).lower() in ("true", "false")
+    return len(listed) == answers > 1 and all(each in (0, 1) for each in listed)
+
+
+def _with_purpose(turns: list[Turn], found: Found) -> tuple[list[Turn], Purpose]:
+    purpose = found.purpose
+    if purpose is None and turns and turns[-1].role != "assistant":
+        purpose = found.if_unanswered
+    if purpose is not None:
+        return [replace(turn, weight=0) for turn in turns], purpose
+    if any(turn.is_learned for turn in turns):
+        return turns, Purpose.SUPERVISED
+    if any(turn.role == "assistant" for turn in turns):
+        return turns, Purpose.UNDESIRABLE
+    return turns, Purpose.PROMPT
+
+
+def _template_keywords(row: Fields) -> tuple[Json, Json]:
+    """The switches for the template, and the budgets that ms-swift keeps among them."""
+    column = row.take("chat_template_kwargs")
+    if column is None:
+        return {}, {}
+    given = decoded(column.value)
+    if not isinstance(given, Mapping):
+        raise RefusedError(f"{column.key!r} must be an object, not {shape_of(given)}")
+    # A record must not bring a template of its own.
+    kept = {k: v for k, v in given.items() if v is not None and k != "chat_template"}
+    budgets = {key: kept.pop(key) for key in kept.keys() & settings.BUDGET_KEYS}
+    return kept, budgets
+
+
+def _unread(row: Fields) -> tuple[str, ...]:
+    return tuple(cell.key for cell in row.unread() if cell.key not in _ID_COLUMNS)
