@@ -79,10 +79,14 @@ def test_every_hook_fits_the_installed_version():
 
 
 @pytest.mark.parametrize("names", [media.GOOD_IMAGES, media.GOOD_VIDEOS])
-def test_good_files_give_the_hosts_bits(processor, files, adapt, names):
-    if names == media.GOOD_VIDEOS and not (torchcodec_works() or backend_works("torchvision")):
-        pytest.skip("the host has no decoder")
+def test_good_files_give_the_hosts_bits(processor, files, adapt, names, tmp_path):
     paths = [files / name for name in names]
+    if names == media.GOOD_VIDEOS and not torchcodec_works():
+        if not backend_works("torchvision"):
+            pytest.skip("the host has no decoder")
+        paths = [tmp_path / name for name in names]  # it misreads rotation and colour tags
+        for path in paths:
+            encode(path, range(media.FRAMES))
     theirs = inputs_for(processor, *paths)
     ledger = adapt()
     assert_same(inputs_for(processor, *paths), theirs)
