@@ -19,6 +19,13 @@ def test_damaged_files_give_the_intact_files_frames():
 
 
 @pytest.mark.slow
+def test_damaged_sound_stays_in_its_place_and_reports_its_share():
+    pytest.importorskip("soxr")
+    done = python("-m", "tests.support.fuzz_sounds", 600)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+
+
+@pytest.mark.slow
 def test_few_damaged_jpegs_go_unreported():
     done = python("-m", "tests.support.fuzz_jpegs", 150)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]

@@ -130,7 +130,7 @@ def _channels_of(block: av.AudioFrame) -> Samples:
     values = block.to_ndarray()
     if block.format.is_packed:
         values = values.reshape(block.samples, -1).T
-    with np.errstate(over="ignore"):  # a damaged double becomes infinite, and is counted later
+    with np.errstate(all="ignore"):  # what is no number is counted later
         floats = values.astype(np.float32, copy=False)
     if values.dtype.kind == "f":
         return floats

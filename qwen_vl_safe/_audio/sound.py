@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import closing
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 
 from qwen_vl_safe._audio.mixing import Mixdown, Samples, resampled_length, soxr
-from qwen_vl_safe._audio.track import SeekInDoubtError, Track
+from qwen_vl_safe._audio.seeking import SeekInDoubtError
+from qwen_vl_safe._audio.track import Track
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_sound
@@ -32,7 +34,7 @@ from qwen_vl_safe.repairs import Repair, refuse_past
 
 # Upstream reads these as floats. All others reach it as 16 bits, which clips a loud passage.
 _UNCLIPPED = ("wav", "w64", "aiff", "au", "caf", "flac", "mp3", "ogg")
-_ROUNDED_DURATION_S = 0.15  # a header may count the encoder's padding
+_UNCOUNTED_SHARE = 1 / 32  # of the limit: so much is decoded before a header is doubted
 _LATEST_S = 1e9
 _ARRAY_RATES = (1_000, 3_072_000)
 
@@ -88,23 +90,28 @@ def _timeline_of(video: VideoFile) -> Timeline | None:
 def _from_file(
     blob: Blob, span: _Range, picture: Timeline | None, rate: int, job: Job, seeks: bool = True
 ) -> tuple[Samples, list[Note]]:
+    until_s = math.inf if span.end is None else span.end
     try:
-        with translating(), closing(Track(blob, job.deadline)) as track:
-            origin_s = None if picture is None else track.time_of_picture(picture.start_s)
-            mixdown, reached = None, 0
-            for position, frame in track.placed(origin_s, span.start if seeks else 0.0):
-                if mixdown is None:
-                    clips = picture is not None or track.format not in _UNCLIPPED
-                    rates = (track.rate, rate)
-                    mixdown = Mixdown(*span.positions(track.rate), rates, clips, job.options)
-                reached = position + frame.samples
+        with translating(), closing(Track(blob, picture, until_s, job.deadline)) as track:
+            frames = track.placed(span.start if seeks else 0.0)
+            if (first := next(frames, None)) is None:
+                raise DecodeError("none of its sound can be decoded")
+            clips = picture is not None or track.format not in _UNCLIPPED
+            mixdown = Mixdown(*span.positions(track.rate), (track.rate, rate), clips, job.options)
+            check_at = _first_check_of_length(track, span, rate, job)
+            reached = bad_before = 0
+            for position, frame in chain([first], frames):
+                reached = max(reached, position + frame.samples)
+                if reached > check_at:
+                    _check_length(track.counted_s(), span, rate, job)
+                    check_at = math.inf
                 if reached <= mixdown.start:
-                    track.bad_packets = 0
+                    bad_before = track.bad_packets
                 mixdown.add(position, frame)
                 if reached >= mixdown.stop:
                     break
-            assert mixdown is not None
-            end, notes = _judged(track, mixdown, reached, span, picture, job)
+            bad_packets = track.bad_packets - bad_before
+            end, notes = _judged(track, mixdown, reached, bad_packets, span, picture, job)
             return mixdown.samples(end), notes
     except SeekInDoubtError:
         return _from_file(blob, span, picture, rate, job, seeks=False)
@@ -114,13 +121,39 @@ def _from_file(
         blob.check_unchanged()  # which would be the real cause of any error
 
 
+def _first_check_of_length(track: Track, span: _Range, rate: int, job: Job) -> float:
+    """Refuses too long a sound by its header, or gives the position at which to count its packets.
+
+    A few kilobytes can hold days of silence, so the limit must not wait for the samples.
+    """
+    most_s = job.options.max_output_bytes / (4 * rate)
+    if track.states_exact_length:
+        _check_length(track.stated_s, span, rate, job)
+    if span.end is not None and span.end - span.start <= most_s:
+        return math.inf
+    if track.stated_s - span.start > most_s:
+        return 0
+    return track.rate * max(track.stated_s + 1, span.start + _UNCOUNTED_SHARE * most_s)
+
+
+def _check_length(sound_s: float, span: _Range, rate: int, job: Job) -> None:
+    end_s = sound_s if span.end is None else min(sound_s, span.end)
+    check_sound(int((end_s - span.start) * rate), job.options)
+
+
 def _judged(
-    track: Track, mixdown: Mixdown, reached: int, span: _Range, picture: Timeline | None, job: Job
+    track: Track,
+    mixdown: Mixdown,
+    reached: int,
+    bad_packets: int,
+    span: _Range,
+    picture: Timeline | None,
+    job: Job,
 ) -> tuple[int, list[Note]]:
     """The position at which the result ends, and its damage. Too much damage is refused."""
     rate, start, stop = track.rate, mixdown.start, mixdown.stop
     end, notes = int(min(stop, reached)), []
-    declared = _declared_end(track, reached, picture) if reached < stop else None
+    declared = None if track.cut_off is None or reached >= stop else reached + track.cut_off
     cut_off = 0 if declared is None else max(0, int(min(stop, declared)) - max(start, end))
     if picture is not None and declared is None:
         last = int(min(stop, picture.duration * rate))
@@ -134,8 +167,8 @@ def _judged(
     if missing:
         detail = f"{missing / rate:.2f} s of its sound are missing or damaged; silence stands in"
         notes.append(Note("frames_replaced", detail, missing / wanted))
-    elif track.bad_packets:
-        detail = f"{track.bad_packets} damaged packets of its sound are left out"
+    elif bad_packets:
+        detail = f"{bad_packets} damaged packets of its sound are left out"
         notes.append(Note("frames_replaced", detail))
     if declared is not None:
         detail = f"the file is cut off after {reached / rate:.2f} s of sound"
@@ -143,15 +176,6 @@ def _judged(
     if notes:
         refuse_past(job.options.max_damage, (missing + cut_off) / wanted, notes[-1].detail)
     return end, notes
-
-
-def _declared_end(track: Track, reached: int, picture: Timeline | None) -> float | None:
-    """Where a cut file's sound should have ended, if that is known."""
-    ending, declared = track.ending, track.declared_s * track.rate
-    is_short = ending.states_duration and declared - reached > _ROUNDED_DURATION_S * track.rate
-    if not (ending.is_cut or track.breaks_off or is_short or (picture and picture.truncated)):
-        return None
-    return max(declared, reached / ending.share_left)
 
 
 def _array_in(source: Any, rate: int) -> tuple[Any, Any] | None:

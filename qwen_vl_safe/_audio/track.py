@@ -4,6 +4,9 @@ Upstream lays the decoded samples end to end. That is right for a good file, and
 as long as the timestamps agree to within 15 ms, so that the samples are upstream's. Timestamps
 jitter, so one that is further off proves nothing. If the next sixteen are all late, or all early,
 the sound really starts late, has a gap or overlaps itself, and it is moved to where they say.
+
+Formats without timestamps are always laid end to end, with room for what their bytes show is lost.
+So are the recordings of a joined file, each of which has a clock of its own.
 """
 
 from __future__ import annotations
@@ -11,194 +14,229 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 
 import av
-import av.stream
 
 from qwen_vl_safe._audio.conforming import Conformer
+from qwen_vl_safe._audio.decoding import Decoder
+from qwen_vl_safe._audio.losses import Decoded, seconds_of
+from qwen_vl_safe._audio.seeking import seek
 from qwen_vl_safe._formats import sniffing
-from qwen_vl_safe._formats.endings import ending_of
+from qwen_vl_safe._formats.sound import Recording, raw
+from qwen_vl_safe._formats.sound.recordings import recordings_in
 from qwen_vl_safe._runtime.deadline import Deadline
-from qwen_vl_safe._sources.blob import Blob, DeferringCursor
-from qwen_vl_safe._video.pyav.versions import open_container
-from qwen_vl_safe.errors import DecodeError, EmptyVideoError
+from qwen_vl_safe._sources.blob import Blob
+from qwen_vl_safe._video.pyav.joins import joined_recordings
+from qwen_vl_safe._video.timeline import Timeline
+from qwen_vl_safe.errors import DecodeError
 
 _TOLERANCE_S = 0.015  # above the delays of AC-3, MP2 and Opus, and under what anyone can notice
+_WMA_TOLERANCE_S = 0.1  # encoders differ on whether its timestamps count its delay
 _WITNESSES = 16
 _RESTART_S = 1.0  # a clock that goes back further than this is that of a second, joined file
+_ONE_CLOCK = ("ogg", "flac", "asf", "matroska")  # where the joins are found, it is repeated bytes
 _RATES = range(1_000, 3_072_001)
-_READ_BYTES = 1 << 16
-# Their decoders give the same samples after a seek, once they have run for so many seconds. AAC and
-# AC-3 add noise from a generator that has run since the start of the file.
-_RUN_UP_S = {"wav": 0.0, "w64": 0.0, "aiff": 0.0, "flac": 0.0, "mp3": 1.0, "ogg": 1.0}
-_SHORTEST_SEEK_S = 2.0
-# FFmpeg would search a WAV's samples for a hidden codec, for as long as 30 s of them take to load.
-_PLAIN_WAV = {"max_probe_packets": "1"}
-_WITHOUT_FRAMING = ("aac", "ac3", "eac3")  # only the decoder can tell that these end in mid-packet
+_LOOK_AHEAD_S = 2.0
 
-_Timed = tuple[av.AudioFrame, float | None]  # with its time on the container's clock, in seconds
+_Placed = tuple[int, av.AudioFrame]  # with its position, in samples
 
 
 class Track:
-    """The track that FFmpeg's command would take. Use it inside ``translating``."""
+    """Use it inside ``translating``. The file past ``until_s`` may be left unexamined."""
 
-    def __init__(self, blob: Blob, deadline: Deadline) -> None:
-        self._deadline = deadline
+    def __init__(
+        self, blob: Blob, picture: Timeline | None, until_s: float, deadline: Deadline
+    ) -> None:
+        if picture is not None:
+            blob = joined_recordings(blob, deadline) or blob
+        self._blob, self._picture, self._deadline = blob, picture, deadline
+        self._until_s = until_s + _LOOK_AHEAD_S
+        self._recordings = recordings_in(blob, self._until_s, picture is not None, deadline)
+        self._decoder = self._open_first()
         self._conformer: Conformer | None = None
-        self._input = DeferringCursor(blob, deadline, "reading the audio")
-        demuxing = _PLAIN_WAV if blob.read(8, 4) == b"WAVE" else None
-        try:
-            self._container = open_container(self._input, demuxing, buffer_size=_READ_BYTES)
-        except av.FFmpegError as error:
-            self._input.raise_failure()
-            sniffing.refuse_unindexed_mp4(blob)
-            raise DecodeError(f"the file is neither audio nor video ({error.strerror})") from error
-        self.format: str = self._container.format.name.partition(",")[0]
-        try:
-            self._input.raise_failure()
-            self._stream = self._choose_stream(blob)
-            self._stream.codec_context.thread_count = 1  # a traceback would keep threads alive
-            self.ending = ending_of(blob, self.format)
-        except BaseException:
-            self.close()
-            raise
+        self._position = 0
+        self._start_s = 0.0  # the reading of the current recording's clock at position 0
+        self._earlier_bad_packets = 0
+        self.format = self._decoder.format
         self.rate = 0  # that of the first decoded frame; a header's may be half of it
-        self.origin_s = 0.0  # the time on the container's clock from which positions count
         self.gaps: list[tuple[int, int]] = []  # from and to which position sound is missing
-        self.bad_packets = 0  # since the caller last set this to 0
-        self.breaks_off = False
+        self.cut_off: int | None = None  # the samples missing at the end, once that is reached
 
-    def _choose_stream(self, blob: Blob) -> av.AudioStream:
-        streams = [each for each in self._container.streams.audio if each.codec_context]
-        if streams:
-            return max(streams, key=_preference)
-        if self._container.streams.audio:
-            raise DecodeError("PyAV has no decoder for the codec of its sound")
-        if sniffing.is_video_container(blob.read(0, 512)):
-            raise EmptyVideoError("the video has no sound track")
-        raise DecodeError("the file is neither audio nor video")
+    def _open_first(self) -> Decoder:
+        """Bare frames may start late. Containers hold such frames too, so FFmpeg is asked first."""
+        try:
+            decoder = self._open(self._recordings[0])
+        except DecodeError as error:
+            is_container = sniffing.is_video_container(self._blob.read(0, 512))
+            if is_container or not isinstance(error.__cause__, av.FFmpegError):
+                raise
+            framing = raw.framing_after_junk(self._blob, self._deadline)
+            if framing is None:
+                raise
+        else:
+            framing = raw.framing_named(decoder.format)
+            if framing is None or decoder.recording.raw_format is not None:
+                return decoder
+            decoder.close()
+        found = raw.recordings(self._blob, framing, self._until_s, self._deadline)
+        self._recordings = found or self._recordings
+        return self._open(self._recordings[0])
+
+    def _open(self, recording: Recording) -> Decoder:
+        return Decoder(recording, self._picture is not None, self._deadline)
 
     @property
-    def declared_s(self) -> float:
-        """Where the header says that the sound ends, counted from the origin; 0 if unknown."""
-        stream, container = self._stream, self._container
-        if stream.duration and stream.time_base:
-            end_s = float(((stream.start_time or 0) + stream.duration) * stream.time_base)
-        else:
-            end_s = ((container.start_time or 0) + (container.duration or 0)) / av.time_base
-        return max(0.0, end_s - self.origin_s)
+    def bad_packets(self) -> int:
+        return self._earlier_bad_packets + self._decoder.bad_packets
 
-    def time_of_picture(self, known_s: float | None) -> float:
-        """The first frame's time: exact if PyAV read the video, or else from the header."""
-        if known_s is not None:
-            return known_s
-        video = self._container.streams.best("video")
-        return float((video.start_time or 0) * (video.time_base or 0)) if video else 0.0
+    @property
+    def stated_s(self) -> float:
+        """The position, in seconds, at which the header says that this recording ends."""
+        return max(0.0, self._decoder.stated_end_s - self._start_s)
 
-    def placed(self, origin_s: float | None, from_s: float) -> Iterator[tuple[int, av.AudioFrame]]:
-        """Each frame with its position, in samples. Those before ``from_s`` may be left out.
+    def counted_s(self) -> float:
+        """How long the sound is at least, without decoding it."""
+        seconds = 0.0
+        for recording in self._recordings:
+            with closing(self._open(recording)) as decoder:
+                seconds += decoder.seconds_of_packets()
+        return seconds
 
-        Positions count from ``origin_s``, or without it from the first sample.
+    @property
+    def states_exact_length(self) -> bool:
+        return self._decoder.states_exact_length
+
+    def placed(self, from_s: float) -> Iterator[_Placed]:
+        """Each frame with its position. Those before ``from_s`` may be left out.
+
+        Positions count from the first frame of the picture, or without one from the first sample.
         """
-        frames = self._decoded()
-        ahead = deque(islice(frames, 1))
-        if not ahead:
+        frames = self._first_frames(from_s)
+        assert self._conformer is not None
+        yield from self._place(frames, 0, self._conformer)
+        for index in range(1, len(self._recordings)):
+            self._leave_gap(self.cut_off or 0)
+            later = self._frames_of(self._recordings[index])
+            if later is None:
+                bytes_before = sum(each.file.size for each in self._recordings[:index])
+                self.cut_off = self._position * self._recordings[index].file.size // bytes_before
+            else:
+                yield from self._place(later, self._position, self._conformer)
+
+    def _first_frames(self, from_s: float) -> Iterator[Decoded]:
+        decoder, picture = self._decoder, self._picture
+        frames = decoder.frames()
+        if (first := next(frames, None)) is None:
             raise DecodeError("none of its sound can be decoded")
-        self.rate = rate = ahead[0][0].sample_rate
-        if rate not in _RATES:
-            raise DecodeError(f"its header gives {rate:,} samples a second")
-        self.origin_s = (ahead[0][1] or 0.0) if origin_s is None else origin_s
-        position, clock_s = 0, self.origin_s  # the clock's reading at position 0
-        if origin_s is None and (landed := self._seek(from_s)) is not None:
-            frames, ahead = landed[1], deque([landed[0]])
-            position = round(((landed[0][1] or 0.0) - clock_s) * rate)
-        ahead += islice(frames, _WITNESSES)
-        is_first, last_drift_s = True, 0.0
-        self._conformer = Conformer(ahead[0][0])
+        self.rate = first.frame.sample_rate
+        if self.rate not in _RATES:
+            raise DecodeError(f"its header gives {self.rate:,} samples a second")
+        self._conformer = Conformer(first.frame)
+        if picture is not None:
+            self._start_s = (
+                decoder.time_of_picture() if picture.start_s is None else picture.start_s
+            )
+            return chain([first], frames)
+        self._start_s = decoder.time_of_start(first)
+        if len(self._recordings) == 1 and not decoder.bad_packets:
+            landed = seek(decoder, self._start_s, from_s, self.rate)
+            if landed is not None:
+                self._position = landed[0]
+                return landed[1]
+        return chain([first], frames)
+
+    def _frames_of(self, recording: Recording) -> Iterator[Decoded] | None:
+        """Goes on to a later recording. None if it is unreadable, which leaves a gap or a cut."""
+        try:
+            decoder = self._open(recording)
+        except DecodeError as error:
+            if not isinstance(error.__cause__, av.FFmpegError):
+                raise  # reading failed, or the recording is sound that we cannot give
+            return None
+        self._earlier_bad_packets = self.bad_packets
+        self._decoder.close()
+        self._decoder = decoder
+        frames = decoder.frames()
+        if (first := next(frames, None)) is None:
+            return None
+        self._start_s = decoder.time_of_start(first) - self._position / self.rate
+        return chain([first], frames)
+
+    def _place(
+        self, frames: Iterator[Decoded], first_position: int, conformer: Conformer
+    ) -> Iterator[_Placed]:
+        decoder, rate = self._decoder, self.rate
+        if decoder.is_timed:
+            frames = self._following_the_clock(frames)
+        for frame, _, lost_s in frames:
+            if lost_s:
+                self._leave_gap(round(lost_s * rate))
+            if frame.sample_rate in _RATES:
+                for each in conformer.convert(frame):
+                    yield self._position, each
+                    self._position += each.samples
+        for each in conformer.flush():
+            yield self._position, each
+            self._position += each.samples
+        start_s = self._start_s + first_position / rate
+        length_s = (self._position - first_position) / rate
+        is_cut = self._picture is not None and self._picture.truncated
+        cut_off_s = decoder.seconds_cut_off(start_s, length_s, is_cut)
+        self.cut_off = None if cut_off_s is None else round(cut_off_s * rate)
+
+    def _following_the_clock(self, frames: Iterator[Decoded]) -> Iterator[Decoded]:
+        """Passes the frames on, and moves the position wherever their timestamps demand it."""
+        rate, clock_s = self.rate, self._start_s  # the clock's reading at position 0
+        tolerance_s = _WMA_TOLERANCE_S if self._decoder.codec.startswith("wma") else _TOLERANCE_S
+        may_restart = self._picture is not None or self._decoder.format not in _ONE_CLOCK
+        is_first, last_drift_s = self._picture is not None, 0.0  # a late start is no loss there
+        ahead = deque(islice(frames, _WITNESSES + 1))
         while ahead:
-            frame, time_s = ahead[0]
-            drift_s = 0.0 if time_s is None else time_s - clock_s - position / rate
-            if abs(drift_s) > _TOLERANCE_S:
-                shift_s = _lasting_drift(ahead, clock_s + position / rate)
-                if shift_s < -_RESTART_S and not is_first:
-                    clock_s += shift_s
-                elif abs(shift_s) > _TOLERANCE_S:
-                    shift = round(shift_s * rate)
-                    # A clock that runs a little fast gets here by degrees, and nothing is missing.
-                    if not is_first and drift_s - last_drift_s > _TOLERANCE_S / 2 and shift > 0:
-                        self.gaps.append((position, position + shift))
-                    position += shift
+            time_s, due_s = ahead[0].time_s, clock_s + self._position / rate
+            drift_s = 0.0 if time_s is None else time_s - due_s
+            if abs(drift_s) > tolerance_s:
+                shift_s = _lasting_drift(ahead, due_s)
+                # A clock that runs a little fast gets here by degrees, and nothing is missing.
+                is_sudden = not is_first and drift_s - last_drift_s > tolerance_s / 2
+                if shift_s < -_RESTART_S and may_restart and not is_first:
+                    own_clock_s = clock_s + shift_s
+                    clock_s = self._clock_of_picture(own_clock_s)
+                    self._position += round((own_clock_s - clock_s) * rate)
+                elif shift_s > tolerance_s and is_sudden:
+                    self._leave_gap(round(shift_s * rate))
+                elif abs(shift_s) > tolerance_s:
+                    self._position += round(shift_s * rate)
                 drift_s -= shift_s
             is_first, last_drift_s = False, drift_s
-            ahead.popleft()
+            yield ahead.popleft()
             ahead += islice(frames, 1)
-            if frame.sample_rate not in _RATES:
-                continue
-            for each in self._conformer.convert(frame):
-                yield position, each
-                position += each.samples
 
-    def _seek(self, from_s: float) -> tuple[_Timed, Iterator[_Timed]] | None:
-        """The first frame after a seek, and the rest; or None if it does not seek."""
-        run_up_s, unit = _RUN_UP_S.get(self.format), self._stream.time_base
-        is_safe = run_up_s is not None and not (self.ending.is_cut or self.ending.is_chained)
-        if not (is_safe and unit and _SHORTEST_SEEK_S <= from_s < self.declared_s):
-            return None
-        try:
-            target_s = self.origin_s + from_s - (run_up_s or 0.0)
-            self._container.seek(int(target_s / unit), stream=self._stream)
-        except av.FFmpegError as error:
-            raise SeekInDoubtError from error
-        finally:
-            self._input.raise_failure()
-        first = next(frames := self._decoded(), None)
-        if first is None or first[1] is None or first[1] > self.origin_s + from_s:
-            raise SeekInDoubtError
-        return first, frames
+    def _clock_of_picture(self, own_s: float) -> float:
+        """After a join, the reading at position 0 of the clock that the picture goes by."""
+        if self._picture is None:
+            return own_s
+        shifts_s = self._picture.clock_shifts_s
+        if self._picture.repeated_bytes:  # then it may be no join, and the picture plays them once
+            shifts_s = (0.0, *shifts_s)
+        clocks_s = [self._start_s - shift_s for shift_s in shifts_s]
+        return min(clocks_s, key=lambda clock_s: abs(clock_s - own_s), default=own_s)
 
-    def _decoded(self) -> Iterator[_Timed]:
-        unit_s, failures = float(self._stream.time_base or 0), 0
-        decode = self._stream.codec_context.decode
-        try:
-            with closing(self._container.demux(self._stream)) as packets:  # type: ignore[type-var]
-                for packet in packets:
-                    self._deadline.check("decoding the audio")
-                    try:
-                        frames = decode(packet)
-                    except av.FFmpegError:
-                        failures += 1
-                        continue
-                    if failures and packet.size:  # a failure at the very end is often only a tag
-                        self.bad_packets, failures = self.bad_packets + failures, 0
-                    for frame in frames:
-                        yield frame, None if frame.pts is None else frame.pts * unit_s
-        except IndexError:  # PyAV's closing step, if a stream appeared in the middle of the file
-            pass
-        except av.FFmpegError:
-            self.breaks_off = True
-        self._input.raise_failure()
-        self.breaks_off |= failures > (self.format not in _WITHOUT_FRAMING)
+    def _leave_gap(self, samples: int) -> None:
+        self.gaps.append((self._position, self._position + samples))
+        self._position += samples
 
     def close(self) -> None:
         if self._conformer is not None:
             self._conformer.close()
-        self._container.close()
+        self._decoder.close()
 
 
-class SeekInDoubtError(Exception):
-    """The track has to be opened again, and read from its start."""
-
-
-def _preference(stream: av.AudioStream) -> tuple[bool, int]:
-    return bool(stream.disposition & av.stream.Disposition.default), stream.layout.nb_channels
-
-
-def _lasting_drift(ahead: deque[_Timed], due_s: float) -> float:
+def _lasting_drift(ahead: deque[Decoded], due_s: float) -> float:
     """The seconds by which all these frames are late. It is negative if all are early."""
     drifts = []
-    for frame, time_s in ahead:
+    for frame, time_s, _ in ahead:
         if time_s is not None:
             drifts.append(time_s - due_s)
-        due_s += frame.samples / (frame.sample_rate or 1)
+        due_s += seconds_of(frame)
     return max(0.0, min(drifts)) + min(0.0, max(drifts))

@@ -139,7 +139,7 @@ def test_a_beep_stays_with_its_flash(tmp_path, suffix, codec, timing):
     assert len(flashes) == sum(time > settings["picture_from"] for time in BEEPS_S)
     heard = flashes[timing == "late sound" :]
     for start, end in [(None, None), (0.5, 3.5), (2.71, None), (4.4, 5.6)]:
-        samples, repairs = load(part_of(path, start, end))
+        samples, repairs = load(part_of(path, start, end), sample_by="index")
         expected = heard[(heard > (start or 0)) & (heard < (end or 9))] - (start or 0)
         np.testing.assert_allclose(onsets(samples), expected, atol=0.02, rtol=0)
         if start is None:
@@ -148,10 +148,10 @@ def test_a_beep_stays_with_its_flash(tmp_path, suffix, codec, timing):
 
 def test_a_range_on_a_players_clock_moves_sound_and_picture_alike(tmp_path):
     path = write(tmp_path / "a.mkv", "flac", RATE, "stereo", beeps(8), picture_from=2)
-    assert onsets(load(part_of(path, 2.5, 4), sample_by="time")[0]) == pytest.approx(
-        [0.5], abs=0.02
+    assert onsets(load(part_of(path, 2.5, 4))[0]) == pytest.approx([0.5], abs=0.02)
+    assert onsets(load(part_of(path, 2.6, 4), sample_by="index")[0]) == pytest.approx(
+        [0.4], abs=0.02
     )
-    assert onsets(load(part_of(path, 2.6, 4))[0]) == pytest.approx([0.4], abs=0.02)
 
 
 def test_a_gap_is_measured_and_held_to_max_damage(tmp_path):
@@ -190,6 +190,15 @@ def test_joined_broadcasts_may_change_their_channels_and_rate(tmp_path):
     )
     samples, _ = load({"video": Path(first).read_bytes() + Path(second).read_bytes()})
     np.testing.assert_allclose(onsets(samples), [1, 3, 5, 7], atol=0.06)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("ts", "mp2"), ("mkv", "flac")])
+@pytest.mark.parametrize("sound_s", [3.5, 4.6])
+def test_joined_videos_keep_their_sound_in_step(tmp_path, suffix, codec, sound_s):
+    path = tmp_path / f"a.{suffix}"
+    write(path, codec, RATE, "stereo", beeps(sound_s), seconds=4, picture_from=0)
+    samples, _ = load({"video": path.read_bytes() * 3}, max_damage=0)
+    np.testing.assert_allclose(onsets(samples), [1, 3, 5, 7, 9, 11], atol=0.02)
 
 
 def test_the_default_of_two_tracks_is_taken(sounds, tmp_path):

@@ -9,6 +9,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
+import qwen_vl_safe as safe
 from tests.support.encoding import Pipe
 
 FPS, RATE = 25, 48000
@@ -72,6 +73,7 @@ FORMATS = {
     "native.ogg": ("ogg", "vorbis", 22050, "stereo"),
     "flac.ogg": ("ogg", "flac", 16000, "mono"),
     "voice.opus": ("ogg", "libopus", 48000, "mono", 12_000),
+    "music.opus": ("ogg", "libopus", 48000, "stereo", 96_000),
     "voice.webm": ("webm", "libopus", 48000, "mono"),
     "flac.mka": ("matroska", "flac", 16000, "mono"),
     "aac.mka": ("matroska", "aac", 16000, "mono"),
@@ -90,6 +92,13 @@ BY_LIBSNDFILE = {
     "variable.mp3": ("MP3", "MPEG_LAYER_III", "FILE"),
 }
 BY_FFMPEGS_COMMAND = {"speex.ogg": "libspeex"}
+
+
+def heard(source, start=None, end=None, **options):
+    """The samples and the repairs."""
+    part, repairs = {"audio": source, "audio_start": start, "audio_end": end}, []
+    samples = safe.fetch_audio(part, options=safe.Options(**options), on_repair=repairs.append)
+    return samples, repairs
 
 
 def music(seconds, rate, channels):
@@ -132,6 +141,19 @@ def encoded(muxer, codec, rate, layout, bit_rate=None, *, seconds=8, pipe=False,
     with av.open(Pipe(file) if pipe else file, "w", muxer, container_options=muxing) as out:
         out.mux(_sound(out, codec, rate, layout, wave, bit_rate))
     return file.getvalue()
+
+
+def amr(*frame_counts, is_wide=False):
+    """Speech and pauses in turn, in frames of 20 ms. Any bits are valid speech."""
+    chance, data = np.random.default_rng(0), b"#!AMR-WB\n" if is_wide else b"#!AMR\n"
+    speech, background = (b"\x14", b"\x4c") if is_wide else (b"\x3c", b"\x44")
+    for turn, count in enumerate(frame_counts):
+        for index in range(count):
+            if turn % 2 == 0:
+                data += speech + chance.bytes(32 if is_wide else 31)
+            else:
+                data += b"\x7c" if index % 8 else background + chance.bytes(5)
+    return data
 
 
 def by_libsndfile(kind, subtype, endian, *, seconds=8, rate=16000):

@@ -1,0 +1,89 @@
+"""Any range of any format holds the samples that the whole file has there."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+from qwen_vl_safe import _audio_process
+from qwen_vl_safe._audio.decoding import Decoder
+from tests.support import sounds
+from tests.support.footage import zeroed
+from tests.support.sounds import amr, encoded, heard
+
+pytest.importorskip("soxr")
+
+NAMES = [*sounds.FORMATS, *sounds.BY_LIBSNDFILE, *sounds.BY_FFMPEGS_COMMAND]
+
+
+def check_ranges(data, monkeypatch):
+    """At the file's own rate, since a range's edges are resampled without their neighbours."""
+    with av.open(io.BytesIO(data)) as container:
+        rate = container.streams.audio[0].codec_context.sample_rate
+    monkeypatch.setattr(_audio_process, "SAMPLE_RATE", rate)
+    whole, repairs = heard(data)
+
+    @settings(max_examples=6)
+    @given(st.floats(0, 0.99), st.floats(0.01, 3) | st.none())
+    @example(0.8, 1.0)
+    def check(share, length_s):
+        start_s = share * len(whole) / rate
+        end_s = None if length_s is None else start_s + length_s
+        expected = whole[int(rate * start_s) :]
+        if end_s is not None:
+            expected = expected[: int(rate * (end_s - start_s))]
+        assume(expected.any())  # a range that is all lost is refused
+        samples, _ = heard(data, start_s, end_s, max_damage=1)
+        if repairs:  # a seek may find a frame more at the edge of the damage
+            samples = np.where(expected == 0, expected, samples)
+        np.testing.assert_array_equal(samples, expected)
+
+    check()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_range_is_that_slice_of_the_whole(formats, monkeypatch, name):
+    if name not in formats:
+        pytest.skip("its encoder is not installed")
+    check_ranges(formats[name], monkeypatch)
+
+
+def test_so_is_one_with_pauses(monkeypatch):
+    check_ranges(amr(100, 200, 150, 50, 100), monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["s16.wav", "s16.flac", "128k.mp3", "native.ogg", "stereo.aac"])
+def test_so_is_one_in_a_joined_or_damaged_file(formats, monkeypatch, name):
+    data = formats[name]
+    check_ranges(encoded(*sounds.FORMATS[name], seconds=7) + data, monkeypatch)
+    check_ranges(zeroed(data, len(data) // 4, len(data) // 3), monkeypatch)
+
+
+def test_a_large_flac_file_is_found_to_be_joined(monkeypatch):
+    data = encoded("flac", "flac", 48000, "5.1", seconds=3)
+    assert len(data) > 1 << 20
+    assert len(heard(data + data, 4, None)[0]) == 2 * 16000
+
+
+@pytest.mark.parametrize("byte_rate", [100, 500_000])
+@pytest.mark.parametrize("name", ["s16.wav", "ima.wav"])
+def test_a_wrong_byte_rate_does_not_move_a_range(formats, monkeypatch, name, byte_rate):
+    data = formats[name]
+    check_ranges(data[:28] + byte_rate.to_bytes(4, "little") + data[32:], monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["s16.wav", "s16.flac", "128k.mp3", "native.ogg", "music.opus"])
+def test_common_formats_are_not_decoded_up_to_the_range(formats, monkeypatch, name):
+    seconds, frames = [], Decoder.frames
+
+    def counting(decoder):
+        for each in frames(decoder):
+            seconds.append(each.frame.samples / each.frame.sample_rate)
+            yield each
+
+    monkeypatch.setattr(Decoder, "frames", counting)
+    heard(formats[name], 9, 9.5)
+    assert 0.5 <= sum(seconds) < 6
