@@ -93,7 +93,8 @@ def _locatable_picture(source: Any, job: Job) -> Picture:
 def _write_image(picture: Picture, source: Any, folder: str) -> str:
     """The copy keeps the stored orientation and the EXIF tag, so that boxes still fit it."""
     image = as_stored(picture)
-    return _store(source, folder, ".png", lambda draft: image.save(draft, "PNG", **image.info))
+    save = partial(image.save, format="PNG", exif=image.info.get("exif"))
+    return _store(source, folder, ".png", save)
 
 
 def _store(source: Any, folder: str, suffix: str, write: Callable[[Path], object]) -> str:

@@ -7,17 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._request.orientation import Orientation
-from qwen_vl_safe._video.protocol import Deliver, Reader
+from qwen_vl_safe._video.protocol import GuardedReader, Reader
 from qwen_vl_safe._video.timeline import Timeline
 
 
-class ReaderWithGaps:
+class ReaderWithGaps(GuardedReader):
     """Marks them as lost, so that they are replaced, reported or refused as any damage is."""
 
     def __init__(self, reader: Reader, missing: Sequence[int]) -> None:
-        self._reader, self._missing = reader, missing
+        super().__init__(lambda: reader)
+        self._missing = missing
         self._mark()
 
     def _mark(self) -> None:
@@ -31,20 +30,3 @@ class ReaderWithGaps:
         if self._reader.timeline is not self._unmarked:
             self._mark()
         return self._marked
-
-    @property
-    def size(self) -> Size:
-        return self._reader.size
-
-    @property
-    def orientation(self) -> Orientation | None:
-        return self._reader.orientation
-
-    def settle(self) -> None:
-        self._reader.settle()
-
-    def read(self, indices: Sequence[int], deliver: Deliver) -> None:
-        self._reader.read(indices, deliver)
-
-    def close(self) -> None:
-        self._reader.close()
