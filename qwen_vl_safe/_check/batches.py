@@ -14,7 +14,7 @@ from typing import Any
 
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Totals, bucket
-from qwen_vl_safe._datasets.records import (
+from qwen_vl_safe._datasets.tasks import (
     AudioTask,
     DataFileTask,
     EpisodesTask,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.records import LengthTask, Problem, Verdict
+from qwen_vl_safe._datasets.tasks import LengthTask, Problem, Verdict
 from qwen_vl_safe._inputs.budget import fitted
 from qwen_vl_safe._inputs.call import Call, read_call
 from qwen_vl_safe._inputs.plan import Plan, plans_of

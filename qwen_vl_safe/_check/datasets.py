@@ -27,8 +27,9 @@ from qwen_vl_safe._datasets.findings import (
 )
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.parquet import ParquetFile
-from qwen_vl_safe._datasets.records import Flaw, MediaTask, Row, Workload, with_copies
+from qwen_vl_safe._datasets.rows import Flaw, Row, with_copies
 from qwen_vl_safe._datasets.tables import TableFile, open_table
+from qwen_vl_safe._datasets.tasks import MediaTask, Workload
 from qwen_vl_safe._frameworks.columns import CsvColumns, MixedColumns, late_columns
 from qwen_vl_safe._frameworks.interpretation import Interpretation
 from qwen_vl_safe._frameworks.rules import REJECTED

@@ -8,7 +8,8 @@ from typing import Any
 
 from qwen_vl_safe._check import mending
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.records import Copy, Measure, MediaTask, Problem, Verdict
+from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.tasks import Measure, MediaTask, Problem, Verdict
 from qwen_vl_safe._frameworks.rules import Measured, RejectedError, with_pillow
 from qwen_vl_safe._image.decode import MORE_PAGES
 from qwen_vl_safe._inputs.plan import frame_of, require_promised_length, require_whole_boxes

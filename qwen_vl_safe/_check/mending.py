@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 from qwen_vl_safe._check.outputs import Draft, stopping_on_faults
-from qwen_vl_safe._datasets.records import Copy, MediaTask
+from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.tasks import MediaTask
 from qwen_vl_safe._formats import GAP_STEPS
 from qwen_vl_safe._image.decode import Picture
 from qwen_vl_safe._request.job import Job

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.parquet import ParquetFile
-from qwen_vl_safe._datasets.records import Chat, MediaTask
+from qwen_vl_safe._datasets.sources import Source, shards_of
 from qwen_vl_safe._datasets.tables import open_table
+from qwen_vl_safe._datasets.tasks import Chat, MediaTask
 from qwen_vl_safe._frameworks.interpretation import Interpretation, Interpreter, as_we_read
 from qwen_vl_safe._frameworks.rules import DOCUMENT
 from qwen_vl_safe._records.boxes import boxes_in_texts, is_well_formed, read_objects
-from qwen_vl_safe._records.reader import is_pack, root_for
+from qwen_vl_safe._records.reader import is_pack
 from qwen_vl_safe._records.record import Purpose, RefusedError
 
 # In preference data and in prompts for reinforcement learning, no answer follows the question.
@@ -31,11 +32,11 @@ class TurnText(NamedTuple):
 def reader_for(settings: CheckSettings, path: Path, root: Path | None) -> Interpreter:
     trainer = settings.trainer
     if trainer.name is None:
-        table = open_table(path)
+        (shard,) = shards_of([Source(str(path), (path,), root, other_folders=(Path.cwd(),))], None)
         own = partial(
             as_we_read,
-            roots=root_for(root, path, (row.value for row in table.rows())),
-            is_padded=isinstance(table, ParquetFile),
+            reader=shard.reader,
+            is_padded=isinstance(open_table(path), ParquetFile),
             defaults=settings.defaults,
             hears_videos=settings.hears_videos,
         )

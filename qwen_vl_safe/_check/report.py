@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Totals
-from qwen_vl_safe._datasets.records import Copy
+from qwen_vl_safe._datasets.rows import Copy
 from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError
 

@@ -31,7 +31,7 @@ from qwen_vl_safe._datasets.findings import (
 )
 from qwen_vl_safe._datasets.lengths_file import length_line
 from qwen_vl_safe._datasets.lerobot import LeRobotFolder
-from qwen_vl_safe._datasets.records import Workload
+from qwen_vl_safe._datasets.tasks import Workload
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import RequestError

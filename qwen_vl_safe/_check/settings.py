@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from qwen_vl_safe._datasets.findings import Depth
+from qwen_vl_safe._datasets.settings_files import YAML_SUFFIXES, read_settings
 from qwen_vl_safe._frameworks.known import RULES
 from qwen_vl_safe._frameworks.rules import OwnLoader, Trainer
-from qwen_vl_safe._frameworks.training_config import SUFFIXES, read_config
 from qwen_vl_safe._inputs.chat import split_template
 from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, checked, hearing_as, split_defaults
 from qwen_vl_safe._loader.loader import Loader
@@ -49,11 +49,11 @@ def trainer_and_inputs(
     trainer, inputs = trainer_for(host), list[Path]()
     configs = [] if config is None else [Path(config)]
     for path in map(Path, paths):
-        (configs if path.suffix.lower() in SUFFIXES else inputs).append(path)
+        (configs if path.suffix.lower() in YAML_SUFFIXES else inputs).append(path)
     if len(configs) > 1:
         raise RequestError(f"name one training YAML, not {len(configs)}")
     if configs:
-        trainer.configure(read_config(configs[0]))
+        trainer.configure(read_settings(configs[0]))
         if not (inputs := inputs or trainer.configured_datasets()):
             raise RequestError(f"{configs[0]} names no dataset's file; name that as well")
     return trainer, inputs

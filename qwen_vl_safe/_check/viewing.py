@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qwen_vl_safe._check.media import examine_media
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.records import Measure, MediaTask, Verdict
+from qwen_vl_safe._datasets.tasks import Measure, MediaTask, Verdict
 from qwen_vl_safe._frameworks.rules import Measured
 from qwen_vl_safe._loader.handlers import Item, Media, shape_of
 from qwen_vl_safe._request.job import Job

@@ -14,7 +14,7 @@ from qwen_vl_safe._check.media import examine_media
 from qwen_vl_safe._check.outputs import stopping_on_faults
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.parquet import MAGIC, ParquetFile
-from qwen_vl_safe._datasets.records import (
+from qwen_vl_safe._datasets.tasks import (
     AudioTask,
     DataFileTask,
     Episode,

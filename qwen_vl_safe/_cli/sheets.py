@@ -17,8 +17,8 @@ from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._check.viewing import View, view
 from qwen_vl_safe._check.worker import examine
 from qwen_vl_safe._cli.lettering import draw_text, without_a_font, wrapped
-from qwen_vl_safe._datasets.records import AudioTask, Chat, LengthTask, MediaTask, Verdict
 from qwen_vl_safe._datasets.tables import open_table
+from qwen_vl_safe._datasets.tasks import AudioTask, Chat, LengthTask, MediaTask, Verdict
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._image.decode import MORE_PAGES
 from qwen_vl_safe._loader.handlers import Item, differences

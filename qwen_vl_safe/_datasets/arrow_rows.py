@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from qwen_vl_safe._datasets.records import Row
+from qwen_vl_safe._datasets.rows import Row
 from qwen_vl_safe._records.cells import ExactObject
 
 Arrow = Any  # pyarrow has no type annotations

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qwen_vl_safe._datasets.findings import CleanSelection
 from qwen_vl_safe._datasets.json_files import BROKEN_GZIP, TextFile, gzip_flaw
-from qwen_vl_safe._datasets.records import Flaw, Row, with_copies
+from qwen_vl_safe._datasets.rows import Flaw, Row, with_copies
 from qwen_vl_safe.errors import RequestError
 
 _LONGEST_CELL = 2**31 - 1  # a cell may hold an image in base64

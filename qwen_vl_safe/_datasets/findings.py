@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
-from qwen_vl_safe._datasets.records import Copy, Severity
+from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.tasks import Severity
 from qwen_vl_safe._pickling import public
 
 Depth = Literal["quick", "load", "full"]

@@ -8,14 +8,14 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from qwen_vl_safe._datasets.findings import CleanSelection, CopyFormat
-from qwen_vl_safe._datasets.records import UNDECODABLE, Flaw, Row, with_copies
+from qwen_vl_safe._datasets.rows import UNDECODABLE, Flaw, Row, with_copies
 
 _GZIP = b"\x1f\x8b"
 BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
@@ -26,6 +26,10 @@ _MARK_UNDECODABLE = "qwen_vl_safe.mark"
 _SPACE = " \t\r\n"
 _BETWEEN_RECORDS = re.compile("[\\s,\ufeff\x1a]*")
 _OBJECT_WITH_KEY = re.compile(r'\{\s*"')
+_BEFORE_FIRST = re.compile(r"[ \t\r\n]*\[[ \t\r\n]*")
+_BETWEEN_ELEMENTS = re.compile(r"[ \t\r\n]*,[ \t\r\n]*")
+_PIECE, _LONGEST_ELEMENT = 1 << 20, 1 << 27  # in characters
+_LONGEST_LINE_OF_ONE_RECORD = 1 << 23  # if that is a list, of messages or of packed records
 _DECODER = json.JSONDecoder()
 
 codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
@@ -71,20 +75,40 @@ class TextFile:
             return None
 
     def _is_json_lines(self) -> bool:
+        if self._starts_with_a_long_array():  # which is not read whole only to find that out
+            return False
         lines = list(islice((each for each in self.lines() if isinstance(each, Row)), 2))
         first = lines[0].text.strip() if lines else ""
         if first.startswith("["):  # an array, unless each line is one
             return len(lines) > 1 and parsed(lines[0]).error is None
         return first != "{"
 
+    def _starts_with_a_long_array(self) -> bool:
+        try:
+            with self._text() as text:
+                start = text.readline(_LONGEST_LINE_OF_ONE_RECORD)
+        except BROKEN_GZIP:  # reading the records reports it
+            return False
+        return len(start) == _LONGEST_LINE_OF_ONE_RECORD and start.lstrip().startswith("[")
+
     def entries(self) -> Iterator[Row | Flaw]:
         if self.by_line:
             return (parsed(each) if isinstance(each, Row) else each for each in self.lines())
+        return self._document()
+
+    def _document(self) -> Iterator[Row | Flaw]:
+        """A sound array is read a piece at a time. Making sense of any other takes all of it."""
         try:
             with self._text() as file:
-                return _read_document(file.read())
+                unsound_after = yield from _read_sound_array(file)
+            if unsound_after is None:
+                return
+            with self._text() as file:
+                text = file.read()
         except BROKEN_GZIP as error:
-            return iter([gzip_flaw(1, error)])
+            yield gzip_flaw(1, error)
+            return
+        yield from islice(_read_document(text), unsound_after, None)
 
     def rows(self) -> Iterator[Row]:
         return (each for each in self.entries() if isinstance(each, Row))
@@ -131,6 +155,35 @@ def parsed(row: Row) -> Row:
         return row._replace(error=f"not valid JSON: {error.msg}, at column {error.colno}")
     except (ValueError, RecursionError) as error:
         return row._replace(error=f"not valid JSON: {error}")
+
+
+def _read_sound_array(file: IO[str]) -> Generator[Row, None, int | None]:
+    """The elements up to the first irregularity. Returns how many those are, or None for all."""
+    text, end, line, count = "", 0, 1, 0
+    lead = _BEFORE_FIRST
+    while True:
+        gap = lead.match(text, end)
+        element = None if gap is None else _whole_element(text, gap.end())
+        if gap is not None and element is not None:
+            line += text.count("\n", end, gap.end())
+            value, end = element
+            row = Row(value, line, text[gap.end() : end])
+            yield row.checked()
+            line, count, lead = line + row.text.count("\n"), count + 1, _BETWEEN_ELEMENTS
+            continue
+        text, end = text[end:], 0
+        more = "" if len(text) > _LONGEST_ELEMENT else file.read(max(_PIECE, len(text)))
+        if not more:
+            return None if count and text.strip(_SPACE) == "]" and not file.read(1) else count
+        text += more
+
+
+def _whole_element(text: str, start: int) -> tuple[object, int] | None:
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):  # it goes on in the next piece, or it is broken
+        return None
+    return (value, end) if isinstance(value, (dict, list)) else None
 
 
 def _read_document(text: str) -> Iterator[Row | Flaw]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qwen_vl_safe._datasets.findings import Outcome
-from qwen_vl_safe._datasets.records import with_copies
+from qwen_vl_safe._datasets.rows import with_copies
 from qwen_vl_safe.errors import RequestError
 
 NOT_COUNTED = -1

@@ -12,7 +12,8 @@ from typing import IO, Any
 from qwen_vl_safe._datasets.findings import CleanSelection, Finding
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.parquet import ParquetFile
-from qwen_vl_safe._datasets.records import DataFileTask, Episode, EpisodesTask, Row, Workload
+from qwen_vl_safe._datasets.rows import Row
+from qwen_vl_safe._datasets.tasks import DataFileTask, Episode, EpisodesTask, Workload
 from qwen_vl_safe.errors import RequestError
 
 INFO = Path("meta", "info.json")

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from qwen_vl_safe._datasets.json_files import AROUND_LINE, TextFile, parsed
-from qwen_vl_safe._datasets.records import Flaw, Row
+from qwen_vl_safe._datasets.rows import Flaw, Row
 from qwen_vl_safe._datasets.tables import open_table
 from qwen_vl_safe.errors import RequestError, is_machine_fault, summary_of
 

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from qwen_vl_safe._datasets.records import Flaw, Row
+from qwen_vl_safe._datasets.rows import Flaw, Row
 
 Column = tuple[str | None, ...]  # the keys that lead to a value; None stands for a list's entries
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from qwen_vl_safe._datasets.records import AudioTask, Chat, Fault, MediaTask
+from qwen_vl_safe._datasets.tasks import AudioTask, Chat, Fault, MediaTask
 from qwen_vl_safe._inputs.messages import messages_of
 from qwen_vl_safe._inputs.sizing import Defaults
 from qwen_vl_safe._inputs.slots import slots_of
 from qwen_vl_safe._records.boxes import boxes_of
 from qwen_vl_safe._records.cells import decoded, entries, is_filled
-from qwen_vl_safe._records.reader import read_row
+from qwen_vl_safe._records.reader import RowReader
 from qwen_vl_safe._records.record import Address, Medium, Purpose, Record, RefusedError
 from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._request.kinds import Kind
@@ -39,14 +39,14 @@ Interpreter = Callable[[object], Interpretation]
 
 def as_we_read(
     row: object,
-    roots: Roots,
+    reader: RowReader,
     is_padded: bool = False,
     defaults: Defaults | None = None,
     hears_videos: bool = False,
 ) -> Interpretation:
     """The row by our own reader. A pack is usable only if every record in it is."""
     try:
-        records = read_row(row, roots, is_padded)
+        records = reader.read(row, is_padded)
         tasks = [task for each in records for task in _tasks(each, defaults or {}, hears_videos)]
     except RefusedError as error:
         return Interpretation(faults=[(error.kind, str(error))])

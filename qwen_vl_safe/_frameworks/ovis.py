@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from qwen_vl_safe._datasets.records import MediaTask
+from qwen_vl_safe._datasets.tasks import MediaTask
 from qwen_vl_safe._frameworks.interpretation import (
     Interpretation,
     Interpreter,

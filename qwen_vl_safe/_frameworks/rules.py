@@ -14,8 +14,9 @@ import av
 import numpy as np
 from PIL import Image
 
-from qwen_vl_safe._datasets.records import Chat, Flaw, Measure, MediaTask
+from qwen_vl_safe._datasets.rows import Flaw
 from qwen_vl_safe._datasets.tables import TableFile
+from qwen_vl_safe._datasets.tasks import Chat, Measure, MediaTask
 from qwen_vl_safe._frameworks.interpretation import (
     Interpretation,
     Interpreter,

@@ -4,27 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe.errors import BackendUnavailableError, RequestError
-
-SUFFIXES = (".yaml", ".yml")
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """The file's settings. Null ones are left out, since they stand for the trainer's defaults."""
-    try:
-        import yaml  # type: ignore[import-untyped, unused-ignore]
-    except ImportError as error:
-        raise BackendUnavailableError("reading YAML needs PyYAML: pip install pyyaml") from error
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise RequestError(f"cannot read {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(config, dict):
-        raise RequestError(f"{path} must hold settings, each as `name: value`")
-    return {key: value for key, value in config.items() if value is not None}
+from qwen_vl_safe.errors import RequestError
 
 
 def budgets_in(config: Mapping[str, Any], defaults: Mapping[str, float]) -> dict[str, float]:

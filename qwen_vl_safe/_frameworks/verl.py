@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe._datasets.records import Chat, Measure
+from qwen_vl_safe._datasets.tasks import Chat, Measure
 from qwen_vl_safe._frameworks.interpretation import (
     Interpretation,
     Interpreter,
@@ -27,6 +27,7 @@ from qwen_vl_safe._frameworks.rules import (
     entries,
     render_parts,
 )
+from qwen_vl_safe._records.reader import RowReader
 from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._request.kinds import VISION_KINDS
 
@@ -59,7 +60,7 @@ class Verl(Trainer):
                 if kind == "image" and part.get("bytes", b"") is None:
                     raise RejectedError("an image's bytes are null, and it does not try the path")
                 self.task(kind, part, address, roots)
-        found = as_we_read(own, roots)
+        found = as_we_read(own, RowReader(roots))
         if not (own["images"] or own["videos"] or own["audios"]):  # then a tag is only text
             is_stray = any(kind == "tag_mismatch" for kind, _ in found.faults)
             return Interpretation(chat=Chat(record["prompt"], {})) if is_stray else found

@@ -16,7 +16,8 @@ from tqdm import tqdm
 from qwen_vl_safe._datasets.arrow_rows import TableRows
 from qwen_vl_safe._datasets.lengths_file import read_lengths
 from qwen_vl_safe._datasets.random_access import FileRows
-from qwen_vl_safe._datasets.records import Row
+from qwen_vl_safe._datasets.rows import Row
+from qwen_vl_safe._datasets.sources import shards_of, sources_of
 from qwen_vl_safe._inputs.budget import plan_from_headers
 from qwen_vl_safe._inputs.call import read_call
 from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION
@@ -26,16 +27,15 @@ from qwen_vl_safe._inputs.prepare import prepare_inputs, row_lengths
 from qwen_vl_safe._inputs.records import records_of_row, require_something_to_learn
 from qwen_vl_safe._inputs.sizing import require_count
 from qwen_vl_safe._pickling import public
-from qwen_vl_safe._records.reader import root_for
+from qwen_vl_safe._records.reader import RowReader
 from qwen_vl_safe._records.record import Record
-from qwen_vl_safe._records.roots import Folder
+from qwen_vl_safe._records.roots import Folder, named_root
 from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.guard import Guard
 from qwen_vl_safe._skipping.indexed import GuardedDataset, is_map_style
 from qwen_vl_safe._skipping.origins import id_in, id_of, new_name
 from qwen_vl_safe.errors import (
-    InvalidElementError,
     LimitError,
     MediaError,
     RequestError,
@@ -96,8 +96,9 @@ class ChatDataset(GuardedDataset[Any]):
         is_file = isinstance(self._records, FileRows)
         self._name = os.fspath(records) if is_file else new_name(records)
         offer_lengths_to_the_trainer()
-        file = self._records.path if isinstance(self._records, FileRows) else None
-        self._roots, self._pack_to = root_for(root, file, _Values(self._records)), pack_to
+        self._roots, self._pack_to = named_root(root), pack_to
+        if is_file:
+            self._roots = next(shards_of(sources_of(records, root), None)).reader.roots
         if lengths is not None:
             self._record_lengths = self._stored_lengths(lengths)
         self._packs = None
@@ -154,10 +155,7 @@ class ChatDataset(GuardedDataset[Any]):
         return bool(self._keywords["labels"]) and not self._keywords.get("add_generation_prompt")
 
     def _read(self, number: int) -> list[Record]:
-        row = _row_at(self._records, number)
-        if row.error is not None:
-            raise InvalidElementError(f"the record cannot be read: {row.error}")
-        records = records_of_row(row.value, self._roots, row.is_padded)
+        records = records_of_row(_row_at(self._records, number), RowReader(self._roots))
         for record in records if self._learns else ():
             require_something_to_learn(record)
         return records

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from qwen_vl_safe._datasets.rows import Row
 from qwen_vl_safe._records import layouts
 from qwen_vl_safe._records.cells import as_list, shape_of
-from qwen_vl_safe._records.reader import read_messages, read_record, read_row
+from qwen_vl_safe._records.reader import RowReader, read_messages, read_record
 from qwen_vl_safe._records.record import Purpose, Record, RefusedError
 from qwen_vl_safe._records.roots import Folder, Roots, named_root
 from qwen_vl_safe._request.parts import as_batch
@@ -32,9 +33,11 @@ def records_in(given: object, root: Folder | None) -> list[Record]:
     return records
 
 
-def records_of_row(row: object, roots: Roots, is_padded: bool) -> list[Record]:
+def records_of_row(row: Row, reader: RowReader) -> list[Record]:
+    if row.error is not None:
+        raise InvalidElementError(f"the record cannot be read: {row.error}")
     with _refusing("the record"):
-        return read_row(row, roots, is_padded)
+        return reader.read(row.value, row.is_padded)
 
 
 def without_answer(record: Record) -> Record:

@@ -146,6 +146,16 @@ def without_nulls(value: object) -> object:
     return [without_nulls(entry) for entry in listed]
 
 
+def copied(value: object) -> object:
+    """A copy of the lists and objects, which shares the texts and the media."""
+    if isinstance(value, dict):
+        inner = {key: copied(each) for key, each in value.items()}
+        return ExactObject(inner) if isinstance(value, ExactObject) else inner
+    if isinstance(value, list):
+        return [copied(entry) for entry in value]
+    return value
+
+
 def shape_of(value: object) -> str:
     """What a value is, in a few words for a message."""
     if isinstance(value, Mapping):

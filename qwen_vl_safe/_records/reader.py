@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
 
 from qwen_vl_safe._records import boxes, columns, layouts, settings, tags, tools
-from qwen_vl_safe._records.cells import Cell, Fields, as_list, decoded, entries, shape_of
+from qwen_vl_safe._records.cells import Cell, Fields, as_list, copied, decoded, entries, shape_of
 from qwen_vl_safe._records.layouts import Found, Layout
 from qwen_vl_safe._records.parts import PartReader
 from qwen_vl_safe._records.record import (
@@ -19,12 +20,47 @@ from qwen_vl_safe._records.record import (
     RefusedError,
     Turn,
 )
-from qwen_vl_safe._records.roots import Folder, Roots, likely_root, named_root
+from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._records.turns import read_turns, weight_in
 from qwen_vl_safe._request.kinds import KINDS
+from qwen_vl_safe.errors import is_machine_fault
+
+Convert = Callable[[Any], object]
 
 _ID_COLUMNS = ("id", "uid", "idx")  # the ledger names a record by them
 _MOST_ROWS_TRIED = 100_000
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """How the rows of one dataset are read."""
+
+    roots: Roots = field(default_factory=Roots)
+    convert: Convert | None = None  # the user's, from any layout to a known one
+    defaults: Json = field(default_factory=dict)  # for parts, below the row's own settings
+
+    def read(self, row: object, is_padded: bool = False) -> list[Record]:
+        """What ``convert`` raises is passed on: it is the user's bug, or the user's verdict."""
+        if self.convert is not None:
+            row = self.convert(copied(row))  # it may change the row, which is read again later
+        records = read_row(row, self.roots, is_padded)
+        if not self.defaults:
+            return records
+        return [settings.with_dataset_defaults(each, self.defaults) for each in records]
+
+    def sources_in(self, rows: Iterable[object]) -> Iterator[object]:
+        """The sources that the first readable rows name."""
+        for row in islice(rows, _MOST_ROWS_TRIED):
+            try:
+                records = self.read(row)
+            except (
+                Exception
+            ) as error:  # it is raised again, and reported, when the row's turn comes
+                if is_machine_fault(error):
+                    raise
+                continue
+            for record in records:
+                yield from (each.source for each in (*record.media, *record.unseen))
 
 
 def read_row(row: object, roots: Roots, is_padded: bool = False) -> list[Record]:
@@ -99,24 +135,6 @@ def read_messages(messages: object, roots: Roots) -> Record:
     reader = PartReader(roots, _look_padded(found), is_verbatim=True)
     turns, purpose = _with_purpose(read_turns(found, reader), Found(found))
     return Record(tuple(turns), "messages", purpose, is_verbatim=True)
-
-
-def root_for(root: Folder | None, file: Path | None, rows: Iterable[object]) -> Roots:
-    """The one folder that a dataset's relative paths start from."""
-    if root is not None or file is None:
-        return named_root(root)
-    return likely_root(file.parent, _sources_in(rows))
-
-
-def _sources_in(rows: Iterable[object]) -> Iterator[object]:
-    """The sources that the first readable rows name, as they are written."""
-    for _, row in zip(range(_MOST_ROWS_TRIED), rows, strict=False):
-        try:
-            records = read_row(row, Roots())
-        except RefusedError:  # it is refused again, and reported, when its turn comes
-            continue
-        for record in records:
-            yield from (each.source for each in (*record.media, *record.unseen))
 
 
 def _first_layout(row: Fields) -> tuple[Layout, Found | None]:

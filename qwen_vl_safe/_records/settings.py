@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qwen_vl_safe._records.cells import Cell, Fields, as_list, decoded, entries
-from qwen_vl_safe._records.record import Json, Medium, RefusedError, Turn
+from qwen_vl_safe._records.record import Json, Medium, Record, RefusedError, Turn
 from qwen_vl_safe._request.defaults import with_defaults
 from qwen_vl_safe._request.kinds import Kind
 
@@ -52,7 +52,20 @@ def with_settings(turns: list[Turn], row: Fields, budgets: Json, is_supervised: 
         _refuse_doubtful_ranges(row, is_supervised)
     if all(new is old for new, old in zip(settled, media, strict=True)):
         return turns
-    left = iter(settled)
+    return _with_media(turns, settled)
+
+
+def with_dataset_defaults(record: Record, given: Json) -> Record:
+    """Applies the keys of a dataset's entry in a mix."""
+    media = []
+    for medium in record.media:
+        defaults = {key: given[key] for key in _KEYS[medium.kind] if key in given}
+        media.append(replace(medium, settings=with_defaults(medium.settings, defaults)))
+    return replace(record, turns=tuple(_with_media(record.turns, media)))
+
+
+def _with_media(turns: Sequence[Turn], media: list[Medium]) -> list[Turn]:
+    left = iter(media)
     return [
         replace(turn, parts=tuple(next(left) if isinstance(p, Medium) else p for p in turn.parts))
         for turn in turns

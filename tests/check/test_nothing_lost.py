@@ -15,7 +15,7 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._datasets.findings import CleanSelection, CopyFormat
 from qwen_vl_safe._datasets.json_files import TextFile
-from qwen_vl_safe._datasets.records import Flaw, Row
+from qwen_vl_safe._datasets.rows import Flaw, Row
 from qwen_vl_safe._runtime import processes
 from tests.support.server import reply
 

@@ -13,7 +13,7 @@ from qwen_vl_safe._check.batches import WORKERS
 from qwen_vl_safe._check.settings import settings_for, trainer_for
 from qwen_vl_safe._check.worker import examine
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._datasets.records import MediaTask
+from qwen_vl_safe._datasets.tasks import MediaTask
 from tests.support.calls import ROOT
 from tests.support.server import reply, reset
 

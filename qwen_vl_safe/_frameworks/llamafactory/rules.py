@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qwen_vl_safe._datasets.records import Chat, Flaw, Measure, MediaTask
+from qwen_vl_safe._datasets.rows import Flaw
 from qwen_vl_safe._datasets.tables import TableFile
+from qwen_vl_safe._datasets.tasks import Chat, Measure, MediaTask
 from qwen_vl_safe._frameworks.interpretation import (
     Interpretation,
     Interpreter,
@@ -53,6 +54,7 @@ from qwen_vl_safe._frameworks.rules import (
 )
 from qwen_vl_safe._frameworks.training_config import budgets_in
 from qwen_vl_safe._image.decode import image_header_size
+from qwen_vl_safe._records.reader import RowReader
 from qwen_vl_safe._records.roots import Roots
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job, Rendering
@@ -196,7 +198,7 @@ class LlamaFactory(Trainer):
 
     def _read(self, record: Mapping[str, Any], roots: Roots, entry: Any) -> Interpretation:
         if entry is None and _is_version_1(record):
-            return as_we_read(record, roots)
+            return as_we_read(record, RowReader(roots))
         entry = entry or _likely_entry(record)
         columns = defaultdict(str, entry.get("columns", _COLUMNS))  # no default fills a gap in it
         is_alpaca = entry.get("formatting", "alpaca") == "alpaca"

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from qwen_vl_safe._datasets.records import Chat, Measure, MediaTask
+from qwen_vl_safe._datasets.tasks import Chat, Measure, MediaTask
 from qwen_vl_safe._frameworks.interpretation import (
     Interpretation,
     Interpreter,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from qwen_vl_safe._datasets.records import Chat, MediaTask
+from qwen_vl_safe._datasets.tasks import Chat, MediaTask
 from qwen_vl_safe._frameworks.interpretation import (
     Interpretation,
     Interpreter,
