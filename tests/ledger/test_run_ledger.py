@@ -193,3 +193,10 @@ def test_stored_version_2(report):
     out = report(STORED / "ledger-v2.jsonl")
     assert "Loaded 3 images and videos in 1 process" in out
     assert "1 refusal, 0 skips and 1 repair" in out and "  cut.jpg: the JPEG is cut off" in out
+
+
+def test_stored_version_3(report):
+    out = report(STORED / "ledger-v3.jsonl")
+    assert "1 refusal, 2 skips and 1 repair" in out
+    assert "record 1: absent.jpg: no such file [MediaNotFoundError] in Photos[3]" in out
+    assert "record 0 (id b): absent.jpg" in out and "in safe_map(load), the stream of rank 0" in out
