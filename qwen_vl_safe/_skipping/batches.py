@@ -14,10 +14,12 @@ from functools import partial
 from typing import TypeVar
 
 from qwen_vl_safe._loader.nesting import Heard, OpenRecord
+from qwen_vl_safe._skipping.claims import release
 from qwen_vl_safe._skipping.copies import snapshot
-from qwen_vl_safe._skipping.guard import Entry, Guard, Success, counts_as_failure
+from qwen_vl_safe._skipping.entries import Entry
+from qwen_vl_safe._skipping.guard import Guard, Success, counts_as_failure
 from qwen_vl_safe._skipping.origins import Origin
-from qwen_vl_safe.errors import VisionError, drop_tracebacks, is_machine_fault, summary_of
+from qwen_vl_safe.errors import VisionError, is_machine_fault, summary_of
 
 _Record = TypeVar("_Record")
 _Batch = TypeVar("_Batch")
@@ -80,13 +82,13 @@ class BatchGuard:
             return None
         outcome, opened = self.guard.try_unreported(together, [entry.record for entry in entries])
         if not isinstance(outcome, Success):
-            drop_tracebacks(outcome)
+            release(outcome)
             return None
         is_news = any(fault.source not in self._placed for fault in opened.refused)
         if is_news or any(map(self._needs_its_record, opened.heard)):
             self._find_the_records(together, entries, opened)
         else:
-            self.guard.count_batch(together, entries, opened)
+            self.guard.tally.count_batch(together, entries, opened.has_media)
         return outcome
 
     def _needs_its_record(self, heard: Heard) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qwen_vl_safe.errors import add_advice
+from qwen_vl_safe.errors import add_advice, drop_tracebacks
 
 if TYPE_CHECKING:
     from qwen_vl_safe._skipping.iterables import GuardedStream
@@ -60,6 +60,13 @@ def unwrapped(error: Any) -> Exception:
     return error
 
 
+class HandedUp(NamedTuple):
+    """An error that a helper has dealt with, and raises on to its loader."""
+
+    error: Exception
+    may_be_replaced: bool
+
+
 @dataclass(eq=False)
 class Fetch:
     """A batch that a DataLoader is making."""
@@ -69,9 +76,7 @@ class Fetch:
     send: Callable[[Exception], object]  # makes an error fit to reach the loop's process
     claim: Claim | None = None  # the first of those that need the most
     notes: list[Note] = field(default_factory=list)
-    # Errors that a helper has counted and noted. The loader is to find a stand-in for each, or,
-    # where the need is None, to leave it alone.
-    handed_up: list[tuple[Exception, Need | None]] = field(default_factory=list)
+    handed_up: list[HandedUp] = field(default_factory=list)
     stream: GuardedStream | None = None  # if ``run --skip`` guards one
 
     def add_claim(self, error: Exception, need: Need) -> None:
@@ -107,3 +112,10 @@ def current_fetch() -> Fetch | None:
     if fetch is None and threading.current_thread() is not threading.main_thread():
         return next(iter(_open[-1:]), None)
     return fetch
+
+
+def release(error: Exception) -> None:
+    """Frees what a bad record had half loaded, unless its error may yet be raised."""
+    fetch = current_fetch()
+    if fetch is None or fetch.claim is None or fetch.claim.error is not error:
+        drop_tracebacks(error)

@@ -22,7 +22,7 @@ from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.copies import duplicate
 from qwen_vl_safe._skipping.guard import Catch, Guard
 from qwen_vl_safe._skipping.indexed import GuardedDataset, is_map_style
-from qwen_vl_safe._skipping.origins import id_in, new_name
+from qwen_vl_safe._skipping.origins import id_by_source, id_in, new_name
 from qwen_vl_safe._skipping.pools import place_of
 from qwen_vl_safe.errors import RequestError
 
@@ -218,6 +218,9 @@ class SafeDataset(GuardedDataset[_Sample_co]):
         if isinstance(part, GuardedDataset) and part._has_a_record_per_item():
             return part._record_id(index)
         return id_in(part, index)
+
+    def _id_by_source(self, number: int, source: str) -> object:
+        return id_by_source(self.dataset, number, source)
 
     def _need(self) -> Need:
         return Need.NOTHING

@@ -236,11 +236,11 @@ class _Credit:
         if os.getpid() != self._pid or _has_trained_since(self._began):
             self._watch.remove()
             return
-        weights = torch.nn.Module.parameters(module)
-        if not any(id(weight) in self._models.learned for weight in weights):
-            return  # a teacher, or a transform of the data
+        weights = set(map(id, torch.nn.Module.parameters(module)))
+        self._has_run |= bool(weights)  # a transform of the data has none
+        if weights.isdisjoint(self._models.learned):
+            return  # it may be a teacher
         self._watch.remove()
-        self._has_run = True
         if torch.is_grad_enabled():
             return
         # Reinforcement learning generates first. Nothing is evaluated in training mode so early.

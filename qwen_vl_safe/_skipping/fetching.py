@@ -20,14 +20,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._skipping import hooks
 from qwen_vl_safe._skipping.batches import BatchGuard
-from qwen_vl_safe._skipping.claims import Claim, Fetch, Need
-from qwen_vl_safe._skipping.guard import Entry, Guard, Records
+from qwen_vl_safe._skipping.claims import Claim, Fetch, Need, release
+from qwen_vl_safe._skipping.entries import Entry, Records
+from qwen_vl_safe._skipping.guard import Guard
 from qwen_vl_safe._skipping.indexed import GuardedDataset, stand_in_order
 from qwen_vl_safe._skipping.iterables import GuardedStream
 from qwen_vl_safe._skipping.notes import Note, publish
-from qwen_vl_safe._skipping.origins import Origin, id_in, id_of
+from qwen_vl_safe._skipping.origins import Origin, id_by_source, id_in, id_of
 from qwen_vl_safe._skipping.pools import Pool, parts_of, place_of
-from qwen_vl_safe.errors import TooManyFailuresError, drop_tracebacks
+from qwen_vl_safe.errors import TooManyFailuresError
 
 _STREAM = "_qwen_vl_safe_stream"  # the attribute of a fetcher
 
@@ -95,9 +96,13 @@ class Ticket(hooks.Ticket):
             except Exception as error:
                 if not self._batches.guard.blames_the_record(error):
                     raise
-                drop_tracebacks(error)
+                release(error)
         size = len(current.dataset)
-        among = Records(size, Need.EVIDENCE, partial(self._origin, current.dataset))
+        origin, find_id = (
+            partial(self._origin, current.dataset),
+            partial(id_by_source, current.dataset),
+        )
+        among = Records(size, Need.EVIDENCE, origin, id_by_source=find_id)
 
         def load(chosen: list[int]) -> Any:
             return fetch(wanted if chosen == indices else _shaped_like(wanted, chosen))

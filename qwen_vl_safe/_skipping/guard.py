@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import logging
 import os
-import random
-import threading
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from qwen_vl_safe._ledger import run_ledger
-from qwen_vl_safe._ledger.ledger import Fault, cause_group, prepare_folder
+from qwen_vl_safe._ledger.ledger import Fault, prepare_folder
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.nesting import Heard, OpenRecord
-from qwen_vl_safe._skipping.budget import Budget, is_above_rate
-from qwen_vl_safe._skipping.claims import Need, current_fetch
+from qwen_vl_safe._skipping.claims import HandedUp, Need, current_fetch, release
 from qwen_vl_safe._skipping.copies import snapshot
+from qwen_vl_safe._skipping.entries import Entry
 from qwen_vl_safe._skipping.hooks import watch_loaders
 from qwen_vl_safe._skipping.notes import Note, tell
 from qwen_vl_safe._skipping.origins import Origin, id_of
+from qwen_vl_safe._skipping.tally import Canary, Tally
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import (
     MediaError,
@@ -47,85 +45,12 @@ _Sample = TypeVar("_Sample")
 Catch = type[BaseException] | Iterable[type[BaseException]]
 
 _MOST_LOST = 0.25  # of an item. A repair that loses more counts as a failure.
-_MOST_CAUSES_KEPT, _MOST_CAUSES_SHOWN = 1000, 5
-# Several, since some records need no mount, and one may fail by chance.
-_CANARIES, _DEAD_CANARIES_TO_STOP = 16, 4
 _logger = logging.getLogger("qwen_vl_safe")
-
-
-class Records(NamedTuple):
-    """A dataset or a stream, as a guard needs to know it."""
-
-    size: int  # 0 for a stream
-    need: Need
-    origin: Callable[[int], Origin]
-
-    # Whether a bad record is raised to the DataLoader, which then finds the stand-in.
-    hands_up: Callable[[], bool] = lambda: False
-    no_stand_in: str | None = None  # why a bad record must raise its error
-
-
-@dataclass
-class Entry(Generic[_Record]):
-    """One record of those."""
-
-    record: _Record
-    position: int
-    among: Records
-    record_id: object = None
-    is_bad: bool = False  # it has failed, and has been counted and noted
-    is_counted: bool = False  # as a stream made it; to be collated is no second success
-
-    def origin(self) -> Origin:
-        return self.among.origin(self.position).with_id(self.record_id)
 
 
 @dataclass(frozen=True)
 class Success(Generic[_Sample]):
     sample: _Sample  # in a box, since it may be None
-
-
-class _Canary(NamedTuple):
-    """A record that once loaded. If it now fails too, the storage is at fault and not the data."""
-
-    load: Callable[[Any], object]
-    record: Any
-    position: int
-
-
-class _Watch:
-    """The failures among some of the records, and a fair sample of those that loaded."""
-
-    def __init__(self, rate: float) -> None:
-        self.budget = Budget(rate)
-        self.canaries: dict[int, _Canary] = {}
-        self.loads = 0  # that went well
-        self._chooser = random.Random(0)
-
-    def free_slot(self) -> int | None:
-        """Where to keep the next record as a canary, if at all."""
-        if len(self.canaries) < _CANARIES:
-            return len(self.canaries)
-        slot = int(self._chooser.random() * (self.loads + 1))
-        return slot if slot < _CANARIES else None
-
-    def count(self, entry: Entry[Any], failed: bool) -> bool:
-        self.loads += not failed
-        size = entry.among.size
-        return self.budget.count(failed, entry.position % size if size else None, size)
-
-
-@dataclass
-class _Tally:
-    """One process's state."""
-
-    every: _Watch
-    with_media: _Watch  # among much text, all of these could fail within the budget
-    pid: int = field(default_factory=os.getpid)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    causes: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)
-    explained: set[int] = field(default_factory=set)  # the records that ``causes`` counts
 
 
 class Guard:
@@ -144,7 +69,7 @@ class Guard:
         self._catch: tuple[type[Exception], ...] = (MediaError, OSError, *extra)
         self._rate: float = max_failure_rate
         self._folder: Path | None = None if ledger is None else prepare_folder(ledger)
-        self._counts: _Tally | None = None
+        self._counts: Tally | None = None
         watch_loaders()
 
     @classmethod
@@ -164,9 +89,9 @@ class Guard:
         watch_loaders()
 
     @property
-    def _tally(self) -> _Tally:
+    def tally(self) -> Tally:
         if self._counts is None or self._counts.pid != os.getpid():
-            self._counts = _Tally(_Watch(self._rate), _Watch(self._rate))
+            self._counts = Tally(self._rate)
         return self._counts
 
     def first_to_load(
@@ -188,17 +113,13 @@ class Guard:
         """The sample, or None if the record is bad."""
         if entry.is_bad:
             return None
-        tally = self._tally
-        slots = (tally.every.free_slot(), tally.with_media.free_slot())
-        untouched = None if slots == (None, None) else snapshot(entry.record)  # load may change it
+        tally = self.tally
+        candidate = tally.candidate(load, entry)
         is_asked_for = entry.among.need == Need.NOTHING
         outcome, opened = self.try_unreported(load, entry.record, is_stand_in, is_asked_for)
-        if self.settle(entry, outcome, opened):
-            canary = _Canary(load, untouched, entry.position)
-            if slots[0] is not None:
-                tally.every.canaries[slots[0]] = canary
-            if slots[1] is not None and opened.has_media:
-                tally.with_media.canaries[slots[1]] = canary
+        is_well = self.settle(entry, outcome, opened)
+        if is_well and candidate is not None:
+            tally.keep(candidate, opened.has_media)
         if isinstance(outcome, Success):
             return outcome
         return None
@@ -227,7 +148,7 @@ class Guard:
     def blames_the_record(self, error: Exception) -> bool:
         handed_up = _handed_up(error)
         if handed_up is not None:
-            return self._serves_a_loader and handed_up[1] is not None
+            return self._serves_a_loader and handed_up.may_be_replaced
         is_setup = isinstance(error, VisionError) and not isinstance(error, MediaError)
         return isinstance(error, self._catch) and not (is_setup or is_machine_fault(error))
 
@@ -250,69 +171,43 @@ class Guard:
             self._count(entry, opened, failure, None)
             return failure is None
         entry.is_bad = True
-        self._settle_error(entry, outcome, opened)
+        if _handed_up(outcome) is None:  # or else a helper inside has noted, counted and claimed it
+            self._settle_error(entry, outcome, opened)
+        release(outcome)
         return False
 
     def _settle_error(self, entry: Entry[Any], error: Exception, opened: OpenRecord) -> None:
-        fetch, handed_up, among = current_fetch(), _handed_up(error), entry.among
-        need = among.need if handed_up is None else handed_up[1]
-        if handed_up is None:
-            failure = _fault_of(error)
-            # A skipped record's own repairs are of no use to anyone.
-            opened.heard[:] = [each for each in opened.heard if not each.is_own]
-            opened.refused.clear()
-            self.note_repairs(opened, entry.origin)
-            no_stand_in = "max_failure_rate is 0" if self._rate == 0 else among.no_stand_in
-            event = "skip" if no_stand_in is None else "refusal"
-            tell(Note(event, entry.origin(), failure, self._folders()))
-            if no_stand_in is not None:
-                add_advice(error, f"No record stands in for it, since {no_stand_in}.")
-                if fetch is not None and not (opened.outer and opened.outer.is_asked_for):
-                    fetch.handed_up.append((error, None))
-                raise error
-        if fetch is not None and need is not None:
-            fetch.add_claim(error, Need.NOTHING if opened.is_asked_for else need)
-        if handed_up is None:
-            self._count(entry, opened, failure, error)
-        if fetch is not None and among.hands_up():
-            fetch.handed_up.append((error, need))
+        fetch = current_fetch()
+        no_stand_in = "max_failure_rate is 0" if self._rate == 0 else entry.among.no_stand_in
+        failure = self._note_error("refusal" if no_stand_in else "skip", entry, error, opened)
+        if no_stand_in is not None:
+            add_advice(error, f"No record stands in for it, since {no_stand_in}.")
+            if fetch is not None and not (opened.outer and opened.outer.is_asked_for):
+                fetch.handed_up.append(HandedUp(error, may_be_replaced=False))
             raise error
-        if fetch is None or fetch.claim is None or fetch.claim.error is not error:
-            drop_tracebacks(error)
+        if fetch is not None:
+            fetch.add_claim(error, Need.NOTHING if opened.is_asked_for else entry.among.need)
+        self._count(entry, opened, failure, error)
+        if fetch is not None and entry.among.hands_up():
+            fetch.handed_up.append(HandedUp(error, may_be_replaced=True))
+            raise error
 
-    def count_batch(
-        self,
-        load: Callable[[list[_Record]], object],
-        entries: list[Entry[_Record]],
-        opened: OpenRecord,
-    ) -> None:
-        """Counts records that loaded well in one call. Together they make one canary."""
-        tally = self._tally
-        watches = (tally.every, tally.with_media) if opened.has_media else (tally.every,)
-        with tally.lock:
-            for entry in entries:
-                if not entry.is_counted:
-                    tally.every.count(entry, False)
-            tally.every.budget.follow_stretch(False)
-            if opened.has_media:
-                tally.with_media.count(entries[0], False)
-            for watch in watches:
-                slot = watch.free_slot()
-                if slot is None:
-                    continue
-                # Any of them may be the one with media.
-                kept = entries if watch is tally.with_media else entries[:1]
-                records = [entry.record for entry in kept]
-                watch.canaries[slot] = _Canary(load, records, entries[0].position)
+    def _note_error(
+        self, event: str, entry: Entry[Any], error: Exception, opened: OpenRecord
+    ) -> Fault:
+        failure, find_id = _fault_of(error), entry.among.id_by_source
+        if entry.record_id is None and failure.source and find_id is not None:
+            entry.record_id = find_id(entry.position, failure.source)
+        # A bad record's own repairs are of no use to anyone.
+        opened.heard[:] = [each for each in opened.heard if not each.is_own]
+        opened.refused.clear()
+        self.note_repairs(opened, entry.origin)
+        tell(Note(event, entry.origin(), failure, self._folders()))
+        return failure
 
     def give_up(self, reason: str) -> TooManyFailuresError:
-        tally = self._tally
-        with tally.lock:
-            causes = "".join(
-                "\n" + safe_line(f"  {count} x {cause} (such as {tally.examples[cause]})")
-                for cause, count in tally.causes.most_common(_MOST_CAUSES_SHOWN)
-            )
-        text = f"{reason}. The main causes:{causes}" if causes else reason
+        causes = self.tally.main_causes()
+        text = "\n".join([f"{reason}. The main causes:", *causes]) if causes else reason
         for folder in self._folders()[:1]:
             text += f"\nAll are listed by: qwen-vl-safe report {folder}"
         return TooManyFailuresError(text)
@@ -345,66 +240,15 @@ class Guard:
     def _count(
         self, entry: Entry[Any], opened: OpenRecord, failure: Fault | None, error: Exception | None
     ) -> None:
-        if failure is None and entry.is_counted:
+        tally = self.tally
+        tally.count(entry, opened, failure)
+        if failure is None:
             return
-        tally = self._tally
-        with tally.lock:
-            is_new = tally.every.count(entry, failure is not None)
-            if entry.among.size and not opened.is_stand_in and (is_new or error is None):
-                tally.every.budget.follow_stretch(error is not None)
-            if opened.has_media:
-                tally.with_media.count(entry, failure is not None)
-            if failure is None:
-                return
-            if not entry.among.size or entry.position not in tally.explained:
-                self._count_cause(entry, failure)
-        reason = self._spent_budget(entry.among.size) or self._lost_mount()
+        reason = tally.reason_to_stop(entry.among.size, self._retry)
         if reason is not None:
             raise self.give_up(reason) from _if_fit_to_show(error)
 
-    def _count_cause(self, entry: Entry[Any], failure: Fault) -> None:
-        tally, group = self._tally, failure.kind
-        if len(tally.causes) < _MOST_CAUSES_KEPT:
-            group = cause_group(failure.kind, failure.cause)
-        tally.causes[group] += 1
-        if entry.among.size:
-            tally.explained.add(entry.position)
-        if group not in tally.examples:  # in full, since the group leaves out names and numbers
-            words = ": ".join(each for each in (failure.source, failure.cause) if each)
-            tally.examples[group] = f"record {entry.origin().record}, {words}"
-
-    def _spent_budget(self, dataset_size: int) -> str | None:
-        budget = self._tally.every.budget
-        if not budget.is_spent(dataset_size):
-            return None
-        return (
-            f"{budget.failures} of {budget.attempts} records failed in this process, which is "
-            f"above max_failure_rate ({self._rate:g})"
-        )
-
-    def _lost_mount(self) -> str | None:
-        tally = self._tally
-        media = tally.with_media
-        failed, has_text = media.budget.failures, tally.every.loads > 0
-        if has_text and not media.loads and is_above_rate(failed, failed, self._rate):
-            return (
-                f"all {failed} records with media failed, so a mount or a server seems to be lost"
-            )
-        for watch in (media, tally.every):
-            with tally.lock:
-                canaries = list(watch.canaries.values()) if watch.budget.take_alarm() else []
-            dead = 0
-            for canary in canaries:
-                relapse = self._retry(canary)
-                dead += relapse is not None
-                if relapse is not None and dead == min(_DEAD_CANARIES_TO_STOP, len(canaries)):
-                    return (
-                        "records that loaded earlier now fail, so a mount or a server seems to be "
-                        f"lost ({relapse.in_words()})"
-                    )
-        return None
-
-    def _retry(self, canary: _Canary) -> Fault | None:
+    def _retry(self, canary: Canary) -> Fault | None:
         """Loads a canary again. It is not counted or written down, since no model gets it."""
         try:
             outcome, opened = self.try_unreported(canary.load, snapshot(canary.record))
@@ -419,11 +263,11 @@ class Guard:
         return _fault_of(outcome)
 
 
-def _handed_up(error: Exception) -> tuple[Exception, Need | None] | None:
+def _handed_up(error: Exception) -> HandedUp | None:
     fetch = current_fetch()
     if fetch is None:
         return None
-    return next((each for each in fetch.handed_up if each[0] is error), None)
+    return next((each for each in fetch.handed_up if each.error is error), None)
 
 
 def counts_as_failure(heard: Heard) -> bool:

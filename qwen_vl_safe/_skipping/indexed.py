@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from torch.utils.data import Dataset, IterableDataset
 
 from qwen_vl_safe._skipping.claims import Need, current_fetch, own_fetch
-from qwen_vl_safe._skipping.guard import Entry, Guard, Records
+from qwen_vl_safe._skipping.entries import Entry, Records
+from qwen_vl_safe._skipping.guard import Guard
 from qwen_vl_safe._skipping.origins import Origin
 from qwen_vl_safe._skipping.pools import Mask, Pool
 from qwen_vl_safe._skipping.settings import skip_mode
@@ -52,6 +53,9 @@ class GuardedDataset(Dataset[_Sample_co]):
     def _record_id(self, number: int) -> object:
         """The id of a record, which may be bad in any way; or None."""
         raise NotImplementedError
+
+    def _id_by_source(self, number: int, source: str) -> object:
+        return None
 
     def _need(self) -> Need:
         raise NotImplementedError
@@ -115,7 +119,9 @@ class _OwnRecords:
                 "dataset in SafeDataset"
             )
         size = dataset._record_count()
-        self._records = Records(size, need, dataset._origin, self._hands_up, no_stand_in)
+        self._records = Records(
+            size, need, dataset._origin, self._hands_up, no_stand_in, dataset._id_by_source
+        )
 
     def entry(self, number: int) -> Entry[int]:
         return Entry(number, number, self._records)

@@ -25,7 +25,8 @@ from qwen_vl_safe._loader.nesting import OpenRecord
 from qwen_vl_safe._skipping.batches import BatchGuard
 from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.copies import duplicate
-from qwen_vl_safe._skipping.guard import Entry, Guard, Records, Success
+from qwen_vl_safe._skipping.entries import Entry, Records
+from qwen_vl_safe._skipping.guard import Guard, Success
 from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe._skipping.stream import RecentSamples
 from qwen_vl_safe.errors import MediaError, add_advice, source_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 import weakref
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from qwen_vl_safe._skipping.pools import place_of
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import without_secrets
 
@@ -48,6 +50,31 @@ def id_in(dataset: Any, index: int) -> object:
     if _is_table(dataset) and "id" in dataset.column_names:
         return dataset.with_format(None).select_columns("id")[index]["id"]
     return None
+
+
+def id_by_source(dataset: Any, index: int, source: str) -> object:
+    """The id of a bad record, from a list of records that a dataset of the user's own holds.
+
+    The dataset may number its records in another way, so the one found must name the file.
+    """
+    part, index = place_of(dataset, index)
+    for rows in getattr(part, "__dict__", {}).values():
+        if type(rows) not in (list, tuple) or len(rows) != len(part):
+            continue
+        if id_of(rows[index]) is not None and _names_it(rows[index], source):
+            return id_of(rows[index])
+    return None
+
+
+def _names_it(value: object, source: str) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(_names_it(each, source) for each in value)
+    if not isinstance(value, (str, os.PathLike)):
+        return False
+    name = str(value)
+    return name == source or source.endswith(os.sep + name)
 
 
 def new_name(dataset: Any) -> str:

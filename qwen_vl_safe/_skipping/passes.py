@@ -18,6 +18,8 @@ from qwen_vl_safe._skipping.pools import Pool, parts_of
 from qwen_vl_safe._skipping.settings import failure_rate
 from qwen_vl_safe.errors import drop_tracebacks
 
+_GUARD = "_qwen_vl_safe_guard"  # on the loader, so that without workers its counts outlast a pass
+
 
 class Passes:
     """The passes of one of a DataLoader's iterators."""
@@ -43,7 +45,8 @@ class Passes:
         names = [name_of(part) for part in parts]
         if evidence.stated_purpose() in ("loss", "results"):
             names = [f"evaluation {name}" for name in names]
-        return Ticket(loader.collate_fn, pool, Guard.for_a_loader(failure_rate()), names)
+        guard = vars(loader).setdefault(_GUARD, Guard.for_a_loader(failure_rate()))
+        return Ticket(loader.collate_fn, pool, guard, names)
 
     def next_batch(self, take: Callable[[Any], Any], iterator: Any) -> Any:
         if self._is_replaying():

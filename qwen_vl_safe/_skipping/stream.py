@@ -10,7 +10,8 @@ from typing import Generic, TypeVar
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.copies import duplicate, duplicate_and_weigh
-from qwen_vl_safe._skipping.guard import Catch, Entry, Guard, Records
+from qwen_vl_safe._skipping.entries import Entry, Records
+from qwen_vl_safe._skipping.guard import Catch, Guard
 from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe.errors import RequestError
 

@@ -270,6 +270,15 @@ def embeddings_without_eval(data):
 
 
 @is_refused
+def embeddings_from_a_frozen_encoder(data):
+    _model, _optimizer = trained(data)
+    encoder = Model().requires_grad_(False)
+    for batch in data.loader():
+        encoder(**batch)
+        assert 2 not in batch["x"] or 3 not in batch["x"], "the loop has had its second batch"
+
+
+@is_refused
 def an_iterator_made_before_training(data):
     batches = iter(data.loader())
     model, _optimizer = trained(data)

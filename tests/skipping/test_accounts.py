@@ -95,6 +95,29 @@ def test_a_lost_mount_that_held_all_the_media(batches_of, files, good_steps):
         list(itertools.islice(batches, 150))
 
 
+def test_a_lost_mount_is_noticed_across_short_epochs(batches_of, files):
+    def load(index):
+        if index % 25 == 0:
+            safe.fetch_image({"image": files(name)})
+
+    name, loader = "good", batches_of(200, load)
+    list(loader)
+    name = "gone"
+    with pytest.raises(safe.TooManyFailuresError, match="seems to be lost"):
+        for _ in range(6):
+            list(loader)
+
+
+@pytest.mark.parametrize(("order", "record_id"), [([0, 1, 2], "b"), ([1, 0, 2], None)])
+def test_the_id_in_a_dataset_of_ones_own(ledger, files, order, record_id):
+    dataset = Loads(3, lambda index: safe.fetch_image(dataset.rows[order[index]]))
+    names = {"a": "good", "b": "gone", "c": "good"}
+    dataset.rows = [{"id": key, "image": files(name)} for key, name in names.items()]
+    list(safe.SafeDataset(dataset))
+    list(DataLoader(dataset, 2, collate_fn=list))
+    assert [line["record_id"] for line in media.ledger_lines(ledger, "skip")] == [record_id] * 2
+
+
 def test_a_few_dead_files_among_few_with_media_are_no_lost_mount(batches_of, files):
     def load(index):
         if index % 10 == 0:

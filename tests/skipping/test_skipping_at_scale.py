@@ -19,7 +19,7 @@ import requests
 import torch
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._skipping.guard import Budget
+from qwen_vl_safe._skipping.budget import Budget
 from tests.support.calls import command
 from tests.support.libraries import torchcodec_works
 from tests.support.server import reply

@@ -206,7 +206,8 @@ def test_a_prompt_has_a_stand_in_only_if_asked(chats, monkeypatch):
     for attempt in (lambda: prompts[1], lambda: drawn(Subset(prompts, [0, 2, 3, 1]))):
         with pytest.raises(safe.MediaNotFoundError, match="SafeDataset"):
             attempt()
-    assert numbers_in(safe.SafeDataset(prompts)[1]) == numbers_in(chats()[1])
+    (other,) = numbers_in(chats()[1])
+    assert torch.equal(safe.SafeDataset(prompts)[1]["input_ids"], prompts[other]["input_ids"])
     assert len(drawn(safe.SafeDataset(prompts))) == COUNT
 
 

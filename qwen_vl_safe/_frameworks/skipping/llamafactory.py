@@ -16,7 +16,7 @@ from qwen_vl_safe._skipping.settings import failure_rate, skip_mode
 
 if TYPE_CHECKING:  # these import torch, and the hooks are applied before it is
     from qwen_vl_safe._skipping.batches import BatchGuard
-    from qwen_vl_safe._skipping.guard import Entry
+    from qwen_vl_safe._skipping.entries import Entry
 
 Row = dict[str, Any]
 Columns = dict[str, list[Any]]
@@ -129,7 +129,7 @@ class _Tokeniser:
 
     def _entry(self, row: Row, index: int) -> Entry[Row]:
         from qwen_vl_safe._skipping.claims import Need
-        from qwen_vl_safe._skipping.guard import Entry, Records
+        from qwen_vl_safe._skipping.entries import Entry, Records
         from qwen_vl_safe._skipping.origins import Origin
 
         size = 0 if self._is_stream else len(self._table)
