@@ -212,7 +212,9 @@ def test_interlaced_video_as_upstream(upstream, tmp_path, field_order):
 def test_a_replaced_frame_range(monkeypatch, videos):
     monkeypatch.setattr(vp, "calculate_video_frame_range", lambda ele, *_: (ele["at"], 99, 0))
     for name in ("plain.mp4", "vfr.mkv"):
-        assert codes_of(video(videos(name), at=90, nframes=2).frames) == [90, 99]
+        assert video(videos(name), at=90, nframes=2).indices == [90, 99]
+        by_index = video(videos(name), {"sample_by": "index"}, at=90, nframes=2)
+        assert codes_of(by_index.frames) == [90, 99]
 
 
 def test_a_replaced_to_rgb(monkeypatch, jpeg):
