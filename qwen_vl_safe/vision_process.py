@@ -72,7 +72,7 @@ _SUCCESSORS = {
     "VIDEO_MAX_PIXELS": "VIDEO_MAX_TOKEN_NUM",
     "VIDEO_TOTAL_PIXELS": "MODEL_SEQ_LEN",
 }
-_DEFAULTS = {name: value for name, value in globals().items() if name.isupper() and name[0] != "_"}
+_DEFAULTS = {name: globals()[name] for pair in _SUCCESSORS.items() for name in pair}
 
 logger = logging.getLogger(__name__)
 

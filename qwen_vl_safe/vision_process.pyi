@@ -39,7 +39,7 @@ VIDEO_READER_BACKENDS: dict[str, Callable[..., Any]]
 logger: logging.Logger
 
 _SUCCESSORS: dict[str, str]
-_DEFAULTS: dict[str, Any]
+_DEFAULTS: dict[str, int]
 _ORIGINALS: dict[str, Callable[..., Any]]
 _read_video: Callable[[Mapping[str, Any]], Any]
 _read_video_decord = _read_video
