@@ -188,9 +188,7 @@ class Client(requests.Session):
         """Checks the host. requests calls this before the first request and each redirect."""
         scheme = url.partition(":")[0].lower()
         if scheme not in ("http", "https"):
-            raise DownloadError(
-                f"it redirects to a {safe_line(scheme)}: address, which is not followed"
-            )
+            raise DownloadError(f"it redirects to a {scheme}: address, which is not followed")
         check_host(url, self.limits)
         return _adapter_of(os.getpid())
 

@@ -9,7 +9,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-_NOT_A_CONSTANT = "VIDEO_READER_BACKENDS"
 _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "kind", "ctx")
 
 
@@ -32,7 +31,7 @@ class Source:
         """
         names: dict[str, Any] = {"math": math, "os": os}
         exec(compile(ast.Module(self._settings, []), self._path, "exec"), names)
-        return {name: value for name, value in names.items() if name.isupper()}
+        return {name: value for name, value in names.items() if _is_constant(name)}
 
     def names_used(self) -> set[str]:
         nodes = [node for statement in self._code for node in ast.walk(statement)]
@@ -46,10 +45,11 @@ def _sets_a_constant(statement: ast.stmt) -> bool:
         targets = [statement.target]
     else:
         return False
-    return all(
-        isinstance(target, ast.Name) and target.id.isupper() and target.id != _NOT_A_CONSTANT
-        for target in targets
-    )
+    return all(isinstance(each, ast.Name) and _is_constant(each.id) for each in targets)
+
+
+def _is_constant(name: str) -> bool:
+    return name.isupper() and not name.startswith("_") and name != "VIDEO_READER_BACKENDS"
 
 
 def _plain(node: object) -> object:

@@ -11,6 +11,7 @@ import os
 import sys
 from dataclasses import replace
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +28,7 @@ from qwen_vl_safe._frameworks.upstream.copies import (
     read_copy,
 )
 from qwen_vl_safe._frameworks.upstream.releases import Generation
+from qwen_vl_safe._frameworks.upstream.source import Source
 from qwen_vl_safe.errors import RequestError, safe_line
 
 _VISION_PROCESS = {UPSTREAM: f"{UPSTREAM}.vision_process", OMNI: f"{OMNI}.v2_5.vision_process"}
@@ -127,9 +129,10 @@ def _carry_over(copy: Copy) -> None:
 
 
 def _changes_in(copy: Copy) -> dict[str, Any]:
+    """Against our source, since the program may have set our module's constants already."""
     from qwen_vl_safe import vision_process
 
-    ours = {**vars(vision_process), **vision_process._DEFAULTS}
+    ours = Source(Path(vision_process.__file__)).constants()
     return {key: value for key, value in copy.constants.items() if ours.get(key, _MISSING) != value}
 
 
