@@ -36,10 +36,10 @@ class Conformer:
 
     def convert(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
         frames = []
-        if (shape := _shape_of(frame)) != self._current:
+        if (frame.format.name, frame.layout.name, frame.sample_rate) != self._current:
             frames = self.flush()
-            self._chain = self._chain_from(shape)
-            self._current = shape
+            self._chain = self._chain_from(_shape_of(frame))
+            self._current = _shape_of(frame)
         if self._chain is None:
             return [*frames, self._untimed(frame)]
         return frames + self._filtered(self._untimed(frame))

@@ -147,9 +147,9 @@ class Decoder:
         video = self._container.streams.best("video")
         return float((video.start_time or 0) * (video.time_base or 0)) if video else 0.0
 
-    def time_of_start(self, first: Decoded) -> float:
+    def time_of_start(self, frame_s: float | None) -> float:
         """When the sound starts. That is before its first frame, if earlier ones are lost."""
-        first_s = first.time_s or 0.0
+        first_s = frame_s or 0.0
         if self._first_packet is None or not self.is_timed or first_s <= 0:
             return first_s
         position, packet_s = self._first_packet
@@ -179,7 +179,7 @@ class Decoder:
             return timed_by_pages(packets, recording.file, self._unit_s, self._delay_s, sought)
         if recording.holes:
             return around_holes(packets, recording.holes, self.codec == "mp3")
-        return (each for packet in packets for each in packet.frames)
+        return (each for _, _, frames in packets for each in frames)
 
     def _decoded_packets(self) -> Iterator[DecodedPacket]:
         decode: Callable[[_Packet], list[av.AudioFrame]] = self._context.decode
@@ -211,9 +211,10 @@ class Decoder:
                 self._time_by_bytes(frames[0], position, size)
             timed = []
             for frame in frames:
-                timed.append(Decoded(frame, frame.pts and frame.pts * self._unit_s, lost_s))
+                pts = frame.pts
+                timed.append((frame, pts and pts * self._unit_s, lost_s))
                 lost_s = 0.0
-            yield DecodedPacket(position, size, timed)
+            yield position, size, timed
         # One failure at the very end is often only a tag.
         self._breaks_off |= failures > (self.format not in _RAW)
 

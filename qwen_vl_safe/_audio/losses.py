@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from operator import itemgetter
 
 import av
 
@@ -16,16 +16,12 @@ _SHORTEST_LOST_PAGE_S = 0.06  # above what a long block of Vorbis can be misdate
 _MP3_RESERVOIR_BYTES, _MP3_SIDE_BYTES = 511, 38
 
 
-class Decoded(NamedTuple):
-    frame: av.AudioFrame
-    time_s: float | None  # on the container's clock
-    lost_s: float = 0.0  # just before it, in a format whose clock would not show that
-
-
-class DecodedPacket(NamedTuple):
-    position: int | None  # in Ogg, that of its page
-    size: int
-    frames: list[Decoded]
+# Plain tuples, since Vorbis has hundreds of frames a second.
+# A frame, its time on the container's clock, and the seconds lost just before it, in a format
+# whose clock would not show that.
+Decoded = tuple[av.AudioFrame, float | None, float]
+# A packet's position, which in Ogg is that of its page, its size, and its frames.
+DecodedPacket = tuple[int | None, int, list[Decoded]]
 
 
 def seconds_of(frame: av.AudioFrame) -> float:
@@ -47,8 +43,8 @@ def timed_by_pages(
 
     So the first page after a seek gets no times, and one after damage gets those that it states.
     """
-    for position, group in groupby(packets, key=lambda packet: packet.position):
-        page = [each for packet in group for each in packet.frames]
+    for position, group in groupby(packets, key=itemgetter(0)):
+        page = [each for _, _, frames in group for each in frames]
         if not page:
             continue
         error_s, (last, last_s, _) = 0.0, page[-1]
@@ -58,8 +54,11 @@ def timed_by_pages(
             early_s = -late_s - seconds_of(last)  # its last packet may end on the next page
             if granule > 0 and max(late_s, early_s) > _SHORTEST_LOST_PAGE_S:
                 error_s = late_s
-        for frame, time_s, _ in page:
-            yield Decoded(frame, None if sought or time_s is None else time_s + error_s)
+        if sought:
+            page = [(frame, None, 0.0) for frame, _, _ in page]
+        elif error_s:
+            page = [(frame, (time_s or 0.0) + error_s, 0.0) for frame, time_s, _ in page]
+        yield from page
         sought = False
 
 
@@ -68,18 +67,18 @@ def around_holes(
 ) -> Iterator[Decoded]:
     """After a hole, an MP3 stays silent until its frames no longer borrow bits from it."""
     ahead, lost_s, borrowed_bytes = deque(holes), 0.0, 0
-    for packet in packets:
-        while ahead and (packet.position or 0) >= ahead[0].at:
+    for position, size, frames in packets:
+        while ahead and (position or 0) >= ahead[0].at:
             lost_s += ahead.popleft().seconds
             borrowed_bytes = _MP3_RESERVOIR_BYTES * is_mp3
-        for frame, time_s, failed_s in packet.frames:
+        for frame, time_s, failed_s in frames:
             lost_s += failed_s
             if borrowed_bytes > 0 and not frame.to_ndarray().any():
-                borrowed_bytes -= max(1, packet.size - _MP3_SIDE_BYTES)
+                borrowed_bytes -= max(1, size - _MP3_SIDE_BYTES)
                 # One sample is enough to carry the loss, even if no frame follows.
                 lost_s += seconds_of(frame) - 1 / frame.sample_rate
                 frame = silence_like(frame, 1)
             else:
                 borrowed_bytes = 0
-            yield Decoded(frame, time_s, lost_s)
+            yield frame, time_s, lost_s
             lost_s = 0.0

@@ -49,10 +49,10 @@ def seek(
         raise SeekInDoubtError from error
     frames = decoder.frames()
     ahead, samples, timed = deque[Decoded](), 0, 0
-    for each in frames:
-        ahead.append(each)
-        samples += each.frame.samples
-        timed += each.time_s is not None
+    for frame, time_s, lost_s in frames:
+        ahead.append((frame, time_s, lost_s))
+        samples += frame.samples
+        timed += time_s is not None
         if timed >= _WITNESSES and samples >= run_up_s * rate:
             break
     position = _agreed_position(ahead, start_s, rate)

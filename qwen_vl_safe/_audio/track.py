@@ -129,16 +129,17 @@ class Track:
         frames = decoder.frames()
         if (first := next(frames, None)) is None:
             raise DecodeError("none of its sound can be decoded")
-        self.rate = first.frame.sample_rate
+        frame, time_s, _ = first
+        self.rate = frame.sample_rate
         if self.rate not in _RATES:
             raise DecodeError(f"its header gives {self.rate:,} samples a second")
-        self._conformer = Conformer(first.frame)
+        self._conformer = Conformer(frame)
         if picture is not None:
             self._start_s = (
                 decoder.time_of_picture() if picture.start_s is None else picture.start_s
             )
             return chain([first], frames)
-        self._start_s = decoder.time_of_start(first)
+        self._start_s = decoder.time_of_start(time_s)
         if len(self._recordings) == 1 and not decoder.bad_packets:
             landed = seek(decoder, self._start_s, from_s, self.rate)
             if landed is not None:
@@ -160,7 +161,8 @@ class Track:
         frames = decoder.frames()
         if (first := next(frames, None)) is None:
             return None
-        self._start_s = decoder.time_of_start(first) - self._position / self.rate
+        _, time_s, _ = first
+        self._start_s = decoder.time_of_start(time_s) - self._position / self.rate
         return chain([first], frames)
 
     def _place(
@@ -193,7 +195,8 @@ class Track:
         is_first, last_drift_s = self._picture is not None, 0.0  # a late start is no loss there
         ahead = deque(islice(frames, _WITNESSES + 1))
         while ahead:
-            time_s, due_s = ahead[0].time_s, clock_s + self._position / rate
+            _, time_s, _ = ahead[0]
+            due_s = clock_s + self._position / rate
             drift_s = 0.0 if time_s is None else time_s - due_s
             if abs(drift_s) > tolerance_s:
                 shift_s = _lasting_drift(ahead, due_s)

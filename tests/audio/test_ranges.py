@@ -62,10 +62,16 @@ def test_so_is_one_in_a_joined_or_damaged_file(formats, monkeypatch, name):
     check_ranges(zeroed(data, len(data) // 4, len(data) // 3), monkeypatch)
 
 
-def test_a_large_flac_file_is_found_to_be_joined(monkeypatch):
-    data = encoded("flac", "flac", 48000, "5.1", seconds=3)
-    assert len(data) > 1 << 20
-    assert len(heard(data + data, 4, None)[0]) == 2 * 16000
+@pytest.mark.parametrize("muxer", ["flac", "ogg"])
+@pytest.mark.parametrize("seconds", [(1, 4), (3, 3), (4, 1)])
+def test_a_join_is_found_in_a_file_that_is_too_large_to_search(muxer, seconds):
+    same_serial = {"fflags": "bitexact"}
+    parts = [encoded(muxer, "flac", 48000, "5.1", seconds=s, muxing=same_serial) for s in seconds]
+    assert sum(map(len, parts)) > 2_000_000
+    expected = np.concatenate([heard(part)[0] for part in parts])[int(2.5 * 16000) :]
+    samples, _ = heard(b"".join(parts), 2.5, max_damage=0)
+    is_near = np.abs(samples - expected) < 1e-3
+    assert is_near.mean() > 0.99  # the edges of each are resampled without their neighbours
 
 
 @pytest.mark.parametrize("byte_rate", [100, 500_000])
@@ -80,9 +86,9 @@ def test_common_formats_are_not_decoded_up_to_the_range(formats, monkeypatch, na
     seconds, frames = [], Decoder.frames
 
     def counting(decoder):
-        for each in frames(decoder):
-            seconds.append(each.frame.samples / each.frame.sample_rate)
-            yield each
+        for frame, *times in frames(decoder):
+            seconds.append(frame.samples / frame.sample_rate)
+            yield frame, *times
 
     monkeypatch.setattr(Decoder, "frames", counting)
     heard(formats[name], 9, 9.5)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import struct
 import zlib
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from qwen_vl_safe._formats import Readable, occurrences
@@ -12,7 +14,9 @@ from qwen_vl_safe._runtime.deadline import Deadline
 
 PAGE = b"OggS\0"
 _FIRST_OF_STREAM, _LAST_OF_STREAM = 0x02, 0x04
-_HEADER_BYTES, _BACKWARD_STEP_BYTES = 27, 1 << 16
+_HEADER_BYTES, _BACKWARD_STEP_BYTES = 27, 1 << 14
+_ALWAYS_SEARCHED_BYTES = 1 << 20
+_PROBE_RATIO = 0.75  # so near that a second link cannot count up to the first one's page in between
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -43,12 +47,25 @@ def granule_at(file: Readable, page: int) -> int:
 
 def joins(file: Readable, deadline: Deadline) -> Iterator[int]:
     """Where each later link of a chain starts. A link opens with a page for each of its streams."""
+    if file.size > _ALWAYS_SEARCHED_BYTES and _counts_up(file, deadline):
+        return
     end_of_opening = 0
     for at in occurrences(file, PAGE + bytes([_FIRST_OF_STREAM]), 0, deadline):
         if (page := _page_at(file, at)).is_intact:
             if at != end_of_opening:
                 yield at
             end_of_opening = page.end
+
+
+def _counts_up(file: Readable, deadline: Deadline) -> bool:
+    """Whether probes all find one stream, further on each time."""
+    probes = [_last_page(file, deadline)]
+    while probes[-1] > _BACKWARD_STEP_BYTES:
+        earlier = View(file, range(int(probes[-1] * _PROBE_RATIO)))
+        probes.append(_last_page(earlier, deadline))
+    pages = [struct.unpack("<II", file.read(at + 14, 8).ljust(8, b"\0")) for at in (*probes, 0)]
+    serials, numbers = zip(*pages, strict=True)
+    return len(set(serials)) == 1 and all(later > earlier for later, earlier in pairwise(numbers))
 
 
 def recording_of(file: Readable, deadline: Deadline) -> Recording:
