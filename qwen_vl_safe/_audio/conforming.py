@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fractions import Fraction
 from typing import NamedTuple
 
 import av
@@ -24,14 +23,13 @@ def _shape_of(frame: av.AudioFrame) -> Shape:
 
 
 class Conformer:
-    """Converts as FFmpeg's command does. Its frames have no timestamps, and NumPy can read them."""
+    """Converts as FFmpeg's command does. NumPy can read its frames."""
 
     def __init__(self, first: av.AudioFrame) -> None:
         self._target = self._current = _shape_of(first)
         is_wide = first.format.is_planar and first.layout.nb_channels > _MOST_PLANES
         if is_wide or first.format.name in _UNKNOWN_TO_PYAV:
             self._target = self._current = self._target._replace(format="flt")
-        self._time_base = Fraction(1, first.sample_rate)
         self._chain: FilterChain | None = None
 
     def convert(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
@@ -41,8 +39,9 @@ class Conformer:
             self._chain = self._chain_from(_shape_of(frame))
             self._current = _shape_of(frame)
         if self._chain is None:
-            return [*frames, self._untimed(frame)]
-        return frames + self._filtered(self._untimed(frame))
+            return [*frames, frame]
+        frame.pts = None  # they are placed already
+        return frames + self._filtered(frame)
 
     def flush(self) -> list[av.AudioFrame]:
         """The samples that a change of rate still holds back."""
@@ -74,10 +73,4 @@ class Conformer:
         if self._chain is None:
             return []
         frames = self._chain.filter(frame)
-        return [self._untimed(each) for each in frames if isinstance(each, av.AudioFrame)]
-
-    def _untimed(self, frame: av.AudioFrame) -> av.AudioFrame:
-        """PyAV's queue would refuse a frame after a gap, or one with another time base."""
-        frame.pts = None
-        frame.time_base = self._time_base
-        return frame
+        return [each for each in frames if isinstance(each, av.AudioFrame)]

@@ -26,6 +26,7 @@ _PLAIN_WAV = {"max_probe_packets": "1"}
 _ROUNDED_DURATION_S = 0.15  # a header may count the encoder's padding
 _ZERO_TAIL_BYTES, _INDEX_BYTES = 512, 4096
 _TRIES_AT_ONE_BYTE = 3
+_PACKETS_A_CHECK = 16  # of the deadline
 _FIRST_OPUS_MUSIC_MODE = 16 << 3  # of a packet's first byte
 _TS_PACKET_SIZES = (188, 192, 204)
 
@@ -207,7 +208,7 @@ class Decoder:
                 failures, usual_bytes = 0, size
                 if position is not None:
                     self._decoded_end = position + size
-            if frames and position is not None and self.has_plain_samples:
+            if self.has_plain_samples and frames and position is not None:
                 self._time_by_bytes(frames[0], position, size)
             timed = []
             for frame in frames:
@@ -246,9 +247,10 @@ class Decoder:
         while tries < _TRIES_AT_ONE_BYTE:
             try:
                 with closing(self._container.demux(self._stream)) as packets:  # type: ignore[type-var]
-                    for packet in packets:
-                        self._deadline.check("decoding the audio")
-                        if packet.size:
+                    for count, packet in enumerate(packets):
+                        if count % _PACKETS_A_CHECK == 0:
+                            self._deadline.check("decoding the audio")
+                        if self._breaks_off and packet.size:
                             self._breaks_off = False
                         yield packet
                 break

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from types import ModuleType
 
 import av
@@ -53,14 +54,19 @@ class Mixdown:
         self._queued = 0
 
     def add(self, position: int, frame: av.AudioFrame) -> None:
-        end = int(min(position + frame.samples, self.stop))
-        if end <= max(position, self.end):
+        first, end = position, position + frame.samples
+        if first < self.end:
+            first = self.end
+        if end > self.stop:
+            end = int(self.stop)
+        if end <= first:
             return
         if self._queue is None or position != self.end:
-            self._begin_run(position, max(position, self.end))
+            self._begin_run(position, first)
+            frame.time_base = Fraction(0)  # or the queue would check the later frames' timestamps
         assert self._queue is not None
         self._queue.write(frame)
-        self._queued += end - max(position, self.end)
+        self._queued += end - first
         self.end = end
         if self._queued >= _BLOCK_SAMPLES:
             self._mix()

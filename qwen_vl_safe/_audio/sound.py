@@ -101,13 +101,15 @@ def _from_file(
             check_at = _first_check_of_length(track, span, rate, job)
             reached = bad_before = 0
             for position, frame in chain([first], frames):
-                reached = max(reached, position + frame.samples)
+                if position + frame.samples > reached:
+                    reached = position + frame.samples
                 if reached > check_at:
                     _check_length(track.counted_s(), span, rate, job)
                     check_at = math.inf
                 if reached <= mixdown.start:
                     bad_before = track.bad_packets
-                mixdown.add(position, frame)
+                else:
+                    mixdown.add(position, frame)
                 if reached >= mixdown.stop:
                     break
             bad_packets = track.bad_packets - bad_before

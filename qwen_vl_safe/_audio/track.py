@@ -213,7 +213,8 @@ class Track:
                 drift_s -= shift_s
             is_first, last_drift_s = False, drift_s
             yield ahead.popleft()
-            ahead += islice(frames, 1)
+            if (later := next(frames, None)) is not None:
+                ahead.append(later)
 
     def _clock_of_picture(self, own_s: float) -> float:
         """After a join, the reading at position 0 of the clock that the picture goes by."""

@@ -44,6 +44,13 @@ def test_a_wav_with_a_made_up_size_is_whole(formats, size):
     assert_same(bytes(data), formats["s16.wav"])
 
 
+@pytest.mark.parametrize("size", [3200, 1_234_568])
+def test_so_is_one_whose_two_sizes_disagree(formats, size):
+    data = formats["s16.wav"]
+    at = data.index(b"data") + 4
+    assert_same(data[:at] + struct.pack("<I", size) + data[at + 4 :], data)
+
+
 @pytest.mark.parametrize("name", ["s16.wav", "s16.aiff", "s16.w64", "mulaw.au", "s16.caf"])
 def test_what_was_written_to_a_pipe_is_whole(data, name):
     assert_same(encoded(*FORMATS[name], seconds=12, pipe=True), data)
@@ -83,6 +90,7 @@ def test_pauses_in_amr_are_silence(is_wide):
     assert len(samples) == 10 * RATE
     is_loud = np.abs(samples).reshape(20, -1)[:, 1000:-1000].max(axis=1) > 1e-4
     assert np.flatnonzero(is_loud).tolist() == [1, 18]
+    assert len(heard(2 * amr(25, 25, is_wide=is_wide), max_damage=0)[0]) == 2 * RATE
 
 
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW"])
@@ -96,6 +104,7 @@ JOINABLE = [
     *(("caf", "pcm_s16be"), ("flac", "flac"), ("ogg", "vorbis"), ("ogg", "flac")),
     *(("matroska", "flac"), ("ipod", "aac"), ("asf", "wmav2"), ("mp3", "libmp3lame")),
     *(("adts", "aac"), ("ac3", "ac3"), ("eac3", "eac3"), ("mp2", "mp2")),
+    *(("wv", "wavpack"), ("tta", "tta")),
 ]
 
 

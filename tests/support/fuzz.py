@@ -34,7 +34,9 @@ def corpus(folder):
     for suffix in ("gif", "bmp", "tiff"):
         Image.open(folder / "plain.png").save(folder / f"plain.{suffix}")
         stills.append(f"plain.{suffix}")
-    heard = list(sounds.make(folder)) if importlib.util.find_spec("soxr") else []
+    heard = []
+    if importlib.util.find_spec("soxr"):
+        heard = [*sounds.make(folder), *sounds.make_formats(folder)]
     return {"video": [*clips, "av1.mp4", "plain.gif"], "image": stills, "audio": heard}
 
 
@@ -64,7 +66,7 @@ def mutate(data, chance):
 
 def run_sound_case(folder, names, chance):
     name = chance.choice(names)
-    kind = "audio" if name in sounds.FILES else "video"
+    kind = "video" if name in sounds.VIDEOS else "audio"
     part = {kind: mutate((folder / name).read_bytes(), chance)}
     part |= chance.choice([{}, {}, {f"{kind}_start": 3, f"{kind}_end": 6}])
     repairs, options = [], safe.Options(timeout_s=TIMEOUT_S)

@@ -75,7 +75,7 @@ def loads(folder, chance):
     for backend in filter(backend_works, ("torchcodec", "decord", "torchvision")):
         ways.append(("video", "plain.mp4", load_vision, {"backends": (backend,), "threads": 3}))
     if importlib.util.find_spec("soxr"):
-        ways += [("audio", name, load_sound, {}) for name in sounds.make_formats(folder)]
+        ways += [("audio", name, load_sound, {}) for name in names["audio"]]
         ways += [("video", name, load_sound, {}) for name in sounds.VIDEOS]
         changing = [(48000, "stereo"), (32000, "5.1(side)")]
         parts = [sounds.encoded("ac3", "ac3", *shape, seconds=2) for shape in changing]

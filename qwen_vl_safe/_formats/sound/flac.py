@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 
-from qwen_vl_safe._formats import Readable, occurrences
-from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._formats import Readable
 
 SIGNATURE = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _FRAME = re.compile(rb"\xff[\xf8\xf9]")
@@ -18,12 +16,9 @@ _LONGEST_HEADER = 16
 _LENGTH_BYTES, _RATE_BYTES = {6: 1, 7: 2}, {12: 1, 13: 2, 14: 2}
 
 
-def joins(file: Readable, deadline: Deadline) -> Iterator[int]:
-    """Where each later stream starts. A large file is searched only if a few probes raise doubt."""
-    if file.size < 4 * _PROBES * _PROBE_BYTES or not _counts_up_to_its_length(file):
-        for at in occurrences(file, b"fLaC", 1, deadline):
-            if SIGNATURE.match(file.read(at, 8)):
-                yield at
+def may_be_joined(file: Readable) -> bool:
+    """A large file is not worth a search, unless a few probes raise doubt."""
+    return file.size < 4 * _PROBES * _PROBE_BYTES or not _counts_up_to_its_length(file)
 
 
 def starts_with_damage(file: Readable) -> bool:

@@ -19,6 +19,7 @@ _Order = Literal["little", "big"]
 
 _MOST_CHUNKS = 256
 _MISCOUNTED_BYTES = 64  # some writers count the header twice
+_CHUNK_OR_PADDING, _MOST_JUNK_BYTES = re.compile(rb".?([\w ]{4}|\0{4})", re.DOTALL), 4096
 _SPHERE_FACTORS = (b"sample_count", b"channel_count", b"sample_n_bytes")
 _EXTENSIBLE, _PLAIN_CODECS = 0xFFFE, (1, 3, 6, 7)  # integers, floats, A-law and mu-law
 # See ``_is_made_up``.
@@ -143,7 +144,7 @@ FAMILIES = [
 
 def recording_of(file: Readable, header: Header) -> Recording:
     end = header.end
-    if _is_made_up(header, file.size):
+    if _contradicts_itself(file, header) or _is_made_up(header, file.size):
         for size in header.sizes:
             file = size.ending_with(file)
         end = file.size
@@ -171,6 +172,14 @@ def _with_little_endian_header(file: Readable, sound: range) -> Readable:
     return View(
         file, b"RIFF\xff\xff\xff\xffWAVE" + form + struct.pack("<4sI", b"data", size), sound
     )
+
+
+def _contradicts_itself(file: Readable, header: Header) -> bool:
+    """Whether the file's size is right, and the sound's runs past it or stops where no chunk is."""
+    if header.file_end != file.size:
+        return False
+    is_followed = _CHUNK_OR_PADDING.match(file.read(header.end, 5))
+    return header.end > file.size or (file.size - header.end > _MOST_JUNK_BYTES and not is_followed)
 
 
 def _is_made_up(header: Header, file_bytes: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -11,8 +12,12 @@ from qwen_vl_safe._formats.mp4 import mp4_boxes
 from qwen_vl_safe._formats.sound import Cut, Recording, View, flac, headers, id3_end, ogg, raw
 from qwen_vl_safe._runtime.deadline import Deadline
 
-_HEAD_BYTES = 32
-_MATROSKA = bytes.fromhex("1a45dfa3")
+_HEAD_BYTES = 64
+_MATROSKA = re.compile(rb"\x1a\x45\xdf\xa3.{,48}(webm|matroska)", re.DOTALL)
+# The block of WavPack that holds the first channel, by its flag, from sample 0 on.
+_FIRST_CHANNEL = re.escape(bytes(flags for flags in range(256) if flags & 0x08))
+_WAVPACK = rb"wvpk.{12}\0{4}(?!\0{4}).{5}[%b]" % _FIRST_CHANNEL
+_OTHER_START = re.compile(rb"#!AMR(-WB)?\n|TTA1\x01\0|" + _WAVPACK, re.DOTALL)
 _MP4_MEDIA = (b"mdat", b"moof")
 _COMPARED_BYTES = 1 << 16
 
@@ -32,9 +37,14 @@ def recordings_in(
     elif head.startswith(ogg.PAGE):
         joins, describe = ogg.joins(file, deadline), partial(ogg.recording_of, deadline=deadline)
     elif flac.SIGNATURE.match(head):
-        joins, describe = flac.joins(file, deadline), Recording
-    elif head.startswith(_MATROSKA):
-        joins, describe = _matroska_joins(file, deadline), _matroska
+        joins = _starts(file, flac.SIGNATURE, deadline) if flac.may_be_joined(file) else ()
+        describe = Recording
+    elif _OTHER_START.match(head):
+        joins, describe = _starts(file, _OTHER_START, deadline), Recording
+    elif _MATROSKA.match(head):
+        is_whole = matroska.declared_bytes(file) == file.size
+        joins = () if is_whole else _starts(file, _MATROSKA, deadline)
+        describe = _matroska
     elif sniffing.is_mp4(head):
         joins, describe = _mp4_joins(file), _mp4
     elif (framing := raw.framing_at_start(file)) is not None:
@@ -53,7 +63,7 @@ def starts_with_damage(file: Readable, first_packet: int, deadline: Deadline) ->
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(ogg.PAGE):
         return ogg.is_damaged_before(file, first_packet, deadline)
-    if head.startswith(_MATROSKA):
+    if _MATROSKA.match(head):
         before = View(file, range(first_packet))
         return bool(matroska.walk(before, first_packet, 0, deadline).breaks)
     return bool(flac.SIGNATURE.match(head)) and flac.starts_with_damage(file)
@@ -67,13 +77,18 @@ def _is_start_of(part: Readable, later: Readable) -> bool:
     return all(part.read(at, count) == later.read(at, count) for at in (0, part.size - count))
 
 
-def _joins_by_header(file: Readable, family: headers.Family, deadline: Deadline) -> Iterator[int]:
+def _starts(file: Readable, signature: re.Pattern[bytes], deadline: Deadline) -> Iterator[int]:
+    """Where another file of the same kind starts."""
+    for at in occurrences(file, file.read(0, 4), 1, deadline):
+        if signature.match(file.read(at, _HEAD_BYTES)):
+            yield at
+
+
+def _joins_by_header(file: Readable, family: headers.Family, deadline: Deadline) -> Iterable[int]:
     header = family.header(file)
     if header is None or (header.file_end == file.size and header.end > header.start):
-        return
-    for at in occurrences(file, file.read(0, 4), header.start, deadline):
-        if family.signature.match(file.read(at, _HEAD_BYTES)):
-            yield at
+        return ()
+    return (at for at in _starts(file, family.signature, deadline) if at >= header.start)
 
 
 def _by_header(family: headers.Family, file: Readable) -> Recording | None:
@@ -82,14 +97,6 @@ def _by_header(family: headers.Family, file: Readable) -> Recording | None:
     if header.start == file.size:  # some servers send a header by itself first
         return None
     return headers.recording_of(file, header)
-
-
-def _matroska_joins(file: Readable, deadline: Deadline) -> Iterator[int]:
-    if matroska.declared_bytes(file) != file.size:
-        for at in occurrences(file, _MATROSKA, 1, deadline):
-            head = file.read(at, 2 * _HEAD_BYTES)
-            if b"webm" in head or b"matroska" in head:
-                yield at
 
 
 def _matroska(file: Readable) -> Recording:
