@@ -57,6 +57,7 @@ class TableRows:
     def __init__(self, table: Arrow) -> None:
         columns = table.format["columns"] if not table.format["output_all_columns"] else None
         self._table = table.with_format("arrow", columns=columns)
+        self.fingerprint: str = self._table._fingerprint
 
     @staticmethod
     def suits(records: object) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,29 +84,64 @@ def length_line(outcome: Outcome, record: object) -> bytes:
 
 
 def read_lengths(path: Path, records: Iterable[object]) -> array[int]:
-    """Each record's tokens, or ``NOT_COUNTED``.
+    return LengthsFile(path).lengths_of(path.name, records)
 
-    The records are a checked input or its clean copy. If the file is for several inputs, they are
-    gone through once for each that is tried.
 
-    Raises:
-        RequestError: The file cannot be read, or is for other records.
-    """
-    has_digests = {line.dataset: bool(line.digests) for line in _lines(path)} or {None: True}
-    refusals = []
-    for dataset in has_digests:
-        match = _matched_by_digest if has_digests[dataset] else _matched_by_count
+class LengthsFile:
+    """It raises ``RequestError`` if the file cannot be read, or is for other records."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise RequestError(f"cannot read {path}: no such file")
+
+    @cached_property
+    def _starts(self) -> dict[str | None, tuple[int, int]]:
+        """The offset and the number of each checked file's first line."""
+        starts: dict[str | None, tuple[int, int]] = {}
+        for offset, number, line in self._from(0, 1):
+            starts.setdefault(line.dataset, (offset, number))
+        return starts or {None: (0, 1)}
+
+    def lengths_of(self, name: str, records: Iterable[object]) -> array[int]:
+        """Each record's tokens, or ``NOT_COUNTED``.
+
+        The records are a checked file or its clean copy, which may have another name by now. So if
+        several files were checked, the records are gone through once for each that is tried.
+        """
+        refusals = []
+        for dataset in sorted(self._starts, key=lambda each: each != name):
+            lines = partial(self._lines_of, dataset)
+            has_digests = all(line.digests for line in islice(lines(), 1))
+            try:
+                if has_digests:
+                    return _matched_by_digest(lines(), records)
+                return _matched_by_count(lines, records)
+            except _OtherRecordsError as refusal:
+                refusals.append(str(refusal))
+        raise RequestError(
+            f"{self.path} is for other data: in {name}, {refusals[0]}; write it anew with "
+            "`check --lengths`"
+        )
+
+    def _lines_of(self, dataset: str | None) -> Iterator[_Line]:
+        lines = (line for *_, line in self._from(*self._starts[dataset]))
+        return takewhile(lambda line: line.dataset == dataset, lines)
+
+    def _from(self, offset: int, first: int) -> Iterator[tuple[int, int, _Line]]:
         try:
-            return match(path, dataset, records)
-        except _OtherRecordsError as refusal:
-            refusals.append(str(refusal))
-    raise RequestError(
-        f"{path} is for other data: {refusals[0]}; write it anew with `check --lengths`"
-    )
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                for number, text in enumerate(file, first):
+                    if text.strip():
+                        yield offset, number, _parsed(text, self.path, number)
+                    offset += len(text)
+        except OSError as error:
+            raise RequestError(f"cannot read {self.path}: {error.strerror}") from error
 
 
-def _matched_by_digest(path: Path, dataset: str | None, records: Iterable[object]) -> array[int]:
-    lengths, lines = array("q"), (each for each in _lines(path) if each.dataset == dataset)
+def _matched_by_digest(lines: Iterator[_Line], records: Iterable[object]) -> array[int]:
+    lengths = array("q")
     for number, record in enumerate(records):
         digests = _digests_of(record)
         # The clean copy lacks the unusable records, so their lines may be passed over.
@@ -117,24 +154,15 @@ def _matched_by_digest(path: Path, dataset: str | None, records: Iterable[object
     return lengths
 
 
-def _matched_by_count(path: Path, dataset: str | None, records: Iterable[object]) -> array[int]:
+def _matched_by_count(
+    lines: Callable[[], Iterator[_Line]], records: Iterable[object]
+) -> array[int]:
     count = sum(1 for _ in records)
     for only_usable in (False, True):
-        lines = (each for each in _lines(path) if each.dataset == dataset)
-        lengths = array("q", (each.tokens for each in lines if each.usable or not only_usable))
+        lengths = array("q", (each.tokens for each in lines() if each.usable or not only_usable))
         if len(lengths) == count:
             return lengths
     raise _OtherRecordsError(f"it has {len(lengths):,} usable records, not {count:,}")
-
-
-def _lines(path: Path) -> Iterator[_Line]:
-    try:
-        with path.open("rb") as file:
-            for number, text in enumerate(file, 1):
-                if text.strip():
-                    yield _parsed(text, path, number)
-    except OSError as error:
-        raise RequestError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _parsed(text: bytes, path: Path, number: int) -> _Line:

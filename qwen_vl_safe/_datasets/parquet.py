@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -29,12 +31,20 @@ def _pyarrow() -> Any:
 
 class ParquetFile:
     def __init__(self, path: Path) -> None:
-        self._path, self._arrow = path, _pyarrow()
+        self._path, self._metadata = path, None
+        _pyarrow()
+
+    @property
+    def _arrow(self) -> Any:
+        return _pyarrow()
 
     def _open(self) -> Any:
         try:
             return self._arrow.parquet.ParquetFile(
-                self._path, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False
+                self._path,
+                metadata=self._metadata,
+                buffer_size=_READ_BUFFER_BYTES,
+                pre_buffer=False,
             )
         except (self._arrow.ArrowException, OSError) as error:
             raise RequestError(f"{self._path} is not a readable Parquet file: {error}") from error
@@ -46,9 +56,32 @@ class ParquetFile:
                 try:
                     yield from file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
                 except (self._arrow.ArrowException, OSError) as error:
-                    raise RequestError(
-                        f"row group {group} of {self._path} is corrupt: {error}"
-                    ) from error
+                    raise self._corrupt(group, error) from error
+
+    def row_groups(self) -> list[tuple[int, int]]:
+        """The rows and the uncompressed bytes of each. The footer is kept for ``row_group``."""
+        with self._open() as file:
+            self._metadata = metadata = file.metadata
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        return [(group.num_rows, group.total_byte_size) for group in groups]
+
+    def row_group(self, number: int) -> Any:
+        with self._open() as file:
+            try:
+                return file.read_row_group(number, use_threads=False)
+            except (self._arrow.ArrowException, OSError) as error:
+                raise self._corrupt(number, error) from error
+
+    def checksum(self) -> int:
+        """That of the footer, which has the size and the extremes of each column of each group."""
+        with self._path.open("rb") as file:
+            file.seek(-8, os.SEEK_END)
+            size = int.from_bytes(file.read(4), "little")
+            file.seek(-8 - size, os.SEEK_END)
+            return zlib.crc32(file.read(size))
+
+    def _corrupt(self, group: int, error: Exception) -> RequestError:
+        return RequestError(f"row group {group} of {self._path} is corrupt: {error}")
 
     def rows(self, columns: Callable[[str], bool] | None = None) -> Iterator[Row]:
         return (row for batch in self.batches(columns) for row in rows_of(batch))

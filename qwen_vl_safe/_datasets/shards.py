@@ -25,8 +25,10 @@ def files_named_by(path: Path) -> list[Path]:
     """In order. The path is taken as it is written first, since a real name may hold a ``[``."""
     if path.is_dir():
         return _shards_of_folder(path)
-    if path.exists() or not _WILDCARD.search(str(path)):
+    if path.exists():
         return [path]
+    if not _WILDCARD.search(str(path)):
+        raise RequestError(f"cannot read {path}: no such file")
     matches = [Path(name) for name in glob.glob(str(path), recursive=True)]
     files = [each for each in matches if each.is_file() and _holds_records(each)]
     if not files:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from qwen_vl_safe._inputs.chat import Template, split_template
 from qwen_vl_safe._inputs.records import records_in, without_answer
-from qwen_vl_safe._inputs.sizing import GROUPS, SizingMode, sized_loader, split_defaults
+from qwen_vl_safe._inputs.sizing import GROUPS, Defaults, SizingMode, sized_loader, split_defaults
 from qwen_vl_safe._inputs.slots import Slot, slots_of
 from qwen_vl_safe._loader.handlers import Item
 from qwen_vl_safe._loader.loader import Loader
@@ -29,6 +29,7 @@ from qwen_vl_safe.repairs import OnRepair
 Keywords = dict[str, Any]
 
 _TAG = re.compile(f"<({'|'.join(VISION_KINDS)})>")
+_FOR_LOADING = ("labels", "transform", "compact", "max_tokens")
 _TEXT = "text_kwargs"
 _SETTLED_HERE = ("text", "images", "videos", "video_metadata", "do_resize", "do_sample_frames")
 _SOUND_OF_VIDEOS = ("use_audio_in_video", "load_audio_from_video")
@@ -63,41 +64,66 @@ class Call:
         ]
 
 
+@dataclass(frozen=True)
+class Setup:
+    """All of a call but its records, so that it can serve many."""
+
+    model: Model
+    loader: Loader
+    defaults: Defaults
+    template: Template  # for a record with no tools or switches of its own
+    keywords: Keywords  # for the template and the processor
+    for_processor: Keywords
+    hears_videos: bool
+
+    def call(self, records: Sequence[Record]) -> Call:
+        is_prompt = self.template.keywords["add_generation_prompt"]
+        records = [without_answer(each) if is_prompt else each for each in records]
+        templates, slots = [], []
+        for number, record in enumerate(records):
+            _require_usable(record, number, self.model, self.hears_videos)
+            template = self.template
+            if record.tools or record.switches:
+                keywords = _for(record, self.keywords)
+                template, _ = split_template(self.model.processor, keywords, is_prompt)
+            templates.append(template)
+            slots.append(slots_of(record, number, self.defaults, self.hears_videos))
+        if self.keywords.get("audio") is not None:
+            slots = [[slot for slot in own if slot.item.kind != "audio"] for own in slots]
+        return Call(self.model, self.loader, records, templates, slots, self.for_processor)
+
+
 def read_call(
+    processor: Processor, conversations: object, /, *, root: Folder | None = None, **keywords: Any
+) -> Call:
+    """The arguments are those of ``prepare_inputs``."""
+    return set_up(processor, **keywords).call(records_in(conversations, root))
+
+
+def set_up(
     processor: Processor,
-    conversations: object,
     /,
     *,
     options: Options | None = None,
     on_repair: OnRepair | None = None,
     add_generation_prompt: bool = False,
     sizing: SizingMode = "upstream",
-    root: Folder | None = None,
     **processor_kwargs: Any,
-) -> Call:
-    """The arguments are those of ``prepare_inputs``."""
+) -> Setup:
     model = Model(processor)
     defaults, keywords = split_defaults(processor_kwargs)
     loader, defaults = sized_loader(model, sizing, defaults, options, on_repair)
-    keywords, hears_videos = _checked(model, keywords)
-    shared, for_processor = split_template(processor, keywords, add_generation_prompt)
-    if shared.keywords.get("tools") and "tools" not in shared.names:
+    keywords, hears_videos = _checked(model, keywords, add_generation_prompt)
+    template, for_processor = split_template(processor, keywords, add_generation_prompt)
+    if template.keywords.get("tools") and "tools" not in template.names:
         raise RequestError("the chat template ignores tools; pass a chat_template that shows them")
-    records = records_in(conversations, root)
-    if add_generation_prompt:
-        records = [without_answer(record) for record in records]
-    templates, slots = [], []
-    for number, record in enumerate(records):
-        _require_usable(record, number, model, hears_videos)
-        template = shared
-        if record.tools or record.switches:
-            template, _ = split_template(processor, _for(record, keywords), add_generation_prompt)
-        templates.append(template)
-        slots.append(slots_of(record, number, defaults, hears_videos))
-    if keywords.get("audio") is not None:
-        slots = [[slot for slot in own if slot.item.kind != "audio"] for own in slots]
     loader = replace(loader, options=_in_8_bits(loader.options))
-    return Call(model, loader, records, templates, slots, for_processor)
+    return Setup(model, loader, defaults, template, keywords, for_processor, hears_videos)
+
+
+def set_up_for_measuring(processor: Processor, keywords: Keywords) -> Setup:
+    """From all the keywords of ``prepare_inputs``, of which some bear only on loading."""
+    return set_up(processor, **{k: v for k, v in keywords.items() if k not in _FOR_LOADING})
 
 
 def _require_usable(record: Record, number: int, model: Model, hears_videos: bool) -> None:
@@ -124,7 +150,7 @@ def _in_8_bits(options: Options) -> Options:
     return replace(options, dtype="uint8")
 
 
-def _checked(model: Model, given: Keywords) -> tuple[Keywords, bool]:
+def _checked(model: Model, given: Keywords, is_prompt: bool) -> tuple[Keywords, bool]:
     """The keywords that go on, and whether the sound of videos is asked for."""
     kwargs = {**given, **{group: dict(given[group]) for group in GROUPS.values()}}
     hears_videos = False
@@ -146,6 +172,8 @@ def _checked(model: Model, given: Keywords) -> tuple[Keywords, bool]:
         raise RequestError("with use_audio_in_video, give audio in parts and not as a keyword")
     nested = kwargs.get("text_kwargs", {}) | kwargs.get("common_kwargs", {})
     defaults: Keywords = {"padding": True, "return_tensors": "pt"}
+    if is_prompt:  # ``generate`` goes on from the last token, which must not be padding
+        defaults["padding_side"] = "left"
     unset = {name: value for name, value in defaults.items() if name not in nested}
     kwargs = unset | kwargs
     groups = [*GROUPS.values()]

@@ -52,7 +52,8 @@ _BLANK_SECONDS = 0.2
 class Collator:
     """Batches samples from ``prepare_inputs``, with or without images and videos.
 
-    Values for each token are padded, on the tokenizer's ``padding_side``. Patches, grids and rates
+    Values for each token are padded, on the tokenizer's ``padding_side``; prompts for ``generate``
+    are always padded on the left. Patches, grids and rates
     are joined in order, and so are the features of sound, padded to the longest. A key of your
     own is padded with 0 if it has the shape of ``input_ids``, and is otherwise gathered into a
     tensor or a list. A batch whose videos have their sound carries ``use_audio_in_video=True``.
@@ -163,6 +164,8 @@ class Collator:
 
     def _padded(self, rows: list[TokenRow], blanks: list[Sample]) -> dict[str, torch.Tensor]:
         on_the_left = self.processor.tokenizer.padding_side == "left"
+        if "labels" not in rows[0] and all(map(self._awaits_an_answer, rows)):
+            rows, on_the_left = [_with_padding_in_front(row) for row in rows], True
         # Behind the text nothing can see a filler, but a prompt for ``generate`` must come last.
         is_prompt = on_the_left and "labels" not in rows[0]
         if len(rows) == 1 and self._would_see_fillers(rows[0], blanks, on_the_left):
@@ -179,6 +182,14 @@ class Collator:
         pairs = ([row, self._filler(row, width - _length(row))] for row in rows)
         padded = [_chained(pair[::-1] if on_the_left else pair) for pair in pairs]
         return _stacked(padded) | _media_of(blanks)
+
+    def _awaits_an_answer(self, row: TokenRow) -> bool:
+        """Whether its last turn is open, for ``generate`` to go on with."""
+        markup = family_of(self.processor).markup
+        start, end = self.processor.tokenizer.convert_tokens_to_ids([*markup[:2]])
+        ids = _without_padding(row)["input_ids"]
+        markers = ids[(ids == start) | (ids == end)]
+        return len(markers) > 0 and bool(markers[-1] == start)
 
     def _would_see_fillers(
         self, lone_row: TokenRow, blanks: list[Sample], on_the_left: bool
@@ -363,6 +374,11 @@ def _leading_pads(row: TokenRow) -> int:
 def _with_padding_behind(row: TokenRow) -> TokenRow:
     pads = _leading_pads(row)
     return {key: value.roll(-pads, dims=-1) for key, value in row.items()}
+
+
+def _with_padding_in_front(row: TokenRow) -> TokenRow:
+    pads = _leading_pads({key: value.flip(-1) for key, value in row.items()})
+    return {key: value.roll(pads, dims=-1) for key, value in row.items()}
 
 
 def _without_padding(row: TokenRow) -> TokenRow:

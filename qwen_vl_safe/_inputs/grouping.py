@@ -29,7 +29,7 @@ def offer_lengths_to_the_trainer() -> None:
 def _group(start: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
     call = inspect.signature(start).bind(*arguments, **keywords)
     dataset = call.arguments.get("dataset")
-    if call.arguments.get("lengths") is None and _knows_lengths(dataset):
+    if call.arguments.get("lengths") is None and holds_a_chat_dataset(dataset):
         call.arguments["lengths"] = _lengths_of(dataset)
     start(*call.args, **call.kwargs)
 
@@ -41,17 +41,17 @@ def _rebalance(make: Callable[..., Any], trainer: Any, /, *arguments: Any, **key
     dataset = arguments[0] if arguments else keywords.get("train_dataset")
     if dataset is None:
         dataset = trainer.train_dataset
-    if not _knows_lengths(dataset):
+    if not holds_a_chat_dataset(dataset):
         return make(trainer, *arguments, **keywords)
     key = getattr(trainer.processing_class, "model_input_names", ["input_ids"])[0]
     return make(trainer, [{key: range(length)} for length in _lengths_of(dataset)])
 
 
-def _knows_lengths(dataset: Any) -> bool:
+def holds_a_chat_dataset(dataset: Any) -> bool:
     """Whether any part of it is a ``ChatDataset``."""
     for part in parts_of(dataset):
         if hasattr(type(part), "_wrapped"):
-            if _knows_lengths(part._wrapped()):
+            if holds_a_chat_dataset(part._wrapped()):
                 return True
         elif isinstance(part, GuardedDataset):
             return True
@@ -59,7 +59,9 @@ def _knows_lengths(dataset: Any) -> bool:
 
 
 def _lengths_of(dataset: Any) -> list[int]:
-    if not _knows_lengths(dataset):  # another's part of a ConcatDataset, read as the Trainer would
+    if not holds_a_chat_dataset(
+        dataset
+    ):  # another's part of a ConcatDataset, read as the Trainer would
         return [len(dataset[index]["input_ids"]) for index in range(len(dataset))]
     if is_indexed_like(dataset, Subset):
         whole = _lengths_of(dataset.dataset)

@@ -18,6 +18,7 @@ from qwen_vl_safe._inputs.chat import Template
 from qwen_vl_safe._inputs.messages import Message
 from qwen_vl_safe._inputs.slots import Slot
 from qwen_vl_safe._loader.handlers import Item, Loaded
+from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._models.family import Family
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._records.boxes import (
@@ -87,7 +88,7 @@ def plan_of(call: Call, number: int, items: Sequence[Planned]) -> Plan:
     for each in items:
         if each.shape is not None and not each.repairs:
             require_promised_length(each.slot.item, each.slot.medium.promised_s, each.shape)
-    filled = _with_boxes(record, items, call)
+    filled = with_boxes(record, items, family, call.loader)
     places = [each.slot.item.place for each in items if each.shape is not None]
     places += call.unloaded_sounds(number)
     written = messages.messages_of(filled, {place[1:] for place in places if place})
@@ -97,7 +98,7 @@ def plan_of(call: Call, number: int, items: Sequence[Planned]) -> Plan:
     return Plan(call.model, template, record, items, written, text)
 
 
-def _with_boxes(record: Record, items: Sequence[Planned], call: Call) -> Record:
+def with_boxes(record: Record, items: Sequence[Planned], family: Family, loader: Loader) -> Record:
     """The record with its ``objects`` written for the images as the model gets them."""
     images = [each for each in items if each.slot.item.kind == "image"]
     if record.objects is None and not any(each.repairs for each in images):
@@ -111,12 +112,12 @@ def _with_boxes(record: Record, items: Sequence[Planned], call: Call) -> Record:
         with naming(item.source, str(item.place)):
             if image.shape is None or image.is_placeholder:
                 raise DecodeError("it cannot be read, and the record marks a box on it")
-            frames[number] = frame_of(item, image.shape, call.model.family, call.loader.job(1))
+            frames[number] = frame_of(item, image.shape, family, loader.job(1))
             require_whole_boxes(own, frames[number], image.repairs)
     if record.objects is None or not has_object_tags(record.turns):
         return record
     numbers = [in_model_units(box, frames[box.image]) for box in record.objects.boxes]
-    return messages.with_objects_filled(record, numbers, call.model.family.markup)
+    return messages.with_objects_filled(record, numbers, family.markup)
 
 
 def frame_of(image: Item, shape: Shape, family: Family, job: Job) -> Frame:

@@ -55,6 +55,7 @@ class Family:
     boxes_are_in_pixels: bool = False  # of the resized image; if not, in thousandths of it
     video_text: VideoText | None = None
     hearing: Hearing | None = None
+    template_mark: str = ""  # tells its processor from that of an earlier family of its class
     packs: bool = False  # the tests show one row of samples to give the padded batch's gradients
     has_linear_attention: bool = False
     types_with_experts: tuple[str, ...] = ()

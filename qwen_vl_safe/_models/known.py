@@ -6,7 +6,7 @@ from qwen_vl_safe._models import qwen
 from qwen_vl_safe._models.family import Family, Processor
 from qwen_vl_safe.errors import RequestError
 
-# Where several share a processor or a patch size, the first stands for them all.
+# Where several share a processor or a patch size and nothing tells them apart, the first is taken.
 FAMILIES = (
     qwen.QWEN2_5_VL,
     qwen.QWEN2_VL,
@@ -21,9 +21,11 @@ FAMILIES = (
 def family_of(processor: Processor) -> Family:
     """Other processors look like Qwen's and count otherwise, so only the class is believed."""
     for each in type(processor).__mro__:
-        for family in FAMILIES:
-            if family.processor_class == each.__name__:
-                return family
+        alike = [family for family in FAMILIES if family.processor_class == each.__name__]
+        if alike:
+            template = str(getattr(processor, "chat_template", ""))
+            marked = (one for one in alike if one.template_mark and one.template_mark in template)
+            return next(marked, alike[0])
     names = ", ".join(sorted(family.name for family in FAMILIES))
     raise RequestError(
         f"this needs a Qwen-VL processor, as AutoProcessor.from_pretrained gives for {names} "

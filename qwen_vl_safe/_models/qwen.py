@@ -72,6 +72,7 @@ QWEN3_5 = replace(
     model_types=("qwen3_5", "qwen3_5_moe"),
     packs=False,
     has_linear_attention=True,
+    template_mark="<function=",
     types_with_experts=("qwen3_5_moe",),
 )
 QWEN4 = replace(

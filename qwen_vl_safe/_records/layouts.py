@@ -209,6 +209,15 @@ def _other_purpose(row: Fields) -> Purpose | None:
     return None
 
 
+def reference_in(row: Fields) -> object:
+    column = row.peek(*_REFERENCE_COLUMNS, *_PREFERRED_COLUMNS)
+    if column is None:
+        return None
+    if isinstance(column.value, Mapping):  # verl's ``reward_model``
+        return column.value.get("ground_truth", column.value)
+    return column.value
+
+
 def with_preamble(messages: list[Message], row: Fields) -> list[Message]:
     """Puts in the columns for the system's text and for earlier rounds, which any layout has."""
     has_system = bool(messages) and str(messages[0].role).lower() == "system"

@@ -124,6 +124,7 @@ def read_record(row: object, roots: Roots, is_padded: bool = False, at: Address 
         switches=switches,
         objects=objects,
         hears_videos=hears is not None and bool(weight_in(hears)),
+        reference=layouts.reference_in(fields),
         unseen=unseen,
         unread=_unread(fields),
     )

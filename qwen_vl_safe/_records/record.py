@@ -120,6 +120,7 @@ class Record:
     switches: Json = field(default_factory=dict)  # for the template, such as ``enable_thinking``
     objects: Objects | None = None
     hears_videos: bool = False  # it says that the model needs the sound of its videos
+    reference: object = None  # what a prompt's result is compared with, from a column of its own
     unseen: tuple[Medium, ...] = ()  # in no turn, such as those of a rejected answer
     unread: tuple[str, ...] = ()  # see Note [A closed reader]
     # A call's own list of messages, which goes to the template as transformers would pass it.

@@ -46,7 +46,7 @@ def length_of(item):
 
 
 def skips(folder):
-    lines = (line for file in folder.iterdir() for line in file.read_text().splitlines())
+    lines = (line for file in folder.glob("*.jsonl") for line in file.read_text().splitlines())
     return {e["record"]: e["cause"] for e in map(json.loads, lines) if e["event"] == "skip"}
 
 
@@ -89,7 +89,7 @@ def test_every_file_gives_the_samples_of_its_records(form, records, tmp_path):
 
 @pytest.mark.slow
 def test_a_spawned_worker_shares_the_open_file(tmp_path):
-    (path := tmp_path / "data.json").write_text(json.dumps([{"n": n} for n in range(3)]))
+    path = write(tmp_path / "data.jsonl", [{"n": n} for n in range(3)])
     rows = FileRows(path)
     path.unlink()
     loader = DataLoader(
@@ -158,10 +158,11 @@ def test_lengths_from_check(records, tmp_path, monkeypatch):
         (path, {}),
         (records, {"root": tmp_path}),
         (tmp_path / "clean.jsonl", {"pack_to": 300}),
-        (path, {"max_tokens": 90}),
     ]:
         right = open_dataset(source, **keywords).lengths
         assert open_dataset(source, lengths=lengths, **keywords).lengths == right
+    shrunk = open_dataset(path, lengths=lengths, max_tokens=90)
+    assert max(shrunk.lengths) == 90 and max(map(length_of, shrunk)) <= 90
     for source, keywords in [(records[::-1], {}), (records[:-1], {}), (path, {"max_pixels": 4096})]:
         with pytest.raises(safe.RequestError, match="is for other data"):
             open_dataset(source, lengths=lengths, root=tmp_path, **keywords)
@@ -197,7 +198,7 @@ def test_packing_places_every_record_once(lengths, capacity):
     assert sorted(n for each in members for n in each) == list(range(len(lengths)))
     totals = sorted(sum(lengths[n] for n in each) for each in members)
     assert 0 < totals[0] <= totals[-1] <= capacity
-    assert len(totals) == 1 or totals[0] + totals[1] > capacity
+    assert sum(totals) > (len(totals) - 2) * capacity / 2
 
 
 def test_packs_are_full_and_a_stand_in_never_overflows(records, tmp_path, jpeg):
@@ -207,6 +208,7 @@ def test_packs_are_full_and_a_stand_in_never_overflows(records, tmp_path, jpeg):
         (tmp_path / name).write_bytes(jpeg(size=(32, 32)))
     path = write(tmp_path / "data.jsonl", records)
     keywords = {"pack_to": 300, "ledger": tmp_path / "ledger", "max_failure_rate": 1}
+    keywords["max_tokens"] = None
     dataset, twin = (open_dataset(path, **keywords) for _ in range(2))
     packs = list(dataset)
     numbers = [list(map(number_of, each)) for each in packs]

@@ -1,0 +1,201 @@
+"""Counts every record's tokens: once for each machine, on all its cores.
+
+The count is kept with the size and times of each local medium. A later run counts again only the
+records whose media have changed, and those that failed for a reason that may have passed.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from tqdm import tqdm
+
+from qwen_vl_safe._datasets.corpus import Numbers
+from qwen_vl_safe._records.cells import as_list
+from qwen_vl_safe._records.record import Record
+from qwen_vl_safe._request.parts import unwrap
+from qwen_vl_safe._runtime.shared_files import SharedFile
+from qwen_vl_safe._runtime.threads import usable_cores
+from qwen_vl_safe._sources.archives import member_in
+from qwen_vl_safe._sources.local import path_of
+from qwen_vl_safe._sources.names import is_inline, is_remote
+from qwen_vl_safe.errors import is_passing
+
+_ROWS_IN_A_CHUNK = 500
+_WORTH_FORKING_S = 1.0
+_UNCERTAIN = -1  # a stamp that matches no state of the files
+
+
+class Counter(NamedTuple):
+    read: Callable[[int], Sequence[Record]]
+    measure: Callable[[Sequence[Record]], int]
+    blames_the_record: Callable[[Exception], bool]
+
+
+class _Count(NamedTuple):
+    tokens: int  # 0 for a bad record
+    files: str  # its local media, with NULs between them
+    stamp: int
+
+
+class _Chunk(NamedTuple):
+    rows: Numbers
+    counts: list[tuple[int, str, int]]  # plain tuples, which unpickle quickly
+
+
+def count_rows(counter: Counter, rows: Numbers, shared: SharedFile | None) -> Numbers:
+    """The tokens of these rows, with 0 for each that is known to be bad."""
+    if shared is None:
+        return _tokens_in(_counted(counter, rows))
+    kept = _still_true(shared)
+    if kept is not None:
+        return kept
+    with shared.turn():
+        kept = _still_true(shared)  # another rank may have had its turn meanwhile
+        if kept is not None:
+            return kept
+        chunks = _renewed(counter, shared.path) if shared.exists() else _counted(counter, rows)
+        with shared.writing() as file:
+            pieces = []
+            for chunk in chunks:
+                pickle.dump(tuple(chunk), file)
+                pieces.append(_tokens_in([chunk]))
+    return np.concatenate(pieces)
+
+
+def _tokens_in(chunks: Iterable[_Chunk]) -> Numbers:
+    return np.fromiter((count[0] for chunk in chunks for count in chunk.counts), np.int64)
+
+
+def _stored(path: Path) -> Iterator[_Chunk]:
+    with path.open("rb") as file:
+        while file.peek(1):
+            yield _Chunk(*pickle.load(file))
+
+
+def _still_true(shared: SharedFile) -> Numbers | None:
+    if not shared.exists():
+        return None
+    pieces = []
+    for chunk in _stored(shared.path):
+        if any(_stamp(files) != stamp for _, files, stamp in chunk.counts):
+            return None
+        pieces.append(_tokens_in([chunk]))
+    return np.concatenate(pieces)
+
+
+def _renewed(counter: Counter, path: Path) -> Iterator[_Chunk]:
+    changed = [
+        chunk.rows[[_stamp(files) != stamp for _, files, stamp in chunk.counts]]
+        for chunk in _stored(path)
+    ]
+    new = (count for chunk in _counted(counter, np.concatenate(changed)) for count in chunk.counts)
+    for chunk, rows in zip(_stored(path), changed, strict=True):
+        for index in np.searchsorted(chunk.rows, rows).tolist():
+            chunk.counts[index] = next(new)
+        yield chunk
+
+
+def _counted(counter: Counter, rows: Numbers) -> Iterator[_Chunk]:
+    """Starts in this process, and forks one for each core if the rest would take long."""
+    cores = usable_cores()
+    size = max(1, min(_ROWS_IN_A_CHUNK, len(rows) // (8 * cores)))
+    waiting = [rows[start : start + size] for start in range(0, len(rows), size)]
+    with ExitStack() as stack:
+        progress = stack.enter_context(_progress_bar(len(rows)))
+        chunks: Iterator[_Chunk] = (_count_chunk(each, counter) for each in waiting)
+        for done in range(len(waiting)):
+            started = time.monotonic()
+            chunk = next(chunks)
+            is_slow = (time.monotonic() - started) * len(waiting) > _WORTH_FORKING_S
+            if done == 0 and is_slow and cores > 1 and _may_fork():
+                forking = multiprocessing.get_context("fork")
+                pool = ProcessPoolExecutor(cores, forking, _start_worker, (counter,))
+                stack.callback(pool.shutdown, cancel_futures=True)
+                chunks = pool.map(_count_in_worker, waiting[1:])
+            progress.update(len(chunk.rows))
+            yield chunk
+
+
+def _progress_bar(total: int) -> tqdm[NoReturn]:
+    return tqdm(
+        desc="Counting tokens",
+        total=total,
+        unit=" records",
+        mininterval=0.1 if sys.stderr.isatty() else 15.0,
+    )
+
+
+def _may_fork() -> bool:
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+_workers_counter: list[Counter] = []  # handed down by the fork, so that it need not pickle
+
+
+def _start_worker(counter: Counter) -> None:
+    import torch
+
+    torch.set_num_threads(1)  # the parent's threads are not in this process
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _workers_counter.append(counter)
+
+
+def _count_in_worker(rows: Numbers) -> _Chunk:
+    return _count_chunk(rows, _workers_counter[0])
+
+
+def _count_chunk(rows: Numbers, counter: Counter) -> _Chunk:
+    return _Chunk(rows, [(*_count(row, counter),) for row in rows.tolist()])
+
+
+def _count(row: int, counter: Counter) -> _Count:
+    files, stamp, is_remote_too = "", 0, False
+    try:
+        records = counter.read(row)
+        names = [_file_of(each.source) for record in records for each in record.media]
+        files, is_remote_too = "\0".join(filter(None, names)), None in names
+        stamp = _stamp(files)  # before measuring, so that a change meanwhile is not missed
+        return _Count(counter.measure(records), files, stamp)
+    except Exception as error:
+        if not counter.blames_the_record(error):
+            raise
+        # Loading it will put the cause in the ledger.
+        return _Count(0, files, _UNCERTAIN if is_remote_too or is_passing(error) else stamp)
+
+
+def _file_of(source: object) -> str | None:
+    """The local file that decides its tokens. Empty if the row holds it; None if it is remote."""
+    frames = as_list(source)
+    if frames is not None:
+        return _file_of(frames[0]) if len(frames) else ""
+    name = unwrap(source) if isinstance(source, Mapping) else source
+    if not isinstance(name, str) or is_inline(name):
+        return ""
+    if not is_remote(name):
+        return path_of(name)
+    member = member_in(name)
+    return None if member is None else member.archive
+
+
+def _stamp(files: str) -> int:
+    stamp = 0
+    for name in files.split("\0") if files else ():
+        try:
+            status = os.stat(name)
+            state = b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except (OSError, ValueError) as error:
+            state = type(error).__name__.encode()
+        stamp = zlib.crc32(state, stamp)
+    return stamp
