@@ -269,7 +269,7 @@ def test_in_one_row_no_sample_sees_or_learns_another():
 
 def test_padding_free_is_refused_where_samples_would_not_stay_apart():
     processor = processor_of("Qwen3VL")
-    configs = {"config=model.config": None, "only qwen2_vl": transformers.LlavaConfig()}
+    configs = {"config=model.config": None, "only qwen2_5_vl": transformers.LlavaConfig()}
     if hasattr(transformers, "Qwen3_5Config"):
         configs["linear attention"] = transformers.Qwen3_5Config()
     for cause, config in configs.items():
