@@ -129,7 +129,8 @@ def set_up_for_measuring(processor: Processor, keywords: Keywords) -> Setup:
 def _require_usable(record: Record, number: int, model: Model, hears_videos: bool) -> None:
     if record.purpose is Purpose.MEDIA:
         raise InvalidElementError(
-            f"the record has no conversation, only media and the columns {list(record.unread)}"
+            f"the record has no conversation, only media and the columns {list(record.unread)}; "
+            "give it a question and an answer, for instance with `convert`"
         )
     if model.family.hearing is None and any(each.kind == "audio" for each in record.media):
         raise InvalidElementError(

@@ -57,14 +57,20 @@ class Template:
     def _with_every_role(self, conversation: Conversation, number: int) -> str:
         text = self.render(conversation)
         for position, message in enumerate(conversation):
-            if (role := message.get("role")) not in _USUAL_ROLES:
-                changed = [*conversation]
-                changed[position] = {"role": role, "content": f"not {message.get('content')}"}
-                if self.render(changed) == text:
-                    raise InvalidElementError(
-                        f"conversation {number}, message {position}: the chat template leaves out "
-                        f"the role {role!r:.60}; use one of {', '.join(_USUAL_ROLES)}"
-                    )
+            role = message.get("role")
+            is_late_system = role == "system" and position > 0
+            if role in _USUAL_ROLES and not is_late_system:
+                continue
+            changed = [*conversation]
+            changed[position] = {"role": role, "content": f"not {message.get('content')}"}
+            if self.render(changed) == text:
+                remedy = f"use one of {', '.join(_USUAL_ROLES)}"
+                if is_late_system:
+                    remedy = "it shows only a first one, so put its text there"
+                raise InvalidElementError(
+                    f"conversation {number}, message {position}: the chat template leaves out "
+                    f"the role {role!r:.60}; {remedy}"
+                )
         return text
 
     def _check_media(

@@ -101,6 +101,8 @@ def with_markup_written(
         message, before, after = dict(message), "", ""
         if writes_reasoning and message.pop("reasoning_content", None):
             before = markup.reasoning.format(str(turn.reasoning).strip())
+            if turn.calls and not (turn.text or writes_calls):  # the template adds a line break
+                before = before.removesuffix("\n")
         if writes_calls and message.pop("tool_calls", None):
             after = "\n" * bool(turn.text) + "\n".join(_written_calls(turn, markup))
         if writes_calls and turn.role == "tool":

@@ -23,6 +23,7 @@ from qwen_vl_safe._models.family import Family
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._records.boxes import (
     Frame,
+    as_shares,
     boxes_of,
     has_object_tags,
     in_model_units,
@@ -35,6 +36,7 @@ from qwen_vl_safe._request.parts import source_in
 from qwen_vl_safe.errors import DecodeError, InvalidElementError, naming
 from qwen_vl_safe.repairs import Repair
 
+_MOST_OUTSIDE = 1.05  # of its side: rounding to patches moves the edge of an image
 _SLACK_S = 1.0  # by which a range may end after its file does
 
 
@@ -101,7 +103,8 @@ def plan_of(call: Call, number: int, items: Sequence[Planned]) -> Plan:
 def with_boxes(record: Record, items: Sequence[Planned], family: Family, loader: Loader) -> Record:
     """The record with its ``objects`` written for the images as the model gets them."""
     images = [each for each in items if each.slot.item.kind == "image"]
-    if record.objects is None and not any(each.repairs for each in images):
+    is_capped = family.boxes_are_in_pixels and any(map(_has_own_cap, images))
+    if record.objects is None and not is_capped and not any(each.repairs for each in images):
         return record
     boxes, frames = boxes_of(record), dict[int, Frame]()
     for number, image in enumerate(images):
@@ -114,10 +117,25 @@ def with_boxes(record: Record, items: Sequence[Planned], family: Family, loader:
                 raise DecodeError("it cannot be read, and the record marks a box on it")
             frames[number] = frame_of(item, image.shape, family, loader.job(1))
             require_whole_boxes(own, frames[number], image.repairs)
+            if is_capped and _has_own_cap(image):
+                _require_boxes_inside(own, frames[number])
     if record.objects is None or not has_object_tags(record.turns):
         return record
     numbers = [in_model_units(box, frames[box.image]) for box in record.objects.boxes]
     return messages.with_objects_filled(record, numbers, family.markup)
+
+
+def _has_own_cap(image: Planned) -> bool:
+    return "max_pixels" in image.slot.medium.settings
+
+
+def _require_boxes_inside(boxes: Sequence[Box], frame: Frame) -> None:
+    in_pixels = (box for box in boxes if box.units == "model")
+    if any(max(as_shares(box, frame)) > _MOST_OUTSIDE for box in in_pixels):
+        raise InvalidElementError(
+            f"its max_pixels shrinks it to {frame.size.width}x{frame.size.height}, and a box in "
+            "the text is in the pixels of a larger image; give the box in 'objects', which is scaled"
+        )
 
 
 def frame_of(image: Item, shape: Shape, family: Family, job: Job) -> Frame:

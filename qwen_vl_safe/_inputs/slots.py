@@ -28,6 +28,9 @@ def slots_of(record: Record, number: int, defaults: Defaults, hears_videos: bool
                 continue
             place = Place(number, position, index)
             part = with_defaults(medium.part, defaults.get(medium.kind, {}))
+            if medium.sound_of is not None:
+                video = next(each for each in record.media if each.address == medium.sound_of)
+                part = _in_range_of(with_defaults(video.part, defaults.get("video", {})), medium)
             slots.append(Slot(Item(medium.kind, part, place), medium))
             if hears_videos and medium.kind == "video":
                 track = tracks.get(medium.address)

@@ -15,17 +15,22 @@ from qwen_vl_safe._request.orientation import UPRIGHT, Orientation
 NAME_TAG, BOX_TAG = "<ref-object>", "<bbox>"
 
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?")  # not the 1 of a prompt's "x1"
-_IN_JSON = re.compile(r'\{[^{}]*?"(?:bbox|point)_2d"\s*:\s*\[([^\[\]{}]*)\][^{}]*\}')
+_IN_JSON = re.compile(
+    r"""\{[^{}]*?["'](?:bbox_2d|point_2d|bbox|coordinate)["']\s*:\s*\[([^\[\]{}]*)\][^{}]*\}"""
+)
 _LABEL = re.compile(r'"label"\s*:\s*"([^"]*)"')
 _IN_TOKENS = re.compile(
-    r"(?:<\|object_ref_start\|>([^<]*)<\|object_ref_end\|>)?<\|box_start\|>([^<]*)<\|box_end\|>"
+    r"(?:(?:<\|object_ref_start\|>|<ref>)([^<]*)(?:<\|object_ref_end\|>|</ref>))?"
+    r"(?:<\|box_start\|>|<box>)([^<]*)(?:<\|box_end\|>|</box>)"
 )
-# Two or four numbers in brackets, or an x with its value, however a dataset may write them.
+_A_NUMBER = r"\d{1,5}(?:\.\d+)?"
+# Two numbers in brackets, four in a row, or an x with its value, however a dataset writes them.
 _ANY_POSITION = re.compile(
-    r"[\[(]\s*(?:\d+(?:\.\d+)?\s*,\s*){1,3}\d{2,}(?:\.\d+)?\s*[\])]|\bx1?\W{0,2}[=:]\W{0,2}\d{2}"
-    r"|_2d\W{1,6}\d|<\|box_start\|>|<(?:point|bbox|box)>\W{0,2}\d"
+    rf"[\[(]\s*{_A_NUMBER}\s*,\s*{_A_NUMBER}\s*[\])]|(?:{_A_NUMBER}[,\s]{{1,4}}){{3}}\d"
+    r"|\b(?:x_?(?:1|min)?|left)\W{0,2}[=:]\W{0,2}\d|<\|box_start\|>|<(?:point|bbox|box)>\W{0,2}\d"
 )
 _SWIFTS_KEYS = {"ref", "bbox", "bbox_type", "image_id"}
+_BEARS_ON_BOXES = re.compile(r"b?box_(type|format|mode)|image_(ids|index|indices|idx)")
 _THOUSANDTHS, _WHOLE = Size(1000, 1000), Size(1, 1)
 
 
@@ -40,6 +45,13 @@ class Frame(NamedTuple):
 
 def objects_in(row: Fields, turns: list[Turn]) -> Objects | None:
     """ms-swift's ``objects``. Other datasets use that name too, so only tags make it binding."""
+    for turn in turns:
+        elsewhere = [turn.reasoning or "", *(repr(call.arguments) for call in turn.calls)]
+        if _has_tags("\n".join(elsewhere)):
+            raise RefusedError(
+                f"{BOX_TAG} and {NAME_TAG} are filled in only in a turn's text, and not in a tool "
+                "call or in reasoning; write the values there"
+            )
     column = row.peek("objects")
     if column is None:
         if has_object_tags(turn for turn in turns if turn.role == "assistant"):
@@ -51,6 +63,11 @@ def objects_in(row: Fields, turns: list[Turn]) -> Objects | None:
     if not has_object_tags(turns):
         return _for_looking_at(column.value, images)
     objects = read_objects(column.value, images)
+    for key in _other_keys(row, column.value):
+        if _BEARS_ON_BOXES.fullmatch(key):
+            raise RefusedError(
+                f"{key!r} may change what the boxes mean; 'objects' has 'bbox_type' and 'image_id'"
+            )
     for tag, given in ((NAME_TAG, objects.names), (BOX_TAG, objects.boxes)):
         tags = sum(turn.text.count(tag) for turn in turns)
         if tags > len(given) or (tag == BOX_TAG and tags < len(given)):
@@ -66,9 +83,18 @@ def objects_in(row: Fields, turns: list[Turn]) -> Objects | None:
     return objects
 
 
+def _other_keys(row: Fields, objects: object) -> list[str]:
+    inner = decoded(objects)
+    own = [cell.key for cell in Fields(inner).unread()] if isinstance(inner, Mapping) else []
+    return [*(cell.key for cell in row.unread()), *(key for key in own if key not in _SWIFTS_KEYS)]
+
+
 def has_object_tags(turns: Iterable[Turn]) -> bool:
     """A ``<bbox>`` that is closed has its numbers already."""
-    text = "\n".join(turn.text for turn in turns)
+    return _has_tags("\n".join(turn.text for turn in turns))
+
+
+def _has_tags(text: str) -> bool:
     return NAME_TAG in text or text.count(BOX_TAG) > text.count("</bbox>")
 
 
@@ -117,10 +143,10 @@ def boxes_in_texts(texts: Iterable[tuple[str, int]]) -> Iterator[Box]:
     """
     for text, images in texts:
         image = max(images, 1) - 1
-        if "<|box_start|>" in text:
+        if "box" in text:
             for found in _IN_TOKENS.finditer(text):
                 yield from _box(found[2], Box([], found[1] or "", "thousandths", image))
-        if '_2d"' in text:
+        if "box" in text or "_2d" in text or "coordinate" in text:
             for found in _IN_JSON.finditer(text):
                 label = next(iter(_LABEL.findall(found[0])), "")
                 yield from _box(found[1], Box([], label, "model", image))

@@ -31,7 +31,9 @@ _REFERS_TO_MEDIA = re.compile(
     r"(image|img|video|vid|audio|frame|screenshot|photo|picture)s?"
     r"(_?(id|name|key|dir|folder|path|base64|b64|bytes|data))?s?"
 )
-_NUMBERED = re.compile(r"(image|img|video|audio)s?[ _-]?([a-z]|\d+)")
+_NUMBERED = re.compile(
+    r"(image|img|video|audio)s?[ _-]?([a-z]|\d+|left|right|before|after|first|second)"
+)
 _ANIMATED_SUFFIXES = (".gif", ".webp")
 
 
@@ -120,10 +122,11 @@ def refuse_unread_media(row: Fields, kinds: set[Kind]) -> None:
     for column in row.unread():
         kind, name = kind_held_by(column.value), column.key.lower()
         if kinds:
-            is_unheard = kind == "audio" and kinds == {"image"}
+            is_spoken = kinds == {"image"} or "question" in name or "query" in name
+            is_unheard = kind == "audio" and is_spoken
             is_lost = is_unheard or (kind is not None and _NUMBERED.fullmatch(name))
         else:
-            is_lost = kind is not None or _REFERS_TO_MEDIA.fullmatch(name)
+            is_lost = (kind is not None and name != "id") or _REFERS_TO_MEDIA.fullmatch(name)
         if is_lost:
             raise RefusedError(
                 f"the column {column.key!r} names media that would not be loaded; list their "

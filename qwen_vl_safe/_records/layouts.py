@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,9 +16,19 @@ _QUESTION_COLUMNS = ("query", "prompt", "question", "problem", "instruction", "i
 _COMPLETION_COLUMNS = ("response", "completion", "output")
 _ANSWER_COLUMNS = (*_COMPLETION_COLUMNS, "answer", "target", "targets", "answer_key", "answers")
 # What a reward or a metric compares with. It is not written to be imitated.
-_REFERENCE_COLUMNS = ("solution", "answer", "ground_truth", "reward_model", "label")
+_REFERENCE_COLUMNS = ("solution", "answer", "ground_truth", "reward_model")
 _PREFERRED_COLUMNS = ("chosen", "chosen_messages")
-_PARTS_OF_A_QUESTION = ("choices", "options", "candidates", "context", "hint", "a", "option_a")
+_PART_OF_A_QUESTION = re.compile(
+    r"(choice|option|candidate)(s|_?[a-h\d])?|[a-h]|a\d|context|passage|paragraph|hint|"
+    + "|".join(_QUESTION_COLUMNS)
+)
+_SYSTEM_COLUMNS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "system_instruction",
+    "systeminstruction",
+)
 _ERNIES_ROLES = {"mask": "user", "no_mask": "assistant"}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -37,6 +48,7 @@ class Message(NamedTuple):
     content: Cell
     fields: Fields | None = None  # its other keys
     is_context: bool = False  # an answer in here is not to be learned
+    is_column: bool = False  # so an object is a part only if it says what type of part
 
 
 class Found(NamedTuple):
@@ -158,6 +170,9 @@ def _answered(question: Cell, row: Fields) -> Found:
     # In files for RL, a problem's answer is what the reward looks for.
     is_problem = question.key.lower() == "problem"
     answer = row.take(*(_COMPLETION_COLUMNS if is_problem else _ANSWER_COLUMNS))
+    empty = [key for key in ("answer", *_COMPLETION_COLUMNS) if _is_empty(row.given.get(key))]
+    if answer is None and empty and not is_problem:  # as where nothing is to be found
+        answer = Cell((*row.at, empty[0]), "[]")
     if answer is None and not is_problem and not row.peek(*_PREFERRED_COLUMNS):
         answer = row.take("text", "content")
     if answer is None:
@@ -168,20 +183,31 @@ def _answered(question: Cell, row: Fields) -> Found:
     return Found(asked + _answer_in(answer))
 
 
+def _is_empty(value: object) -> bool:
+    return isinstance(value, list) and not value
+
+
 def _require_whole_question(question: Cell, row: Fields) -> None:
     """A model cannot learn to answer "B" to a question whose choices it is not shown."""
-    for name in (*_QUESTION_COLUMNS, *_PARTS_OF_A_QUESTION):
-        other = row.peek(name)
-        if other is None:
+    for other in row.unread():
+        if not _PART_OF_A_QUESTION.fullmatch(other.key.lower()):
             continue
         value = decoded(other.value)
         if isinstance(value, Mapping):
             value = list(value.values())
-        if not all(str(piece.value) in str(question.value) for piece in entries(value, ())):
+        if not all(_is_quoted(piece.value, question.value) for piece in entries(value, ())):
             raise RefusedError(
                 f"the column {other.key!r} looks like a part of the question, and {question.key!r} "
                 f"does not hold it; write it into {question.key!r}, or remove the column"
             )
+
+
+def _is_quoted(piece: object, question: object) -> bool:
+    """As a whole, so that the choice 1 is not found in 12."""
+    words, text = str(piece).strip(), str(question)
+    if not (words in text and len(words) < 20 and words.isascii()):
+        return words in text
+    return re.search(rf"(?<![^\W_]){re.escape(words)}(?![^\W_])", text, re.ASCII) is not None
 
 
 def _only_answer(answers: Cell) -> Cell:
@@ -196,9 +222,11 @@ def _only_answer(answers: Cell) -> Cell:
 def _answer_in(column: Cell | None) -> list[Message]:
     if column is None:
         return []
-    if _holds_turns(column):
-        return messages_in(column)
-    return [Message("assistant", column)]
+    if column.key.lower() in _COMPLETION_COLUMNS and _holds_turns(column):
+        messages = messages_in(column)
+        if str(messages[0].role).lower() not in _ASKING_KEYS:
+            return messages
+    return [Message("assistant", column, is_column=True)]
 
 
 def _other_purpose(row: Fields) -> Purpose | None:
@@ -210,7 +238,7 @@ def _other_purpose(row: Fields) -> Purpose | None:
 
 
 def reference_in(row: Fields) -> object:
-    column = row.peek(*_REFERENCE_COLUMNS, *_PREFERRED_COLUMNS)
+    column = row.peek(*_REFERENCE_COLUMNS, *_PREFERRED_COLUMNS, "label")
     if column is None:
         return None
     if isinstance(column.value, Mapping):  # verl's ``reward_model``
@@ -223,11 +251,29 @@ def with_preamble(messages: list[Message], row: Fields) -> list[Message]:
     has_system = bool(messages) and str(messages[0].role).lower() == "system"
     system, rest = messages[:has_system], messages[has_system:]
     if not has_system:
-        column = row.take("system", "system_prompt", "system_message")
-        system = [] if column is None else [Message("system", column)]
-    history = row.take("history")
-    earlier = [] if history is None else messages_in(history)
-    return [*system, *earlier, *rest]
+        column = row.take(*_SYSTEM_COLUMNS)
+        system = [] if column is None else [Message("system", _unwrapped(column))]
+    history = row.take("history", "chat_history")
+    if history is None:
+        return [*system, *rest]
+    try:
+        earlier = messages_in(history)
+    except RefusedError as error:
+        raise RefusedError(
+            f"{history.key!r} must list pairs of a question and its answer, or messages; write "
+            f"anything else into the question ({error})"
+        ) from error
+    said = [[each.content.value for each in turns[: len(earlier)]] for turns in (earlier, rest)]
+    # A list of messages may hold its history already. One question and its answer cannot.
+    is_repeated = bool(rest) and said[0] == said[1] and not rest[-1].is_column
+    return [*system, *rest] if is_repeated else [*system, *earlier, *rest]
+
+
+def _unwrapped(system: Cell) -> Cell:
+    """Gemini's is an object that has parts."""
+    if isinstance(system.value, Mapping) and "parts" in system.value:
+        return Cell((*system.at, "parts"), system.value["parts"])
+    return system
 
 
 def is_message(value: object) -> bool:

@@ -59,7 +59,8 @@ class Content:
     parts: list[Part] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    tool_results: list[Cell] = field(default_factory=list)  # Anthropic's, inside a user's turn
+    # Anthropic's, inside a user's turn: each one's content, and the id of its call.
+    tool_results: list[tuple[Cell, object]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,25 +69,26 @@ class PartReader:
     is_padded: bool = False  # its objects have the keys of other rows, as nulls
     is_verbatim: bool = False
 
-    def content(self, cell: Cell, role: str) -> Content:
+    def content(self, cell: Cell, role: str, is_column: bool = False) -> Content:
         content = Content()
         if isinstance(cell.value, str):
             content.parts += self._text(cell, role)
-        elif role in ("assistant", "tool") and self._is_data(cell.value):
+        elif role in ("assistant", "tool") and self._is_data(cell.value, role, is_column):
             content.parts.append(Text(self._as_text(cell.value, role)))
         else:
             for entry in entries(cell.value, cell.at):
                 self._add(entry, role, content)
         return content
 
-    def _is_data(self, value: object) -> bool:
+    def _is_data(self, value: object, role: str, is_column: bool) -> bool:
         """Whether an answer is a number, a list or an object, and not made of content parts."""
         listed = as_list(value)
-        if listed is None:
-            return value is not None and not _is_part(value)
-        if self.is_verbatim and all(isinstance(each, str) for each in listed):
+        if value is None or (self.is_verbatim and all(isinstance(e, str) for e in listed or [0])):
             return False
-        return len(listed) > 0 and not any(map(_is_part, listed))
+        if listed is not None and len(listed) == 0:
+            return role == "tool" and not self.is_verbatim
+        is_part = _is_typed_text if is_column else _is_part
+        return not any(is_part(entry.value) for entry in entries(value, ()))
 
     def _as_text(self, value: object, role: str) -> str:
         if self.is_padded:
@@ -120,7 +122,8 @@ class PartReader:
             call = next((part[key] for key in ("value", declared) if part.get(key)), None)
             content.calls += tools.calls_in(call or _without_empty(part), self.is_padded)
         elif declared == "tool_result":
-            content.tool_results.append(Cell((*cell.at, "content"), part.get("content") or ""))
+            result = Cell((*cell.at, "content"), part.get("content") or "")
+            content.tool_results.append((result, part.get("tool_use_id")))
         elif declared in _REASONING_TYPES:
             content.reasoning.append(str(_only_text(cell, part, _REASONING_TYPES).value))
         elif declared in _TEXT_TYPES or (not declared and part.get("text") is not None):
@@ -195,6 +198,12 @@ def _kind_of_part(part: Json) -> Kind | None:
     if is_filled(part.get("text")):
         return None
     return next((kind for key, kind in _KIND_OF_KEY.items() if part.get(key) is not None), None)
+
+
+def _is_typed_text(value: object) -> bool:
+    if not isinstance(value, Mapping) or value.get("type") not in _TEXT_TYPES:
+        return False
+    return all(key in (*_TEXT_KEYS, "type") for key in _without_empty(value))
 
 
 def _is_part(value: object) -> bool:

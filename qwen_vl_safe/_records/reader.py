@@ -110,12 +110,15 @@ def read_record(row: object, roots: Roots, is_padded: bool = False, at: Address 
     turns = tags.with_media(turns, media, layout.adds_missing_tags)
     if {"video", "audio"} <= kinds:
         turns = tags.with_namesakes_paired(turns)
-    turns, purpose = _with_purpose(_with_weights(turns, fields), found)
+    turns, purpose = _with_purpose(_with_weights(turns, fields, layout), found)
     switches, budgets = _template_keywords(fields)
     turns = settings.with_settings(turns, fields, budgets, purpose is Purpose.SUPERVISED)
-    schemas = fields.take("tools", "functions")
+    schemas = fields.take("tools", "functions", "available_tools")
     hears = fields.take("use_audio_in_video", "use_audio") if "video" in kinds else None
     objects = boxes.objects_in(fields, turns)
+    calls = fields.peek("tool_calls", "function_call")
+    if calls is not None and as_list(decoded(calls.value)) is not None:
+        raise RefusedError(f"the column {calls.key!r} belongs to no turn; put it into an answer")
     return Record(
         tuple(turns),
         layout.name,
@@ -157,7 +160,13 @@ def _unknown_layout(row: object) -> RefusedError:
     if layouts.is_message(row):
         detail = f"found {shape_of(row)}, as of one message; list a record's under 'messages'"
         return RefusedError(detail, "unknown_layout")
-    return RefusedError(f"found {shape_of(row)}; expected {layouts.EXPECTED}", "unknown_layout")
+    found = shape_of(row)
+    if isinstance(row, Mapping) and any(isinstance(row.get(k), str) for k in ("text", "response")):
+        found += ", as of plain text for pretraining, which has no turns"
+    return RefusedError(
+        f"found {found}; expected {layouts.EXPECTED}. `convert` can adapt any other layout",
+        "unknown_layout",
+    )
 
 
 def _look_padded(messages: list[layouts.Message]) -> bool:
@@ -175,15 +184,20 @@ def _rejected_media(row: Fields, reader: PartReader) -> Iterator[Medium]:
             yield from columns.column_media(column, kind, reader)
 
 
-def _with_weights(turns: list[Turn], row: Fields) -> list[Turn]:
+def _with_weights(turns: list[Turn], row: Fields, layout: Layout) -> list[Turn]:
     """Applies a mark that the row has for all its answers, or a list with one for each."""
-    mark = row.take("loss_scale", "loss_weight")
     answers = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
-    if mark is None and answers and _is_verdict(row.peek("label", "kto_tag"), len(answers)):
-        mark = row.take("label", "kto_tag")
-    if mark is None:
+    if not answers:
         return turns
-    values = as_list(mark.value) or [mark.value] * len(answers)
+    mark, verdict = _mark_in(row), _verdict_in(row, layout, len(answers))
+    if mark is not None:
+        values = as_list(decoded(mark.value)) or [mark.value] * len(answers)
+    elif verdict is not None:  # which is on the last answer. Nobody has judged the earlier ones.
+        mark, values = verdict, [0] * (len(answers) - 1) + [verdict.value]
+    else:
+        return turns
+    if len(values) == len(turns):
+        values = [values[number] for number in answers]
     if len(values) != len(answers):
         raise RefusedError(f"{mark.key!r} has {len(values)} values for {len(answers)} answers")
     weighted = list(turns)
@@ -193,14 +207,30 @@ def _with_weights(turns: list[Turn], row: Fields) -> list[Turn]:
     return weighted
 
 
-def _is_verdict(label: Cell | None, answers: int) -> bool:
-    """Whether a label is KTO's true or false, or a 0 or 1 for each answer, and not a class."""
+def _mark_in(row: Fields) -> Cell | None:
+    mark = row.take("loss_scale", "loss_weight", "loss_mask", "loss")
+    # Any other value of these may be a thing's own weight, and would change nothing.
+    weight = row.peek("weight", "sample_weight")
+    if mark is None and weight is not None and str(weight.value) in ("0", "0.0"):
+        return row.take(weight.key.lower())
+    return mark
+
+
+def _verdict_in(row: Fields, layout: Layout, answers: int) -> Cell | None:
+    """KTO's true or false. Outside its own layout and column, a number is taken for a class."""
+    label = row.peek("kto_tag", "label")
     if label is None:
-        return False
-    listed = as_list(label.value)
-    if listed is None:
-        return str(label.value).lower() in ("true", "false")
-    return len(listed) == answers > 1 and all(each in (0, 1) for each in listed)
+        return None
+    listed = as_list(decoded(label.value))
+    if listed is not None and len(listed) == answers > 1 and {*map(str, listed)} == {"0", "1"}:
+        raise RefusedError(
+            f"{label.key!r} may mark which answers to learn, or list classes; give marks as "
+            "'loss_mask', or rename the column"
+        )
+    is_ktos = label.key == "kto_tag" or layout.name == "prompt and completion"
+    if str(label.value).lower() in ("true", "false", *(("0", "1") if is_ktos else ())):
+        return row.take(label.key.lower())
+    return None
 
 
 def _with_purpose(turns: list[Turn], found: Found) -> tuple[list[Turn], Purpose]:

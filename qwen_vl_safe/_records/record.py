@@ -27,7 +27,7 @@ class Purpose(Enum):
 
     SUPERVISED = "supervised"
     PREFERENCE = "preference data"
-    UNDESIRABLE = "examples that are marked as not to be learned"
+    UNDESIRABLE = "examples that a weight or a false 'label' marks as not to be learned"
     PROMPT = "prompts without an answer to learn, as for RL or evaluation"
     MEDIA = "media without a conversation"
 

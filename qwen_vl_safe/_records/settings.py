@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from qwen_vl_safe._records.cells import Cell, Fields, as_list, decoded, entries
+from qwen_vl_safe._records.cells import Cell, Fields, as_list, decoded
 from qwen_vl_safe._records.record import Json, Medium, Record, RefusedError, Turn
 from qwen_vl_safe._request.defaults import with_defaults
 from qwen_vl_safe._request.kinds import Kind
@@ -19,13 +19,15 @@ _KEYS: dict[Kind, tuple[str, ...]] = {
     "audio": ("audio_start", "audio_end"),
 }
 BUDGET_KEYS = frozenset(key for keys in _KEYS.values() for key in keys)
-_STARTS, _ENDS = ("start", "start_time"), ("end", "end_time")
+_STARTS, _ENDS = ("start", "start_time", "starttime"), ("end", "end_time", "endtime")
 # Some datasets mean a part of the file by these, and others the answer to the question.
 _MAY_BE_A_RANGE = re.compile(
-    r"(?:^|_)(?:start|begin|end|offset)(?:_|$)|^(?:clip|segment|span|time_range|timestamps?)$"
-    r"|^frames?_(?:indices|idx|ids|range|timestamps?)$"
+    r"(?:^|_)(?:start|begin|end|offset)(?:_|$|sec|frame|ms)|^(?:clip|segment|span|time_range)s?$"
+    r"|^timestamps?$|^frames?_(?:indices|idx|ids|range|timestamps?)$"
 )
 _NUMBER = re.compile(r"\d+(?::\d\d)*(?:\.\d+)?")
+_TIME = re.compile(rf"({_NUMBER.pattern})\s?s?")
+_ASKS_WHEN = re.compile(r"\b(when|timestamps?|moment|locali[sz]e)\b|何时|时间", re.IGNORECASE)
 
 
 def with_settings(turns: list[Turn], row: Fields, budgets: Json, is_supervised: bool) -> list[Turn]:
@@ -126,27 +128,42 @@ def _with_own_range(medium: Medium, turns: list[Turn], is_supervised: bool) -> M
 def _with_range(medium: Medium, fields: Fields, turns: list[Turn], is_supervised: bool) -> Medium:
     """Takes ``start`` and ``end`` for the medium's range, if they can be nothing else."""
     start, end = _seconds(fields.peek(*_STARTS)), _seconds(fields.peek(*_ENDS))
+    read: list[tuple[str, ...]] = [_STARTS, _ENDS]
+    if start is None and end is None:  # NeMo's manifests
+        start, length = _seconds(fields.peek("offset")), _seconds(fields.peek("duration"))
+        end = None if start is None or length is None else start + length
+        read = [("offset",), ("duration",)]
     if start is None or end is None or not 0 <= start < end or not is_supervised:
         return medium
     keys = (f"{medium.kind}_start", f"{medium.kind}_end")
-    is_cut = any(key in medium.settings for key in keys)
-    if is_cut or as_list(medium.source) is not None or _are_quoted(start, end, turns):
+    is_cut = any(key in medium.settings for key in keys) or as_list(medium.source) is not None
+    is_asked_for = medium.kind == "video" and _may_be_about_time(turns)
+    if is_cut or is_asked_for or _are_quoted(start, end, turns):
         return medium
-    fields.take(*_STARTS)
-    fields.take(*_ENDS)
+    for names in read:
+        fields.take(*names)
     settings = {**medium.settings, keys[0]: start, keys[1]: end}
     return replace(medium, settings=settings, promised_s=end - start)
 
 
 def _seconds(cell: Cell | None) -> float | None:
-    if cell is None or not _NUMBER.fullmatch(str(cell.value)):
-        return None
-    return _as_seconds(str(cell.value))
+    time = None if cell is None else _TIME.fullmatch(str(cell.value))
+    return None if time is None else _as_seconds(time[1])
 
 
 def _as_seconds(text: str) -> float:
     fields = reversed(text.split(":")[-3:])
     return sum(float(each) * 60.0**power for power, each in enumerate(fields))
+
+
+def _may_be_about_time(turns: list[Turn]) -> bool:
+    """An answer can give a range in frames, in per cent or in tokens, and it is then no cut."""
+    for turn in turns:
+        if turn.role == "assistant" and len(_NUMBER.findall(turn.text)) > 1:
+            return True
+        if turn.role == "user" and _ASKS_WHEN.search(turn.text):
+            return True
+    return False
 
 
 def _are_quoted(start: float, end: float, turns: list[Turn]) -> bool:
@@ -160,7 +177,11 @@ def _refuse_doubtful_ranges(fields: Fields, is_supervised: bool) -> None:
     for cell in fields.unread():
         name = cell.key.lower()
         is_doubtful = name in (*_STARTS, *_ENDS) or (is_supervised and _MAY_BE_A_RANGE.search(name))
-        if is_doubtful and _holds_times(cell.value) and (name, cell.value) != ("offset", 0):
+        is_one_moment = name.startswith(("timestamp", "clip", "segment")) and name.isalpha()
+        is_harmless = (is_one_moment and _TIME.fullmatch(str(cell.value))) or (
+            name == "offset" and _seconds(cell) == 0
+        )
+        if is_doubtful and not is_harmless and _holds_times(cell.value):
             raise RefusedError(
                 f"{cell.key!r} may name the part of the file that is meant, or something else; "
                 "give a range in seconds as 'video_start' and 'video_end' (for sound, "
@@ -169,7 +190,8 @@ def _refuse_doubtful_ranges(fields: Fields, is_supervised: bool) -> None:
 
 
 def _holds_times(value: object) -> bool:
-    listed = as_list(decoded(value))
-    if listed is not None:
-        return any(_holds_times(entry.value) for entry in entries(listed[:1], ()))
-    return bool(_NUMBER.fullmatch(str(value)))
+    value = decoded(value)
+    inner = list(value.values()) if isinstance(value, Mapping) else as_list(value)
+    if inner is not None:
+        return any(map(_holds_times, inner[:4]))
+    return bool(_TIME.fullmatch(str(value)))

@@ -54,7 +54,7 @@ def with_media(turns: list[Turn], media: list[Medium], adds_missing_tags: bool) 
             given = as_one_video(given)
         if not given:
             continue
-        asked = _without_quotations(asked, len(given))
+        asked = _without_quotations(asked, len(given), turns)
         missing = len(given) - len(asked)
         may_add = not has_own and (adds_missing_tags or not asked)
         if missing < 0 or (missing and not may_add):
@@ -116,10 +116,16 @@ def _places_for(kind: Kind, places: list[_Place], media: list[Medium]) -> list[_
     return numbered
 
 
-def _without_quotations(places: list[_Place], given: int) -> list[_Place]:
-    """If the questions have a tag for each medium, those in the answers are only text."""
+def _without_quotations(places: list[_Place], given: int, turns: list[Turn]) -> list[_Place]:
+    """If the questions have a tag for each medium, those in the answers are only text.
+
+    So they are if the questions have none, unless they are for images: an answer may show one.
+    """
     in_questions = [place for place in places if not place.is_in_answer]
-    return in_questions if len(in_questions) == given else places
+    if len(in_questions) == given:
+        return in_questions
+    is_html = bool(places) and not in_questions and places[0].kind != "image"
+    return [] if is_html and any(turn.role == "user" for turn in turns) else places
 
 
 def _refuse_stray_tags(turns: list[Turn], left: list[_Place], media: list[Medium]) -> None:
@@ -186,7 +192,7 @@ def _with_sounds_paired(parts: list[Part]) -> Iterator[Part]:
             if part.kind == "audio" and video is not None:
                 part = replace(part, sound_of=video.address)
             video = part if part.kind == "video" else None
-        elif part.text.strip():
+        else:
             video = None
         yield part
 

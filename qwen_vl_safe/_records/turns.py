@@ -6,14 +6,16 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
-from qwen_vl_safe._records import columns, tags, tools
+from qwen_vl_safe._records import columns, settings, tags, tools
 from qwen_vl_safe._records.cells import Cell, Fields, as_list, is_filled
 from qwen_vl_safe._records.layouts import Message
 from qwen_vl_safe._records.parts import Content, PartReader
 from qwen_vl_safe._records.record import RefusedError, Text, Turn
 
 _CALL, _IGNORED_ANSWER = "tool_call", "ignored_gpt"
+_CALL_ID = "tool_call_id"
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -22,7 +24,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "tool_response", "function_response", "function"), "tool"),
     **dict.fromkeys(("observation", "observations", "ipython"), "tool"),
 }
-WEIGHT_KEYS = ("loss", "loss_scale", "loss_weight", "weight", "loss_mask", "step_loss_mask")
+_WEIGHT_KEYS = ("loss", "loss_scale", "loss_weight", "weight", "loss_mask", "step_loss_mask")
 _TRAINED_KEYS = ("train", "training", "trainable")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _FLAGS = {"true": 1.0, "false": 0.0}
@@ -41,9 +43,41 @@ def read_turns(messages: list[Message], reader: PartReader) -> list[Turn]:
         for turn in _turns_of(message, reader):
             if turns and _continues(turns[-1], turn):
                 turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
+            elif turns and not reader.is_verbatim and _is_one_answer(turns[-1], turn):
+                turns[-1] = _joined(turns[-1], turn)
             else:
                 turns.append(turn)
+    if any(len(turn.calls) > 1 for turn in turns):
+        return _with_results_in_order(turns)
     return turns
+
+
+def _is_one_answer(earlier: Turn, turn: Turn) -> bool:
+    """ms-swift joins answers in a row. Kept apart, they would teach the model to stop halfway."""
+    is_own_call = bool(turn.calls) and not turn.parts
+    return earlier.role == turn.role == "assistant" and not (earlier.calls or is_own_call)
+
+
+def _joined(earlier: Turn, turn: Turn) -> Turn:
+    if earlier.is_learned != turn.is_learned or turn.reasoning:
+        raise RefusedError(
+            "two turns of the 'assistant' in a row make one answer, of which a part cannot be "
+            "marked or have reasoning; join them"
+        )
+    weight = max(earlier.weight, turn.weight)
+    return replace(earlier, parts=earlier.parts + turn.parts, calls=turn.calls, weight=weight)
+
+
+def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Templates show no ids, so only its place tells which call a result is for."""
+    ordered: list[Turn] = []
+    for is_result, run in groupby(turns, lambda turn: turn.role == "tool"):
+        group = list(run)
+        ids = [call.id for call in ordered[-1].calls] if ordered else []
+        if is_result and all(each.extras.get(_CALL_ID) in filter(None, ids) for each in group):
+            group.sort(key=lambda each: ids.index(each.extras[_CALL_ID]))
+        ordered += group
+    return ordered
 
 
 def _continues(earlier: Turn, turn: Turn) -> bool:
@@ -61,9 +95,9 @@ def _turns_of(message: Message, reader: PartReader) -> Iterator[Turn]:
     if role == _CALL:
         role, content = "assistant", _call_as_turn(message.content, reader)
     else:
-        content = reader.content(message.content, role)
-    for result in content.tool_results:
-        yield Turn("tool", tuple(reader.content(result, "tool").parts))
+        content = reader.content(message.content, role, message.is_column)
+    for result, call_id in content.tool_results:
+        yield Turn("tool", tuple(reader.content(result, "tool").parts), extras={_CALL_ID: call_id})
     if content.tool_results and not content.parts:
         return
     is_plain = as_list(message.content.value) is None
@@ -127,6 +161,8 @@ def _with_its_keys(turn: Turn, fields: Fields, reader: PartReader) -> Turn:
     own_media = columns.media_in(fields, reader)
     if own_media:
         turn = tags.with_own_media(turn, own_media)
+    if fields and not reader.is_verbatim:
+        (turn,) = settings.with_settings([turn], fields, {}, is_supervised=True)
     weight = _weight(fields)
     extras = {cell.key: cell.value for cell in fields.unread()}
     if not reader.is_verbatim:
@@ -136,7 +172,7 @@ def _with_its_keys(turn: Turn, fields: Fields, reader: PartReader) -> Turn:
 
 def _weight(fields: Fields) -> float:
     weight = 1.0
-    for key in (*WEIGHT_KEYS, *_TRAINED_KEYS):
+    for key in (*_WEIGHT_KEYS, *_TRAINED_KEYS):
         mark = fields.take(key)
         if mark is not None:
             weight *= weight_in(mark)

@@ -83,6 +83,8 @@ IMAGE, VIDEO = {"images": ["a.jpg"]}, {"videos": ["c.mp4"]}
 TWO_ROUNDS = [user("<image>What?"), answer("A card."), user("Colour?"), answer("Red.")]
 FIRST_UNLEARNED = [TWO_ROUNDS[0], answer("A card.", loss=False), *TWO_ROUNDS[2:]]
 CALLED = [user("Go."), answer("", tool_calls=CALLS), {"role": "tool", "content": "done"}]
+TWO_CALLS = [user("Go."), answer("", tool_calls=[{"id": n, **CALLS[0]} for n in "12"])]
+RESULTS = [{"role": "tool", "content": n, "tool_call_id": n} for n in "12"]
 
 
 def clip(**keys):
@@ -176,6 +178,37 @@ SAME = {
         {"messages": CALLED, "tools": json.dumps([ZOOM])},
         {"messages": CALLED, "tools": [{"type": "function", "function": ZOOM}]},
     ),
+    "objects in a column": (
+        {"question": "Read.", "answer": [{"text": "A"}, {"text": "B"}]},
+        chat("Read.", '[{"text": "A"}, {"text": "B"}]'),
+    ),
+    "nothing found": ({"question": "Find.", "answer": []}, chat("Find.", "[]")),
+    "answers in a row": (
+        {"messages": [user("<image>What?"), answer("Re"), answer("d.")], **IMAGE},
+        chat(),
+    ),
+    "KTO's verdict": (
+        {"messages": TWO_ROUNDS, "label": True, **IMAGE},
+        {"messages": FIRST_UNLEARNED, **IMAGE},
+    ),
+    "a row's mask": (
+        {"messages": TWO_ROUNDS, "loss_mask": [0, 0, 0, 1], **IMAGE},
+        {"messages": FIRST_UNLEARNED, **IMAGE},
+    ),
+    "history that is there already": (
+        {"messages": TWO_ROUNDS, "history": [["<image>What?", "A card."]], **IMAGE},
+        {"messages": TWO_ROUNDS, **IMAGE},
+    ),
+    "a message's range": (
+        {"messages": [user("What?", video="c.mp4", video_end=1), answer("Red.")]},
+        clip(video_end=1),
+    ),
+    "an offset": (chat(video="c.mp4", offset=0, duration=1), clip(video_end=1)),
+    "a date": (chat(video="c.mp4", timestamp=1700000000), clip()),
+    "results out of order": (
+        {"messages": [*TWO_CALLS, RESULTS[1], RESULTS[0]]},
+        {"messages": [*TWO_CALLS, *RESULTS]},
+    ),
     "reasoning": (
         chat(reply=[{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "Red."}]),
         chat(reply="<think>\nHm.\n</think>\n\nRed."),
@@ -210,6 +243,13 @@ REFUSED = {
     "span 50 s": chat(start=1, end=51, **VIDEO),
     "cannot cut a list": chat(videos=[["a.jpg"] * 2], video_end=1),
     "use_audio_in_video": chat(use_audio=True, **VIDEO),
+    "'a0'": {"question": "What is 12 - 10?", "a0": "1", "a1": "2", "answer": 1},
+    "'system'": {"messages": [*TWO_ROUNDS, {"role": "system", "content": "Stop."}], **IMAGE},
+    "'history'": {"history": ["click", "scroll"], "query": "Next?", "response": "Stop."},
+    "'bbox_type'": chat(reply="<bbox>", objects={"bbox": [[0, 1]]}, bbox_type="norm1", **IMAGE),
+    "in reasoning": {"messages": [user("Go."), answer("So.", reasoning_content="<bbox>")]},
+    "'end' may": chat(reply="From 17% to 33%.", end=2, start=1, **VIDEO),
+    "'clip' may": chat(clip={"start": 1, "end": 2}, **VIDEO),
     "must be JSON": {"messages": [user("Go."), {"role": "tool_call", "content": "zoom(2)"}]},
 }
 
@@ -243,7 +283,7 @@ def test_a_record_with_nothing_to_learn_is_bad_only_for_training(root, capsys):
     for kind, record in UNLEARNABLE.items():
         with pytest.raises((safe.InvalidElementError, safe.TooManyFailuresError), match=kind):
             sample(record, root)
-        assert sample(record, root, add_generation_prompt=True)["labels"].max() == -100
+        assert "labels" not in sample(record, root, add_generation_prompt=True)
     path = write(root / "data.jsonl", [*UNLEARNABLE.values(), chat(source="web", **IMAGE)] * 2)
     assert main(["check", str(path), "--workers", "1"]) == 0
     shown = capsys.readouterr().out
@@ -302,6 +342,7 @@ def test_max_tokens_keeps_the_size_that_a_box_in_pixels_is_for(root):
         grids = sample(record, root, model, max_tokens=whole["input_ids"].numel() - 40)
         same = (grids["image_grid_thw"] == whole["image_grid_thw"]).all(1)
         assert same.tolist() == [keeps, False]
+    assert "larger image" in refusal(record | {"max_pixels": 4096}, root, "2.5")
     shrunk = lesson(grounded(), root, "2.5", max_tokens=200)
     assert "(39,49)" not in shrunk and "<|box_start|>" in shrunk
 

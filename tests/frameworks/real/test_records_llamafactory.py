@@ -46,12 +46,6 @@ DIFFERENCES = [
         replacing(r"^<\|im_start\|>system\n<\|im_end\|>\n", ""),
         lambda record: record.get("tools") == "[]",
     ),
-    # ChatDataset reads the label as a mark on every answer, and so does as its SFT stage would.
-    Difference(
-        "its KTO stage learns only the last answer",
-        replacing(r"(<\|im_start\|>assistant\n)([^⟦].*?<\|im_end\|>)", r"\1⟦\2⟧"),
-        lambda record: record.get("label") is True,
-    ),
 ]
 V1_DIFFERENCES = [
     LINE_BREAK,
@@ -62,12 +56,6 @@ V1_DIFFERENCES = [
         "its qwen3_nothink template writes <thinking> for <think>",
         replacing(r"⟦<thinking>(.*?)</thinking>", r"⟦<think>\1</think>"),
         lambda record: "'type': 'reasoning'" in str(record),
-    ),
-    # We write reasoning into the text, after which Qwen's template puts a line break of its own.
-    Difference(
-        "we have one more line break between reasoning and a call",
-        replacing(r"(</think>\n\n)(<tool_call>)", r"\1\n\2"),
-        lambda record: "'type': 'tool_call'" in str(record),
     ),
 ]
 V1_REFUSALS = [

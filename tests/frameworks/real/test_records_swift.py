@@ -79,11 +79,6 @@ FOR_BOTH_VISION_MODELS = [
         replacing(r"⟦(<\|im_end\|>)⟧\n\Z", r"\1\n"),
         lambda record: record.get("messages", [{}])[-1].get("loss") is False,
     ),
-    Difference(
-        "it joins answers that follow one another, and we end a turn after each",
-        replacing(r"(⟦<think>.*?</think>\n)", r"\1<|im_end|>⟧\n<|im_start|>assistant\n⟦"),
-        lambda record: "assistant assistant" in " ".join(roles(record)),
-    ),
     # Its guide says to set QWENVL_BBOX_FORMAT=new for this record, which then gives our text.
     Difference(
         "by default it puts box tokens into JSON",
