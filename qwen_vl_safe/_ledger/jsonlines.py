@@ -10,15 +10,12 @@ from typing import Any
 from qwen_vl_safe.errors import RequestError
 
 LEDGER, CHECK = "qwen-vl-safe-ledger", "qwen-vl-safe-check"
-VERSIONS = {LEDGER: 3, CHECK: 2}  # the newest that can be read
+VERSIONS = {LEDGER: 3, CHECK: 2}  # those that are written; older ones are read too
 
 
-def encode(format_name: str, entry: Mapping[str, Any], version: int | None = None) -> bytes:
-    """Every line names its format and version, so files can be joined or cut freely.
-
-    A line that an older ``version`` can express should name that one, for older readers' sake.
-    """
-    header = {"format": format_name, "version": version or VERSIONS[format_name]}
+def encode(format_name: str, entry: Mapping[str, Any]) -> bytes:
+    """Every line names its format and version, so files can be joined or cut freely."""
+    header = {"format": format_name, "version": VERSIONS[format_name]}
     return (json.dumps({**header, **entry}) + "\n").encode()
 
 

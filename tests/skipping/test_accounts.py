@@ -15,17 +15,7 @@ from qwen_vl_safe._frameworks.skipping import trainers
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._skipping import evidence
 from tests.frameworks import media
-
-
-class Loads:
-    def __init__(self, count, load):
-        self.count, self.load = count, load
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return self.load(index)
+from tests.skipping.loads import Loads
 
 
 @pytest.fixture(params=["SafeDataset", "--skip"])

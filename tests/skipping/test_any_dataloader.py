@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._frameworks.skipping import trainers
 from qwen_vl_safe._frameworks.skipping.llamafactory import _Table
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
 from tests.frameworks import media
@@ -316,3 +318,14 @@ def test_the_error_says_how_to_skip(monkeypatch):
 def test_wrong_usage(flags, problem, capsys):
     assert main(["run", *flags, "--", "no-such-program"]) == 2
     assert problem in capsys.readouterr().err
+
+
+def test_lerobot_train_says_that_its_validation_gives_only_a_loss(ledger, records, monkeypatch):
+    def validate():
+        with torch.no_grad():
+            return flat(loader_of("dataset", records[2:], batch_size=2))
+
+    monkeypatch.setenv("QWEN_VL_SAFE_SKIP", "1")
+    assert len(trainers._train_lerobot(validate)) == COUNT - 2
+    with pytest.raises(safe.MediaNotFoundError, match="--skip-always"):
+        validate()

@@ -20,22 +20,12 @@ import torch
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._skipping.budget import Budget
+from tests.skipping.loads import Loads
 from tests.support.calls import command
 from tests.support.libraries import torchcodec_works
 from tests.support.server import reply
 
 PLACEHOLDERS = safe.Options(on_unreadable="placeholder")
-
-
-class Loads:
-    def __init__(self, count, load):
-        self.count, self.load = count, load
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return self.load(index)
 
 
 def by_dataset(load, count, **settings):

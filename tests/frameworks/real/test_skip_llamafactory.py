@@ -1,6 +1,8 @@
 import json
 import math
 
+import pytest
+
 from tests.frameworks.real import jobs
 from tests.frameworks.real.recipes import recipe, without_us, write_records
 from tests.frameworks.real.test_llamafactory import DATASET_INFO, SETTINGS
@@ -40,3 +42,12 @@ def test_streaming(tmp_path, model):
     calls = train(tmp_path / "ours", records, model, streaming=True, max_steps=steps, **whole)
     assert len(calls) == steps
     jobs.assert_ledger_names(tmp_path / "ours", records, by_number=False)
+
+
+def test_only_an_evaluation_for_a_loss_has_stand_ins(tmp_path, model):
+    records = jobs.plant(tmp_path / "media", "image")
+    evaluation = {"eval_dataset": "train", "eval_strategy": "epoch"}
+    train(tmp_path / "loss", records, model, **evaluation)
+    assert "eval_loss" in (tmp_path / "loss" / "log").read_text()
+    with pytest.raises(AssertionError, match=r"missing\.jpg: no such file"):
+        train(tmp_path / "scored", records, model, compute_accuracy=True, **evaluation)
