@@ -117,7 +117,7 @@ BLANK_LINE = Difference(
 )
 UNDESIRABLE = Refusal(
     "an undesirable answer",
-    "marked as not to be learned",
+    "marks as not to be learned",
     lambda record: record.get("label") is False,
 )
 
