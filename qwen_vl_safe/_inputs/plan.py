@@ -134,7 +134,7 @@ def _require_boxes_inside(boxes: Sequence[Box], frame: Frame) -> None:
     if any(max(as_shares(box, frame)) > _MOST_OUTSIDE for box in in_pixels):
         raise InvalidElementError(
             f"its max_pixels shrinks it to {frame.size.width}x{frame.size.height}, and a box in "
-            "the text is in the pixels of a larger image; give the box in 'objects', which is scaled"
+            "the text is in the pixels of a larger image; give it in 'objects', which is scaled"
         )
 
 
