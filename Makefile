@@ -42,6 +42,7 @@ bench: .venv/.test
 fuzz: .venv/.test
 	$(BIN)/python -m tests.support.fuzz 5000
 	$(BIN)/python -m tests.support.fuzz_pixels 20000 1000000
+	$(BIN)/python -m tests.support.fuzz_sounds 10000 1000000
 	$(BIN)/python -m tests.support.fuzz_jpegs 5000 1000000
 
 soak: .venv/.test

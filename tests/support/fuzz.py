@@ -10,7 +10,7 @@ import random
 import resource
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +111,23 @@ def run_case(folder, names, seed):
             and 0 < metadata["fps"] < float("inf")
         )
     return "repaired" if loaded.repairs else "loaded"
+
+
+def tally(judge, originals, seeds):
+    """Counts the outcomes of a campaign that compares with the originals, in each case's groups."""
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    counts = defaultdict(Counter)
+    for seed in seeds:
+        faulthandler.dump_traceback_later(HANG_S, exit=True)
+        try:
+            groups, outcomes = judge(originals, seed)
+        except Exception:  # counted, so that one run shows them all
+            logging.exception("case %d", seed)
+            groups, outcomes = ["all"], ["failed"]
+        for group in groups:
+            counts[group].update(["cases", *outcomes])
+    faulthandler.cancel_dump_traceback_later()
+    return counts
 
 
 def main(cases, seed=0):

@@ -7,9 +7,7 @@ import faulthandler
 import io
 import logging
 import random
-import resource
 import sys
-from collections import Counter, defaultdict
 
 import numpy as np
 from PIL import Image
@@ -17,7 +15,7 @@ from PIL import Image
 import qwen_vl_safe as safe
 from tests.support import footage
 from tests.support.calls import image
-from tests.support.fuzz import HANG_S, MEMORY_CAP
+from tests.support.fuzz import tally
 from tests.support.fuzz_pixels import MOST_WRONG_OF_REPAIRED, choose_damage
 
 MOST_UNREPORTED = 0.02
@@ -86,19 +84,7 @@ def run_case(made, seed):
 def main(cases, seed=0):
     logging.disable(logging.WARNING)
     made = {kind: original(number, *KINDS[kind]) for number, kind in enumerate(KINDS)}
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-    counts = defaultdict(Counter)
-    for case in range(seed, seed + cases):
-        faulthandler.dump_traceback_later(HANG_S, exit=True)
-        try:
-            groups, outcomes = run_case(made, case)
-        except Exception:  # counted, so that one run shows them all
-            logging.exception("case %d", case)
-            groups, outcomes = ["all"], ["failed"]
-        for group in groups:
-            counts[group].update(["cases", *outcomes])
-    faulthandler.cancel_dump_traceback_later()
-    return report(counts)
+    return report(tally(run_case, made, range(seed, seed + cases)))
 
 
 def report(counts):

@@ -7,10 +7,8 @@ import faulthandler
 import logging
 import os
 import random
-import resource
 import sys
 import tempfile
-from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ import numpy as np
 
 import qwen_vl_safe as safe
 from tests.support import footage
-from tests.support.fuzz import HANG_S, MEMORY_CAP, TIMEOUT_S
+from tests.support.fuzz import TIMEOUT_S, tally
 
 FRAMES = 72
 MOST_WRONG_OF_REPAIRED = 0.02
@@ -107,6 +105,8 @@ def run_case(made, seed):
     if unreported:
         shown = shows_loss(original, damage, start, end)
         outcomes.append("unreported loss" if shown else "loss that nothing shows")
+        if shown:
+            logging.error("case %d loses frames unreported", seed)
     return groups, outcomes
 
 
@@ -115,21 +115,7 @@ def main(cases, seed=0):
     os.environ["SVT_LOG"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         made = originals(Path(folder))
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-    counts = defaultdict(Counter)
-    for case in range(seed, seed + cases):
-        faulthandler.dump_traceback_later(HANG_S, exit=True)
-        try:
-            groups, outcomes = run_case(made, case)
-        except Exception:  # counted, so that one run shows them all
-            logging.exception("case %d", case)
-            groups, outcomes = ["all"], ["failed"]
-        if "unreported loss" in outcomes:
-            logging.error("case %d loses frames unreported", case)
-        for group in groups:
-            counts[group].update(["cases", *outcomes])
-    faulthandler.cancel_dump_traceback_later()
-    return report(counts)
+    return report(tally(run_case, made, range(seed, seed + cases)))
 
 
 def report(counts):

@@ -6,10 +6,8 @@ python -m tests.support.fuzz_sounds CASES [SEED]
 import faulthandler
 import logging
 import random
-import resource
 import sys
 import tempfile
-from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ import numpy as np
 
 import qwen_vl_safe as safe
 from tests.support import footage, sounds
-from tests.support.fuzz import HANG_S, MEMORY_CAP, TIMEOUT_S
+from tests.support.fuzz import TIMEOUT_S, tally
 from tests.support.fuzz_pixels import choose_damage
 
 BLOCK = 1600  # samples that are judged together: a tenth of a second
@@ -50,6 +48,8 @@ def originals(folder):
 def shares(samples, intact):
     """Of the intact sound's length: what is absent or silent, and what is some other sound."""
     count = min(len(samples), len(intact)) // BLOCK
+    if count == 0:
+        return 1.0, 0.0
     given, right = (each[: count * BLOCK].reshape(count, BLOCK) for each in (samples, intact))
     # The tones rise, so a spectrum tells the moment. It overlooks a shift of a frame or two.
     given, right = (np.abs(np.fft.rfft(each * np.hanning(BLOCK))) for each in (given, right))
@@ -112,19 +112,7 @@ def main(cases, seed=0):
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         made = originals(Path(folder))
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-    counts = defaultdict(Counter)
-    for case in range(seed, seed + cases):
-        faulthandler.dump_traceback_later(HANG_S, exit=True)
-        try:
-            groups, outcomes = run_case(made, case)
-        except Exception:  # counted, so that one run shows them all
-            logging.exception("case %d", case)
-            groups, outcomes = ["all"], ["failed"]
-        for group in groups:
-            counts[group].update(["cases", *outcomes])
-    faulthandler.cancel_dump_traceback_later()
-    return report(counts)
+    return report(tally(run_case, made, range(seed, seed + cases)))
 
 
 def report(counts):
