@@ -37,7 +37,15 @@ _ONE_COUNT = re.compile(
     r"|[0-9]+(?:[.:hms][0-9]+)*"
 )
 _CLOCK_UNITS = (60, 1000, 10**6, 10**9)
-_CAMERA = re.compile(r"(?:cam|camera|view|sensor|channel)[-_ ]?([0-9]+)")
+_JITTER = 0.1  # of a clock's step
+_CAMERA = re.compile(r"(?:cam|camera|(?<![a-z])view|sensor|channel)[-_ ]?([0-9]+)")
+_MOST_CAMERA_DIGITS = 2
+_TWELVE_HOURS = re.compile(
+    r"(?<![0-9])(?<![0-9][-.:])([0-9]{1,2})((?:[-.:][0-5][0-9]){1,2})[\s_]?([ap])m(?![a-z])"
+)
+_YEAR_LAST = re.compile(
+    r"(?<![0-9])([0-3]?[0-9])[-_.]([0-3]?[0-9])[-_.]((?:19|20)[0-9]{2})(?![0-9])"
+)
 
 _Count = tuple[int, ...]
 
@@ -57,7 +65,7 @@ def frames_in_folder(source: Any, options: Options) -> list[str] | None:
 
 def _in_order_of_time(names: list[str]) -> list[str]:
     """Sorts names by the numbers in them. Names that are not of one series are refused."""
-    stems = {name: os.path.splitext(name)[0].lower() for name in sorted(names)}
+    stems = {name: _stem_of(name) for name in sorted(names)}
     if len(stems) < 2 or not any(map(_DIGITS.search, stems.values())):
         if len(stems) > 1:
             warn_once("a folder's frames have no numbers, so they are taken in alphabetical order")
@@ -76,7 +84,29 @@ def _in_order_of_time(names: list[str]) -> list[str]:
         if numbers[earlier] == numbers[later]:
             _refuse_as_several_series([earlier, later])
     _refuse_if_counting_again(order, stems)
+    _refuse_if_dates_are_unclear(order)
     return order
+
+
+def _stem_of(name: str) -> str:
+    """In lower case, and with a clock such as 1.30.00 PM in 24 hours."""
+
+    def in_24_hours(clock: re.Match[str]) -> str:
+        hour, rest, half = clock.groups()
+        return f"{int(hour) % 12 + 12 * (half == 'p')}{rest}"
+
+    return _TWELVE_HOURS.sub(in_24_hours, os.path.splitext(name)[0].lower())
+
+
+def _refuse_if_dates_are_unclear(order: list[str]) -> None:
+    """01-02-2024 may come before or after 02-01-2024. One field that changes alone is clear."""
+    dates = [_YEAR_LAST.search(name) for name in order]
+    fields = zip(*(date.groups() for date in dates if date), strict=True)
+    if all(dates) and sum(len(set(field)) > 1 for field in fields) > 1:
+        raise InvalidElementError(
+            f"the dates in the folder's names ({safe_line(order[0])}) do not tell their order; "
+            "list the frames, or put the year first"
+        )
 
 
 def _has_decimals(stems: Iterable[str]) -> bool:
@@ -99,12 +129,15 @@ def _refuse_if_counting_again(order: list[str], stems: dict[str, str]) -> None:
         return
     # If the first number that changes tells every frame apart, the others only describe it.
     has_groups = len(set(varying[0])) < len(order)
+    # A long number after such a word, as in day1_dashcam_0001, counts frames.
+    cameras = [number for stem in stems.values() for number in _CAMERA.findall(stem)]
+    may_be_cameras = all(len(number) <= _MOST_CAMERA_DIGITS for number in cameras)
     for position, (earlier, later) in enumerate(pairwise(order)):
         goes_back = any(each[position + 1] < each[position] for each in varying[1:])
         changes_camera = _CAMERA.findall(stems[earlier]) != _CAMERA.findall(stems[later])
         if has_groups and (changes_camera or (goes_back and not _carries(varying, position))):
             _refuse_as_several_series([earlier, later])
-        if changes_camera and len(varying) == 1:
+        if changes_camera and may_be_cameras and len(varying) == 1:
             _refuse_as_several_series([earlier, later])
 
 
@@ -120,7 +153,8 @@ def _carries(varying: list[tuple[_Count, ...]], position: int) -> bool:
     steps = {later - earlier for earlier, later in pairwise(fine)}
     back = fine[position + 1] - fine[position]
     is_next = coarse[position + 1] == coarse[position] + 1
-    return is_next and any(back + unit in steps for unit in _CLOCK_UNITS if unit > max(fine))
+    carried = [back + unit for unit in _CLOCK_UNITS if unit > max(fine)]
+    return is_next and any(abs(each - step) <= _JITTER * step for each in carried for step in steps)
 
 
 def _refuse_as_several_series(examples: list[str]) -> NoReturn:

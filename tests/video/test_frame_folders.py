@@ -37,6 +37,13 @@ def load_folder(folder, names):
         "frame1_640x480 frame2_640x480",
         "frame_1_score_9 frame_2_score_3 frame_3_score_9",
         "scene1_001 scene1_002 scene2_003",
+        "day1_dashcam_0000 day1_dashcam_0001 day1_dashcam_0002",
+        "camera_001_640x480 camera_002_640x480",
+        "2024_interview_1 2024_interview_2",
+        "1600000000_805125988 1600000000_905125911 1600000001_008517177",
+        "at_11.59.58_AM at_12.00.01_PM at_12.59.59_PM at_1.00.00_PM",
+        "at_12.01am at_1.00am at_11.59pm",
+        "29-01-2024_120000 30-01-2024_110000 31-01-2024_100000",
     ],
 )
 def test_order(tmp_path, caplog, stems):
@@ -69,6 +76,11 @@ def test_names_without_numbers(tmp_path, caplog):
 def test_several_series_are_refused(tmp_path, names):
     with pytest.raises(safe.InvalidElementError, match="more than one series"):
         load_folder(tmp_path, names.split())
+
+
+def test_dates_that_end_in_the_year_are_not_taken_in_the_order_of_their_days(tmp_path):
+    with pytest.raises(safe.InvalidElementError, match="do not tell their order"):
+        load_folder(tmp_path, ["30-01-2024.png", "31-01-2024.png", "01-02-2024.png"])
 
 
 def numbered(folder, numbers):
