@@ -62,8 +62,17 @@ def sample_file(
     moved = replace(request, sampling=sampling)
     plan = partial(sample_evenly, request=moved, rules=rules, options=options)
     if sampling != request.sampling:
-        return planned_by_time(plan, timeline)
-    return with_true_times(plan, options, timeline)
+        selection = planned_by_time(plan, timeline)
+    else:
+        selection = with_true_times(plan, options, timeline)
+    if selection.labels is None or selection.total > 1 or rules.calculate_video_frame_range:
+        return selection
+    # A range shorter than the mean step can lie between two even times, and show other frames.
+    first, last, _ = _frame_range(timeline, moved, rules)
+    if first <= selection.indices[0] <= last:
+        return selection
+    own = plan(timeline)
+    return replace(own, labels=selection.labels[:1] * len(own.indices))
 
 
 def sample_evenly(

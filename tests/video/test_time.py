@@ -85,3 +85,11 @@ def test_an_index_names_its_own_frame_unless_a_framework_samples(screen, monkeyp
     with open_for_sampling(screen) as opened:
         frames = opened.read([20, 40])
     assert (codes_of(frames.data), frames.indices) == ([29, 29], [20, 40])
+
+
+@pytest.mark.parametrize(("start", "end", "shown"), [(2.5, 4.5, {2}), (21, 23, {4})])
+def test_a_range_shorter_than_the_mean_step_shows_its_own_frames(tmp_path, start, end, shown):
+    encode(path := tmp_path / "screen.mkv", range(6), ms=[0, 30, 60, 20_000, 20_030, 40_000])
+    loaded = video(path, video_start=start, video_end=end)
+    assert set(codes_of(loaded.frames)) == shown
+    assert all(abs(index / loaded.metadata["fps"] - start) < 7 for index in loaded.indices)
