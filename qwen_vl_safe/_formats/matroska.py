@@ -81,6 +81,12 @@ def is_joined(blob: Readable) -> bool:
     return 0 < end < blob.size and _segment_of(blob, end) is not None
 
 
+def next_file(blob: Readable, position: int, deadline: Deadline) -> int | None:
+    """Where another file starts after that position. A live recording does not say."""
+    found = occurrences(blob, _EBML_HEADER.to_bytes(4, "big"), position, deadline)
+    return next((start for start in found if _segment_of(blob, start) is not None), None)
+
+
 def recordings(blob: Readable, deadline: Deadline) -> Iterator[Recording]:
     start: int | None = 0
     while start is not None and (segment := _segment_of(blob, start)) is not None:

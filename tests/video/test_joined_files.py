@@ -42,6 +42,15 @@ def test_a_live_recording_after_finished_ones(recording):
     assert codes_of(loaded.frames) == loaded.indices and loaded.indices[-1] == 89
 
 
+@pytest.mark.parametrize("finished", [0, 1])
+def test_what_is_not_read_after_a_live_recording_is_reported(recording, finished):
+    start = recording(0) * finished + recording(finished, **KINDS["live"])
+    assert not video(start).repairs
+    loaded = video(start + recording(finished + 1))
+    assert codes_of(loaded.frames) == loaded.indices
+    assert loaded.kinds[0] == "truncated" and loaded.repairs[0].lost > 0.25
+
+
 @pytest.mark.parametrize("last", ["cut", "coded otherwise"])
 def test_what_cannot_be_read_is_reported(recording, last):
     third = recording(2, size=(320, 240))
@@ -61,6 +70,7 @@ def test_what_cannot_be_read_is_reported(recording, last):
         {"fmt": "mp4"},
         {"fmt": "mp4", "mux": {"movflags": "faststart"}},
         {"fmt": "flv"},
+        {"fmt": "ivf", "codec": "libvpx"},
         {"fmt": "asf", "codec": "wmv2", "options": {"b": "400k"}},
     ],
 )

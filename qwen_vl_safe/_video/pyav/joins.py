@@ -22,21 +22,23 @@ from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._video.pyav.layout import PacketTable
 from qwen_vl_safe._video.pyav.stream import OpenStream
 
-_SIGNATURE_BYTES = {"flv": 9, "asf": 16}
+_SIGNATURE_BYTES = {"flv": 9, "asf": 16, "ivf": 8}
 
 
 class JoinedRecordings(Blob):
     """Another blob, with a few of its bytes overwritten. It does not own that blob."""
 
-    def __init__(self, whole: Blob, recordings: list[matroska.Recording]) -> None:
-        first, self._whole = recordings[0], whole
+    def __init__(self, whole: Blob, deadline: Deadline) -> None:
+        recordings = list(matroska.recordings(whole, deadline))
+        first, self._whole, self._deadline = recordings[0], whole, deadline
         alike = list(takewhile(lambda each: each.coding == first.coding, recordings))
         self._declared_bytes = recordings[-1].end or whole.size
         self.size = min(alike[-1].end or whole.size, whole.size)
         self._edits = matroska.as_one_segment(alike)
 
     def with_the_rest_missing(self, table: PacketTable) -> PacketTable:
-        return _with_share_read(table, self.size / self._declared_bytes)
+        unread = matroska.next_file(self, int(table.position.max()), self._deadline)
+        return _with_share_read(table, (unread or self.size) / self._declared_bytes)
 
     def _read(self, offset: int, count: int) -> bytes:
         data = bytearray(self._whole.read(offset, count))
@@ -60,20 +62,22 @@ def joined_recordings(blob: Blob, deadline: Deadline) -> JoinedRecordings | None
     """None for any other file."""
     if not matroska.is_joined(blob):
         return None
-    return JoinedRecordings(blob, list(matroska.recordings(blob, deadline)))
+    return JoinedRecordings(blob, deadline)
 
 
 def with_later_files_missing(stream: OpenStream, table: PacketTable) -> PacketTable:
     """Marks the table as cut off if another file starts after all that it lists."""
     blob, second = stream.blob, None
+    deadline, last_packet = stream.settings.deadline, max(1, int(table.position.max()))
     if stream.format == "mov" and not table.truncated:
         headers = boxes_at(blob, None, b"ftyp")
         if len(headers) > 1 and table.position.max() < headers[1].start:
             second = headers[1].start
     elif stream.format in _SIGNATURE_BYTES:
         signature = blob.read(0, _SIGNATURE_BYTES[stream.format])
-        last_packet = max(1, int(table.position.max()))
-        second = next(occurrences(blob, signature, last_packet, stream.settings.deadline), None)
+        second = next(occurrences(blob, signature, last_packet, deadline), None)
+    elif stream.format == "matroska" and not matroska.declared_bytes(blob):
+        second = matroska.next_file(blob, last_packet, deadline)
     return table if second is None else _with_share_read(table, second / blob.size)
 
 
