@@ -98,6 +98,8 @@ class Options:
             "stored" the samples in the file. None displays HDR and alpha in video, and no more.
         sample_by: "time" samples a variable-rate video evenly in time, and counts a time range
             as a player does; "index" does neither. None does so where "index" is over 0.5 s out.
+        reuse_bytes: The most that a process holds of recent results, to give them again. 0 keeps
+            none.
         cache_dir: A folder in which loaded videos and frame lists are kept. None keeps nothing.
         cache_max_bytes: The most that the cache may take.
         max_download_bytes: Limit on a download, or on what is read from a file object.
@@ -135,6 +137,7 @@ class Options:
     sample_by: Literal["index", "time"] | None = field(
         default_factory=_from_env("sample_by", None, str)
     )
+    reuse_bytes: int = field(default_factory=_from_env("reuse_bytes", 256 << 20, _whole))
     cache_dir: str | os.PathLike[str] | None = field(
         default_factory=_from_env("cache_dir", None, str)
     )
@@ -163,6 +166,7 @@ class Options:
         self._require("exif_orientation", is_flag, "True, False or None")
         for name in _LIMITS:
             self._require(name, _number(getattr(self, name)) >= 1, "a number, at least 1")
+        self._require("reuse_bytes", _number(self.reuse_bytes) >= 0, "a number, at least 0")
         self._require("max_damage", 0 <= _number(self.max_damage) <= 1, "a number from 0 to 1")
         self._require("timeout_s", _number(self.timeout_s) > 0, "a number above 0")
         self._require(

@@ -64,6 +64,7 @@ DEFAULTS = {
     "frame_list_sizes": "pypi",
     "appearance": None,
     "sample_by": None,
+    "reuse_bytes": 256 * 2**20,
     "cache_dir": None,
     "cache_max_bytes": 50 * 10**9,
     "max_download_bytes": 4 * 2**30,

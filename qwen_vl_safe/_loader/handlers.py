@@ -187,9 +187,7 @@ class AudioHandler:
     most_samples: int | None = None
 
     def load(self, job: Job) -> tuple[Media, list[Repair]]:
-        from qwen_vl_safe._audio.sound import load_sound  # PyAV is slow to import
-
-        samples, repairs = load_sound(self.request, self.rate, job)
+        samples, repairs = self.samples(job)
         if (most := self.most_samples) is not None and len(samples) > most:
             lost = 1 - most / len(samples)
             detail = (
@@ -200,6 +198,11 @@ class AudioHandler:
             repairs.append(Repair("truncated", describe(self.request.source), detail, lost))
             samples = samples[:most]
         return Sound(samples, self.rate), repairs
+
+    def samples(self, job: Job) -> tuple[NDArray[np.float32], list[Repair]]:
+        from qwen_vl_safe._audio.sound import load_sound  # PyAV is slow to import
+
+        return load_sound(self.request, self.rate, job)
 
     def measure(self, job: Job, scrutiny: Scrutiny) -> tuple[Shape, list[Repair]]:
         return measure_by_loading(self, job)  # no header tells the length to the sample

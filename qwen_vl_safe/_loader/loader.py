@@ -12,12 +12,17 @@ from typing import Any, TypeVar
 from qwen_vl_safe._ledger import run_ledger
 from qwen_vl_safe._ledger.ledger import Fault
 from qwen_vl_safe._loader import nesting
-from qwen_vl_safe._loader.cache.lookup import CachedFrameList, CachedVideoFile
+from qwen_vl_safe._loader.cache.lookup import (
+    CachedFrameList,
+    CachedImage,
+    CachedSound,
+    CachedVideoFile,
+)
+from qwen_vl_safe._loader.equal_parts import copy_of_result, first_equals
 from qwen_vl_safe._loader.handlers import (
     AudioHandler,
     DecodedVideoHandler,
     Handler,
-    ImageHandler,
     Item,
     Loaded,
     Media,
@@ -83,12 +88,39 @@ class Loader:
     most_samples: int | None = None  # of a sound; the rest is cut off and reported
 
     def load(self, items: Sequence[Item]) -> list[Loaded[Media]]:
-        with keeping_interrupts(), self._downloading_ahead(items):
-            return self._each(items, self._load)
+        equal_to = first_equals(items) if self._shares_loads() else {}
+        distinct = [item for position, item in enumerate(items) if position not in equal_to]
+        with keeping_interrupts():
+            with self._downloading_ahead(distinct):
+                firsts = iter(self._each(distinct, self._load))
+            results: list[Loaded[Media]] = []
+            for position, item in enumerate(items):
+                if position in equal_to:
+                    results.append(self._load_again(item, results[equal_to[position]]))
+                else:
+                    results.append(next(firsts))
+            for result in results:
+                self._report(result)
+            return results
 
     def measure(self, items: Sequence[Item], report: bool = True) -> list[Loaded[Shape]]:
         """What ``load`` would give, from headers and packet lists."""
-        return self._each(items, self._measure, report)
+        results = self._each(items, self._measure)
+        for result in results if report else ():
+            self._report(result)
+        return results
+
+    def _shares_loads(self) -> bool:
+        """A framework's own function may give another result each time."""
+        is_ours = self.replaced.allow_threads and self.replaced.fetch_image is None
+        return self.options.reuse_bytes > 0 and is_ours and not self.rules.has_functions
+
+    def _load_again(self, item: Item, first: Loaded[Media]) -> Loaded[Media]:
+        media = copy_of_result(first)
+        if media is None:
+            return self._load(item, self.job(self._threads()))
+        self._note([])
+        return Loaded(item, media, [])
 
     def _load(self, item: Item, job: Job) -> Loaded[Media]:
         media: Media | None
@@ -140,14 +172,14 @@ class Loader:
         if item.kind == "audio":
             request = parse_audio(item.part)
             picture = None if request.picture is None else self._handler(request.picture)
-            return AudioHandler(request, self.sample_rate, picture, self.most_samples)
+            return CachedSound(request, self.sample_rate, picture, self.most_samples)
         if (fetch := self.replaced.fetchers.get(item.kind)) is not None:
             return ReplacedFetcher(fetch, item, self._handler(blank_request({}, item.kind)))
         return self._handler(parse(item.part, item.kind))
 
     def _handler(self, request: Request) -> Handler:
         if isinstance(request, ImageRequest):
-            return ImageHandler(request)
+            return CachedImage(request)
         if isinstance(request, DecodedVideoRequest):
             return DecodedVideoHandler(request)
         if isinstance(request, FrameListRequest):
@@ -186,9 +218,9 @@ class Loader:
         return downloading_ahead(sources, self.options, self.rules.max_num_workers_fetch_video)
 
     def _each(
-        self, items: Sequence[Item], one: Callable[[Item, Job], Loaded[_Value]], report: bool = True
+        self, items: Sequence[Item], one: Callable[[Item, Job], Loaded[_Value]]
     ) -> list[Loaded[_Value]]:
-        """Shares the threads out among the items, then reports on the calling thread, in order."""
+        """Shares the threads out among the items."""
         if self.options.on_unreadable == "drop" and not self.can_drop and not nesting.open_item():
             raise RequestError(
                 'on_unreadable="drop" has to change the conversation, which only load_vision and '
@@ -208,10 +240,7 @@ class Loader:
                 return one(items[position], self.job(share))
 
             by_position.update(zip(positions, map_in_threads(at, positions, workers), strict=True))
-        results = [by_position[position] for position in range(len(items))]
-        for result in results if report else ():
-            self._report(result)
-        return results
+        return [by_position[position] for position in range(len(items))]
 
     @contextmanager
     def _loading(self, item: Item, job: Job) -> Iterator[list[Repair]]:

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from qwen_vl_safe._kernels.reference import interpolate
-from qwen_vl_safe._loader.cache.lookup import CachedVideoFile
+from qwen_vl_safe._loader.cache.lookup import CachedVideoFile, read_at_source_size
 from qwen_vl_safe._loader.handlers import Handler, Item, Media, Scrutiny, VideoFileHandler
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
@@ -23,7 +23,6 @@ from qwen_vl_safe._request.requests import FrameListRequest, Sizing, VideoFileRe
 from qwen_vl_safe._runtime.signals import uninterrupted
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
 from qwen_vl_safe._sources.names import describe
-from qwen_vl_safe._video import files
 from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.frame_list import FrameFetcher
 from qwen_vl_safe._video.metadata import VideoMetadata
@@ -118,7 +117,7 @@ def read_for(request: VideoFileRequest, job: Job) -> tuple[ReaderResult | Clip, 
     if (resizing_for := _RESIZING_FOR.get()) is not None:
         sizing, outer = resizing_for
         return CachedVideoFile(replace(request, sizing=sizing)).load(outer)
-    clip, repairs = files.load_at_source_size(request, job)
+    clip, repairs = read_at_source_size(request, job)
     return (clip.frames, clip.metadata, clip.sample_fps), repairs
 
 

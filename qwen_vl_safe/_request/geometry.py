@@ -202,6 +202,11 @@ class Rules:
     video_max_pixels: float | None = None
     video_total_pixels: float | None = None
 
+    @property
+    def has_functions(self) -> bool:
+        functions = (self.smart_resize, self.smart_nframes, self.calculate_video_frame_range)
+        return any(function is not None for function in (*functions, self.to_rgb))
+
     def without_functions(self) -> Rules:
         """A copy with only the constants, which can be stored or sent to another process."""
         return replace(

@@ -47,6 +47,11 @@ def is_pair(value: object) -> bool:
     return getattr(value[0], "ndim", None) == 4 and isinstance(value[1], Mapping)
 
 
+def is_timed_frames(value: object) -> bool:
+    """Whether it is a ``Frames``, as ``fetch_frames`` and an open video give."""
+    return hasattr(value, "seconds") and getattr(getattr(value, "data", None), "ndim", None) == 4
+
+
 def is_given(source: Any) -> bool:
     """Whether a value names something. Tables fill an unused column with "" or an empty list."""
     is_empty = (isinstance(source, str) or is_sequence(source)) and len(source) == 0
@@ -150,6 +155,8 @@ def frames_in(source: Any) -> Sequence[Any] | None:
     if isinstance(source, str) and source.startswith(_JPEG_SEQUENCE):
         payloads = source.removeprefix(_JPEG_SEQUENCE).split(",")
         return [f"data:image/jpeg;base64,{payload}" for payload in payloads if payload.strip()]
+    if is_timed_frames(source):
+        source = source.data
     if is_sequence(source) or getattr(source, "ndim", None) == 4:
         frames: Sequence[Any] = source[0] if is_pair(source) else source
         return frames

@@ -5,11 +5,19 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qwen_vl_safe._request.kinds import KINDS, Kind
-from qwen_vl_safe._request.parts import frames_in, is_given, is_pair, kind_of, source_in, unwrap
+from qwen_vl_safe._request.parts import (
+    frames_in,
+    is_given,
+    is_pair,
+    is_timed_frames,
+    kind_of,
+    source_in,
+    unwrap,
+)
 from qwen_vl_safe.errors import EmptyVideoError, InvalidElementError, RequestError
 from qwen_vl_safe.repairs import Repair
 
@@ -100,6 +108,7 @@ class DecodedVideoRequest(FrameListRequest):
     """A ``(video, metadata)`` pair, whose frames are one array and whose metadata has the times."""
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    is_sized: bool = True  # False if the frames are at source size, and no budget has been applied
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,9 @@ def parse(part: object, kind: Kind) -> Request:
         return ImageRequest(source, sizing)
     if is_pair(pair := unwrap(source)):
         return _decoded_video_request(pair[0], pair[1], sizing, element)
+    if is_timed_frames(timed := unwrap(source)):
+        request = _decoded_video_request(timed.data, _metadata_of(timed), sizing, element)
+        return replace(request, is_sized=False)
     if (frames := frames_in(unwrap(source))) is not None:
         return frame_list_request(frames, sizing, element)
     sampling = Sampling(**_numbers(element, [*_count_keys(element), *_VIDEO_RANGE]))
@@ -177,6 +189,20 @@ def _decoded_video_request(
     metadata = {**given, "fps": fps, "frames_indices": indices}
     sample_fps, element = len(frames) / total * fps, _with_numbers(element, sizing)
     return DecodedVideoRequest(frames, sizing, sample_fps, fps, element, metadata)
+
+
+def _metadata_of(frames: Any) -> dict[str, Any]:
+    """Metadata from which a processor works out these frames' times, and their mean rate."""
+    try:
+        seconds = [float(each) for each in frames.seconds]
+    except (TypeError, ValueError):
+        seconds = [math.nan]
+    if len(seconds) != len(frames.data) or not all(map(math.isfinite, seconds)):
+        raise InvalidElementError("Frames needs a finite time in seconds for each of its frames")
+    span_s = max(seconds, default=0) - min(seconds, default=0)
+    fps = (len(seconds) - 1) / span_s if span_s else DEFAULT_LIST_FPS
+    indices = [time * fps for time in seconds]
+    return {"fps": fps, "frames_indices": indices, "total_num_frames": len(seconds) or 1}
 
 
 def blank_request(part: Mapping[str, Any], kind: Kind) -> Request:

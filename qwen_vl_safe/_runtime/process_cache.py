@@ -78,11 +78,18 @@ class BoundedCache(Generic[_Value]):
 
 
 _CACHES: list[BoundedCache[Any]] = []
+_OTHER_CLEARERS: list[Callable[[], None]] = []
+
+
+def also_clearing(clear_other: Callable[[], None]) -> None:
+    _OTHER_CLEARERS.append(clear_other)
 
 
 def clear() -> None:
     for cache in _CACHES:
         cache.clear()
+    for clear_other in _OTHER_CLEARERS:
+        clear_other()
 
 
 def _trim_heap() -> None:

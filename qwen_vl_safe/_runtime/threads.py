@@ -22,11 +22,15 @@ _MOST_AUTOMATIC_THREADS = 8
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+def is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
 def thread_budget(requested: int | None) -> int:
     if requested is not None:
         return max(1, int(requested))
-    data = sys.modules.get("torch.utils.data")
-    if data is not None and data.get_worker_info() is not None:
+    if is_loader_worker():
         return 1
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = usable_cores() // max(1, int(ranks) if ranks.isdecimal() else 1)

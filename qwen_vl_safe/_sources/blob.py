@@ -7,15 +7,21 @@ import io
 import os
 import tempfile
 import threading
+import time
 import zlib
 from abc import ABC, abstractmethod
 from typing import IO, Any
 
 from qwen_vl_safe._runtime.deadline import Deadline
+from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._runtime.signals import raise_lost_interrupt, uninterrupted
 from qwen_vl_safe.errors import DecodeError, is_machine_fault, mark_passing, with_cause_weighed
 
 _FINGERPRINT_BYTES = 4096
+_LONGEST_TICK_S = 3  # of a file system's clock. FAT counts in steps of two seconds.
+_MOST_HASHED_BYTES = 64 << 20
+# For each file that was met while it was new: its hash, and whether that was taken after the tick.
+_HASHES_OF_NEW_FILES = BoundedCache[tuple[str, bool]](most_entries=1024, most_bytes=1)
 
 
 class Blob(ABC):
@@ -51,6 +57,10 @@ class Blob(ABC):
     def content_identity(self) -> str | None:
         """As ``identity``, but it may hash all the bytes if they are at hand."""
         return self.identity()
+
+    def identity_in_process(self) -> str | None:
+        """As ``content_identity``, but stricter, and of no meaning to another process."""
+        return self.content_identity()
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the source has changed since it was opened, so that reads may mix versions."""
@@ -109,6 +119,23 @@ class FileBlob(Blob):
     def content_identity(self) -> str:
         self._hash = self.identity() or self._hash or _hash_of(self)
         return self._hash
+
+    def identity_in_process(self) -> str | None:
+        """A file that is written again within one tick of the clock keeps its times.
+
+        So a new file is told by its hash, until that has been taken once after the tick.
+        """
+        if self._path is None:
+            return self.content_identity()
+        identity = f"{self.identity()} {self._status.st_dev} {self._status.st_ino}"
+        digest, is_final = _HASHES_OF_NEW_FILES.get(identity) or ("", True)
+        is_new = time.time() - self._status.st_ctime < _LONGEST_TICK_S
+        if is_new or not is_final:
+            if self.size > _MOST_HASHED_BYTES:
+                return None
+            digest = _hash_of(self)
+            _HASHES_OF_NEW_FILES.put(identity, (digest, not is_new), size_bytes=0)
+        return identity + digest
 
     def check_unchanged(self) -> None:
         try:

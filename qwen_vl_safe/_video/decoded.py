@@ -1,7 +1,7 @@
 """A video that is decoded already: the ``(video, metadata)`` pair that ``fetch_video`` gives.
 
 It keeps its frames and their times. It keeps its size too, unless that does not suit the model or
-the part asks for another.
+the part asks for another. ``Frames`` are at source size, so they are sized as a file's would be.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def measure_decoded(request: DecodedVideoRequest, job: Job) -> Shape:
     )
     suits = size.height % job.factor == size.width % job.factor == 0
     is_allowed = (sizing.min_pixels or 0) <= math.prod(size) <= most and not sizing.named_size
-    if not (suits and is_allowed) or job.rules.deciding_processor:
+    if not (suits and is_allowed and request.is_sized) or job.rules.deciding_processor:
         size = video_target(sizing, size, count, job, unpadded=shape[0])
     return _padded_timing(request, count).shape(size, Size(*shape[2:]))
 

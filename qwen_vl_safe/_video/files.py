@@ -14,7 +14,7 @@ from qwen_vl_safe._formats.display_matrix import stated_orientation
 from qwen_vl_safe._image.pages import refuse_paged_tiff
 from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
-from qwen_vl_safe._request.limits import video_target, warn_of_overrun
+from qwen_vl_safe._request.limits import video_target
 from qwen_vl_safe._request.orientation import UPRIGHT, Pixels
 from qwen_vl_safe._request.requests import VideoFileRequest
 from qwen_vl_safe._sources.names import describe
@@ -124,9 +124,7 @@ def load_file(request: VideoFileRequest, job: Job) -> tuple[Clip, list[Repair]]:
         return Canvas(frames, size, job.options.dtype, job)
 
     with VideoFile(request.source, job, whole_up_to(request.element)) as video:
-        clip, repairs = video.load(_evenly(request, job), make_canvas)
-    warn_of_overrun(request.sizing, clip.size, len(clip.frames), video.name, job)
-    return clip, repairs
+        return video.load(_evenly(request, job), make_canvas)
 
 
 def load_at_source_size(request: VideoFileRequest, job: Job) -> tuple[Clip, list[Repair]]:

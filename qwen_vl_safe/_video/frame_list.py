@@ -24,7 +24,6 @@ from qwen_vl_safe._request.limits import (
     list_frame_factor,
     list_frame_target,
     video_target,
-    warn_of_overrun,
 )
 from qwen_vl_safe._request.requests import FrameListRequest
 from qwen_vl_safe._runtime.threads import map_in_threads
@@ -125,7 +124,6 @@ def load_frame_list(
     repairs = _sampling_repairs(request) + [cuts[position] for position in sorted(cuts)]
     repairs += _replacement_repairs(frames, failures)
     canvas.array[len(frames) :] = canvas.array[len(frames) - 1]
-    warn_of_overrun(sizing, size, count, describe(frames), job)
     repaired = frozenset({*failures, *cuts})
     return list_timing(request, count).clip(
         canvas.tensor(), source_sizes.get(start), repaired
