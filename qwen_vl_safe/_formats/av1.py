@@ -10,6 +10,7 @@ OBUs (open bitstream units), and may hold several frames, of which one is shown:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ class _Sequence(NamedTuple):
 class _Bits:
     """Reads a header bit by bit."""
 
-    def __init__(self, payload: memoryview) -> None:
+    def __init__(self, payload: bytes | memoryview) -> None:
         head = payload[:_LONGEST_HEADER]
         self._value, self._left = int.from_bytes(head, "big"), 8 * len(head)
 
@@ -93,7 +94,7 @@ class Pruner:
         None if the packet is to be decoded as it is.
         """
         try:
-            needed = list(self._needed_obus(packet))
+            needed = list(self._needed_obus(packet, optional))
         except _UnusualError:
             self._sequence = None  # nothing more is skipped until the next keyframe brings one
             return None
@@ -103,15 +104,15 @@ class Pruner:
             return b""
         return b"".join(packet[obu.start : obu.end] for obu in needed)
 
-    def _needed_obus(self, packet: memoryview) -> Iterator[Obu]:
+    def _needed_obus(self, packet: memoryview, optional: bool) -> Iterator[Obu]:
         dropping = False
         for obu in obus(packet):
             flags = obu.header & (_FORBIDDEN_BIT | HAS_EXTENSION | HAS_SIZE)
             _require(flags == HAS_SIZE and obu.end <= len(packet))  # an extension means layers
             kind, payload = obu.kind, packet[obu.payload_start : obu.end]
             if kind == _SEQUENCE_HEADER:
-                self._sequence = _sequence(_Bits(payload))
-            elif kind in (_FRAME_HEADER, _FRAME) and self._sequence is not None:
+                self._sequence = _sequence(bytes(payload[:_LONGEST_HEADER]))
+            elif optional and kind in (_FRAME_HEADER, _FRAME) and self._sequence is not None:
                 dropping = _is_never_stored(_Bits(payload), self._sequence)
             if not (dropping and kind in (_FRAME_HEADER, _FRAME, *_REST_OF_FRAME)):
                 yield obu
@@ -122,7 +123,9 @@ def _require(condition: object) -> None:
         raise _UnusualError
 
 
-def _sequence(bits: _Bits) -> _Sequence:
+@functools.lru_cache(maxsize=16)  # every keyframe repeats it
+def _sequence(header: bytes) -> _Sequence:
+    bits = _Bits(header)
     bits.take(3)  # seq_profile
     _require(not bits.take(2))  # still_picture, reduced_still_picture_header
     if bits.take():  # timing_info_present_flag

@@ -5,7 +5,7 @@ import operator
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, SupportsFloat, SupportsIndex
@@ -60,7 +60,8 @@ class Video:
         self._by_time = loader.options.sample_by == "time"
         self._is_sampled = is_sampled
         with ExitStack() as on_failure:
-            with keeping_interrupts(), loader.single(self._item) as (self._job, repairs):
+            with keeping_interrupts(), loader.single(self._item) as (job, repairs):
+                self._job = replace(job, reads_on=not is_sampled)
                 self._file = on_failure.enter_context(VideoFile(source, self._job))
                 self._look()
                 repairs += self._file.repairs(known_damage(self._timeline, loader.options))

@@ -28,6 +28,7 @@ class Job:
     backends: tuple[str, ...]
     hosted: bool = False  # under ``run`` or ``install``
     rendering: Rendering = Rendering()
+    reads_on: bool = False  # a video stays open, and a read may ask for what follows the last
     verifies_jpegs: bool = (
         False  # FFmpeg too reads each JPEG, for the few more faults that it finds
     )

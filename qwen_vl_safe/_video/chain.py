@@ -110,6 +110,7 @@ class Chain:
             job.deadline,
             self._pyav_crashed,
             job.rendering.pyavs_own_colours,
+            job.reads_on,
         )
         # A file that one decoder has failed on is likely to hang or crash the next.
         if job.options.isolate or backends.BACKENDS[name].always_isolated or self._first_failure:

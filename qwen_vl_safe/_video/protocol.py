@@ -53,6 +53,7 @@ class ReadSettings:
     deadline: Deadline
     pyav_crashed: bool = False  # if so, no other backend may consult it about this file
     pyavs_own_colours: bool = False
+    reads_on: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._video.pyav.counting import FrameCounter
-from qwen_vl_safe._video.pyav.decode import _RunDecoder
+from qwen_vl_safe._video.pyav.decode import RunDecoder
 from tests.support import footage
 from tests.support.barcode import codes_of
 from tests.support.calls import video
@@ -239,7 +239,7 @@ def decoded(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given: packets.append(name) or original(*given))
 
-    count_calls(_RunDecoder, "send")
+    count_calls(RunDecoder, "send")
     count_calls(FrameCounter, "_decode_packet")
     return packets
 

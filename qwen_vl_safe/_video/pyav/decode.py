@@ -25,6 +25,7 @@ from qwen_vl_safe._video.pyav.layout import MAX_REORDER, UNKNOWN, DecodeRun, Lay
 from qwen_vl_safe._video.pyav.stream import OpenStream
 
 OnFrame = Callable[[int, av.VideoFrame], None]  # given the frame's index
+Numbered = tuple[int, av.VideoFrame]  # a frame, after the number of its packet
 Packets = Iterator["av.Packet[Any]"]
 
 _KEYFRAMES_BACK = (0, 1, 4)
@@ -67,28 +68,29 @@ class Outcome:
 def decode_run(
     stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, mode: Mode
 ) -> Outcome:
-    packets = packets_from(stream, layout, run.start)
-    decoder = _RunDecoder(stream, layout, run, on_frame, mode)
-    outcome, inspector = decoder.outcome, Inspector(stream)
+    has_unwanted = run.stop - run.start + 1 > len({run.start, *run.wanted})
+    skips = mode is Mode.QUICK and has_unwanted
+    decoder = RunDecoder(stream, layout, run.start, skips)
+    if mode is Mode.IN_OUTPUT_ORDER:
+        decoder.go_by_output_order(run.stop)
+    outcome = decoder.outcome
+    outcome.frameless.update(run.wanted)
+
+    def deliver(frames: list[Numbered]) -> None:
+        for number, frame in frames:
+            if number in run.wanted:
+                on_frame(run.wanted[number], frame)
+
     for number in range(run.start, run.stop + 1):
-        packet = next(packets, None)
-        if packet is None or packet.size != layout.table.size[number]:
-            outcome.out_of_order = True
+        packet = decoder.next_packet()
+        if packet is None:
             break
-        decoder.blame_bytes(inspector.damaged(packet, number))
-        decoder.send(packet, number)
+        deliver(decoder.send(packet, number in run.wanted))
         if mode is Mode.QUICK and outcome.only_timestamps_are_wrong:
-            decoder.drain()
-            return outcome
-    # Damage that begins in the last packet may show only in the next.
-    after = run.stop + 1
-    if (
-        inspector.knows_codec
-        and after < len(layout.table)
-        and (packet := next(packets, None)) is not None
-    ):
-        decoder.blame_bytes([n for n in inspector.damaged(packet, after) if n < after])
-    decoder.drain()
+            break
+    else:
+        decoder.inspect_one_more()
+    deliver(decoder.drain(run.stop))
     return outcome
 
 
@@ -105,73 +107,103 @@ def _packet_of(data: bytes) -> av.Packet[Any]:
     return packet
 
 
-class _RunDecoder:
-    """Feeds one run's packets to the decoder, and holds each frame against the layout."""
+class RunDecoder:
+    """Feeds packets to the decoder from a keyframe on, and holds each frame against the layout.
 
-    def __init__(
-        self, stream: OpenStream, layout: Layout, run: DecodeRun, on_frame: OnFrame, mode: Mode
-    ) -> None:
+    If it ``skips``, it leaves out the frames that are not needed and that nothing refers to.
+    """
+
+    def __init__(self, stream: OpenStream, layout: Layout, start: int, skips: bool) -> None:
+        self._packets = packets_from(stream, layout, start)
+        self._codec, self._layout, self._inspector = stream.decoder, layout, Inspector(stream)
+        self.start = start
+        self.position = start  # the number of the packet that is sent next
         order_is_known = layout.reorders or not layout.table.may_reorder
-        has_unwanted = run.stop - run.start + 1 > len({run.start, *run.wanted})
-        skip = mode is Mode.QUICK and has_unwanted and order_is_known and stream.can_skip_frames()
-        self._codec, self._layout, self._run = stream.decoder, layout, run
-        self._on_frame, self._skip = on_frame, skip
-        self._av1_pruner = Pruner() if skip and stream.codec == "av1" else None
+        self._skips = skips and order_is_known and stream.can_skip_frames()
+        self._av1_pruner = Pruner() if self._skips and stream.codec == "av1" else None
         self._latest_pts = UNKNOWN
         self._by_timestamp: Iterator[int] | None = None
-        if mode is Mode.IN_OUTPUT_ORDER:
-            shown = filter(self._should_show, range(run.start, run.stop + 1))
-            self._by_timestamp = iter(sorted(shown, key=layout.pts.item))
-        self.outcome = Outcome(frameless=set(run.wanted))
+        self.outcome = Outcome()
         self._codec.open(strict=False)  # a failure here is the decoder's, not damage
 
-    def send(self, packet: av.Packet[Any], number: int) -> None:
-        needed = number == self._run.start or number in self._run.wanted
-        skippable = self._skip and not needed and not self.outcome.interlaced
+    def go_by_output_order(self, stop: int) -> None:
+        shown = filter(self._should_show, range(self.start, stop + 1))
+        self._by_timestamp = iter(sorted(shown, key=self._layout.pts.item))
+
+    def next_packet(self) -> av.Packet[Any] | None:
+        """The packet to send, with its bytes inspected. None if it is not as the table has it."""
+        packet = next(self._packets, None)
+        if packet is None or packet.size != self._layout.table.size[self.position]:
+            self.outcome.out_of_order = True
+            return None
+        self._blame_bytes(self._inspector.damaged(packet, self.position))
+        return packet
+
+    def inspect_one_more(self) -> None:
+        """Damage that begins in the last packet may show only in the next."""
+        if not self._inspector.knows_codec or self.position == len(self._layout.table):
+            return
+        if (packet := next(self._packets, None)) is not None:
+            damaged = self._inspector.damaged(packet, self.position)
+            self._blame_bytes([number for number in damaged if number < self.position])
+
+    def send(self, packet: av.Packet[Any], is_needed: bool) -> list[Numbered]:
+        """The frames that come out, which may be those of earlier packets."""
+        number = self.position
+        self.position += 1
+        is_needed = is_needed or number == self.start
+        skippable = self._skips and not is_needed and not self.outcome.interlaced
         if self._av1_pruner is None:
             self._codec.skip_frame = "NONREF" if skippable else "DEFAULT"
         elif (pruned := prune(self._av1_pruner, packet, skippable)) is not None:
             packet = pruned
         else:
-            return
-        if number == self._run.start and (preamble := self._layout.table.preamble_of(number)):
+            return []
+        if number == self.start and (preamble := self._layout.table.preamble_of(number)):
             packet = _packet_of(preamble + bytes(packet))
         if not skippable and self._should_show(number):
             self.outcome.frameless.add(number)  # until its frame comes out
         packet.pts = number
-        self._decode(packet, number)
+        return self._decode(packet, number)
 
-    def drain(self) -> None:
-        self._decode(None, self._run.stop)
+    def drain(self, last: int) -> list[Numbered]:
+        """The frames that the decoder holds back. A failure is blamed on the packet ``last``."""
+        frames = self._decode(None, last)
         self._codec.flush_buffers()
+        return frames
 
-    def blame(self, number: int) -> None:
+    def _blame(self, number: int) -> None:
         """A leading frame of the run's first keyframe fails rightly, for want of references."""
-        if self._layout.decodes_from(self._run.start, number):
+        if self._layout.decodes_from(self.start, number):
             self.outcome.corrupt.add(number)
 
-    def blame_bytes(self, numbers: list[int]) -> None:
+    def _blame_bytes(self, numbers: list[int]) -> None:
         for number in numbers:
             self.outcome.bad_bytes = True
-            self.blame(number)
+            self._blame(number)
 
     def _should_show(self, number: int) -> bool:
         hidden = self._layout.table.hidden[number]
-        return not hidden and self._layout.decodes_from(self._run.start, number)
+        return not hidden and self._layout.decodes_from(self.start, number)
 
-    def _decode(self, packet: av.Packet[Any] | None, number: int) -> None:
+    def _decode(self, packet: av.Packet[Any] | None, number: int) -> list[Numbered]:
         try:
             frames = self._codec.decode(packet)
         except av.FFmpegError:
-            self.blame(number)
-            return
+            self._blame(number)
+            return []
+        numbered: list[Numbered] = []
         for frame in frames:
-            if frame.pts is None or not self._run.start <= frame.pts <= self._run.stop:
+            if frame.pts is None or not self.start <= frame.pts < self.position:
                 self.outcome.out_of_order = True
             elif self._should_show(frame.pts):
-                self._receive(frame, frame.pts)
+                taken_for = self._check(frame, frame.pts)
+                if taken_for is not None:
+                    numbered.append((taken_for, frame))
+        return numbered
 
-    def _receive(self, frame: av.VideoFrame, number: int) -> None:
+    def _check(self, frame: av.VideoFrame, number: int) -> int | None:
+        """Notes what the frame shows. It returns the packet that the frame is taken for, if any."""
         outcome = self.outcome
         outcome.frameless.discard(number)
         outcome.interlaced |= bool(frame.interlaced_frame)
@@ -179,20 +211,17 @@ class _RunDecoder:
             outcome.corrupt.add(number)
         elif frame.key_frame:
             outcome.true_keyframes.add(number)
-        if self._by_timestamp is None:
-            pts = int(self._layout.pts[number])
-            if pts <= self._latest_pts:
-                outcome.out_of_order = outcome.misdated = True
-            self._latest_pts = pts
-            if self._run.start and not outcome.true_keyframes:
-                return
-        elif (in_this_place := next(self._by_timestamp, None)) is not None:
-            number = in_this_place
-        else:  # a packet gave two frames
-            outcome.out_of_order = True
-            return
-        if number in self._run.wanted:
-            self._on_frame(self._run.wanted[number], frame)
+        if self._by_timestamp is not None:
+            in_this_place = next(self._by_timestamp, None)
+            outcome.out_of_order |= in_this_place is None  # a packet gave two frames
+            return in_this_place
+        pts = int(self._layout.pts[number])
+        if pts <= self._latest_pts:
+            outcome.out_of_order = outcome.misdated = True
+        self._latest_pts = pts
+        if self.start and not outcome.true_keyframes:
+            return None
+        return number
 
 
 # Seeking gets the demuxer to a given packet. Seeks often land late, so each is checked.
@@ -256,7 +285,5 @@ def _pass_over(stream: OpenStream, table: PacketTable, packet: av.Packet[Any]) -
 
 def _until_error(packets: Packets) -> Packets:
     """The caller sees the packets run out early, and treats that as trouble."""
-    try:
+    with suppress(av.FFmpegError):
         yield from packets
-    except av.FFmpegError:
-        return

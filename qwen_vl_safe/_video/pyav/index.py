@@ -73,16 +73,22 @@ class Streams:
 
     @contextmanager
     def borrow(self) -> Iterator[OpenStream]:
-        try:
-            stream = self._idle.pop()
-        except IndexError:
-            remote.fetch_for_opening(self._blob)
-            stream = OpenStream(self._blob, self._settings)
+        stream = self.take()
         try:
             yield stream
         except BaseException:
             stream.close()
             raise
+        self.give_back(stream)
+
+    def take(self) -> OpenStream:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            remote.fetch_for_opening(self._blob)
+            return OpenStream(self._blob, self._settings)
+
+    def give_back(self, stream: OpenStream) -> None:
         if stream.is_reusable:
             self._idle.append(stream)
         else:

@@ -1,5 +1,6 @@
 """Reads in the cheapest way that proves right for the file.
 
+0. Onward: an open video goes on from where its last read stopped. Any surprise leads to step 1.
 1. Quick: seek, skip what nothing refers to, use threads. Any surprise voids the run. If the
    packets' own bytes show damage, all packets are inspected, and what they spoil is left out.
 2. In output order: if frames come in another order than their timestamps say, the runs that are
@@ -31,6 +32,7 @@ from qwen_vl_safe._video.pyav.decode import Mode, OnFrame, Outcome, decode_run
 from qwen_vl_safe._video.pyav.index import Streams
 from qwen_vl_safe._video.pyav.inspection import inspect_all
 from qwen_vl_safe._video.pyav.layout import DecodeRun, Layout
+from qwen_vl_safe._video.pyav.onward import Onward
 from qwen_vl_safe._video.pyav.stream import translating
 from qwen_vl_safe._video.timeline import Timeline
 
@@ -54,6 +56,7 @@ class PyAVReader:
     def __init__(self, blob: Blob, settings: ReadSettings) -> None:
         self._settings = settings
         self._streams = Streams(blob, settings)
+        self._onward = Onward(self._streams, settings.threads)
         self.index = self._streams.index
         colours = (self._streams.chroma_location, settings.pyavs_own_colours)
         self.converter = Converter(*colours)
@@ -93,13 +96,19 @@ class PyAVReader:
         self._has_delivered |= bool(indices)
 
     def close(self) -> None:
+        self._onward.stop()
         self._streams.close()
 
     def _decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
         if not self.layout.seekable:
             self._count(indices, on_frame)
             return
-        doubts = self._read_quickly(self.layout.runs(indices), on_frame)
+        runs = self.layout.runs(indices)
+        if runs and self._settings.reads_on and self._mode is Mode.QUICK:
+            runs = self._read_onward(runs, on_frame)
+        if not runs:
+            return
+        doubts = self._read_quickly(runs, on_frame)
         if not self._inspected and any(outcome.bad_bytes for _, outcome in doubts):
             self._inspect()
             undecided = [index for run, _ in doubts for index in run.wanted.values()]
@@ -109,6 +118,29 @@ class PyAVReader:
             if not self._read_carefully(run, on_frame):
                 self._decode([i for i in indices if not self.timeline.lost[i]], on_frame)
                 return
+
+    def _read_onward(self, runs: list[DecodeRun], on_frame: OnFrame) -> list[DecodeRun]:
+        """Returns the runs that are left for the other ways."""
+        if not self._onward.expects(runs):
+            return runs
+        self._streams.fetch_for(runs)
+        pool, offload = self._pool_for(runs, on_frame)
+        waiting = deque(runs)
+        pool.run([partial(self._onward.read, self.layout, waiting, offload)])
+        return list(waiting)
+
+    def _pool_for(
+        self, runs: list[DecodeRun], on_frame: OnFrame
+    ) -> tuple[WorkSharingPool, OnFrame]:
+        """A pool, and a function that has ``on_frame`` called on one of its idle threads."""
+        frames = sum(len(run.wanted) for run in runs)
+        pool = WorkSharingPool(max(1, min(self._settings.threads, frames)))
+
+        def offload(index: int, frame: av.VideoFrame) -> None:
+            self.converter.observe(frame)
+            pool.offload(partial(on_frame, index, frame))
+
+        return pool, offload
 
     def _read_quickly(self, runs: list[DecodeRun], on_frame: OnFrame) -> list[_Doubt]:
         doubts: list[_Doubt] = []
@@ -126,14 +158,10 @@ class PyAVReader:
         self._streams.fetch_for(runs)
         threads = self._settings.threads
         decoders = min(threads, len(runs))
-        frames = sum(len(run.wanted) for run in runs)
-        pool, waiting = WorkSharingPool(max(1, min(threads, frames))), deque(runs)
+        pool, offload = self._pool_for(runs, on_frame)
+        waiting = deque(runs)
         doubts: list[_Doubt] = []
         given_up: list[DecodeRun] = []
-
-        def offload(index: int, frame: av.VideoFrame) -> None:
-            self.converter.observe(frame)
-            pool.offload(partial(on_frame, index, frame))
 
         def decode() -> None:
             with self._streams.borrow() as stream:

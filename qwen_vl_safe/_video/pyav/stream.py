@@ -162,6 +162,8 @@ class OpenStream:
                 self._check()
                 if packet.size:
                     yield packet
+        except GeneratorExit:  # if a video is still open when Python ends, ``av`` is gone by now
+            raise
         except IndexError:  # PyAV's closing step, if a stream appeared in the middle of the file
             self._check()
         except av.FFmpegError:
