@@ -10,10 +10,12 @@ import sys
 
 import pytest
 
+from qwen_vl_safe import ChatDataset
 from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._records.layouts import LAYOUTS
 from tests.support.calls import ROOT, python
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # What the examples take as given.
 PRELUDE = """
 import sys; sys.path.append({root!r})
@@ -127,6 +129,19 @@ def test_the_readmes_script_prints_what_is_shown(tmp_path, images):
     )
     assert re.sub(r"\d+%", "", printed).splitlines() == [re.sub(r"\d+%", "", s) for s in shown]
     assert main(["report", str(tmp_path / "ledger")]) == 0
+
+
+def test_each_layouts_example_gives_the_same_sample(tmp_path, images):
+    pytest.importorskip("transformers")
+    from examples.tiny_qwen import make_processor
+
+    shutil.copy(images("baseline.jpg"), tmp_path / "photo.jpg")
+    shown = re.findall(r"(?m)\| `(\{.*\})` \|$", (ROOT / "docs/datasets.md").read_text())
+    dataset = ChatDataset(
+        list(map(json.loads, shown)), make_processor(), root=tmp_path, max_failure_rate=0
+    )
+    samples = [(each["input_ids"].tolist(), each["labels"].tolist()) for each in dataset]
+    assert len(samples) > len(LAYOUTS) and samples == samples[:1] * len(samples)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
