@@ -38,7 +38,8 @@ SIGNATURES = {
     "safe_map": f"transform, records, {SKIPPING}, keep_count=True",
     "check_dataset": "path, *, root=None, options=None, depth='load', image_patch_size=14, "
     "report=None, write_clean=None, shard=(0, 1), workers=None, ray=False, host=None, "
-    "processor=None, max_tokens=None, lengths=None, write_repaired=None, **part_defaults",
+    "processor=None, max_tokens=None, lengths=None, write_repaired=None, convert=None, "
+    "html=None, **part_defaults",
     "open_video": f"source, {LOADING}",
     "install": "*, hosts=('qwen_vl_utils',), skip=False",
 }
@@ -89,12 +90,12 @@ PARENTS = {
 PART_FLAGS = "--patch-size --fps --nframes --max-pixels --video-start --video-end"
 PART_FLAGS += " --max-frames --min-pixels"
 FLAGS = {
-    "preview": f"--output --record --root {PART_FLAGS}",
+    "preview": f"--output --record --dataset --root --convert {PART_FLAGS}",
     "cache": "--clear",
     "doctor": "--help",
     "bench": f"--threads --rounds --dataloader --output {PART_FLAGS}",
     "check": "--root --report --write-clean --quick --full --shard --workers --ray "
-    f"--for --processor --max-tokens --lengths --write-repaired {PART_FLAGS}",
+    f"--for --processor --max-tokens --lengths --write-repaired --convert --html {PART_FLAGS}",
     "report": "PATH --all",
     "run": "--ledger --hosts --skip --skip-always",
 }

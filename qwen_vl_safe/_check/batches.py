@@ -10,10 +10,20 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
+from qwen_vl_safe._check.exhibits import Exhibit, ExhibitTask
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Totals, bucket
+from qwen_vl_safe._datasets.findings import (
+    BatchResult,
+    Finding,
+    Outcome,
+    RecordId,
+    Tally,
+    Totals,
+    bucket,
+    place_of_record,
+)
 from qwen_vl_safe._datasets.tasks import (
     AudioTask,
     DataFileTask,
@@ -41,7 +51,8 @@ _START_S = 300.0  # importing torch from a cold network disk is slow
 _GRACE_S = 2.0  # lets the worker's own, better-worded timeout come first
 
 _TaskVerdicts = list[tuple[Task, Verdict]]
-Check = Callable[[list[Workload]], BatchResult]
+_Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
 Results = Generator[BatchResult, None, None]
 
 _BATCHES_AHEAD_PER_WORKER = 4
@@ -67,10 +78,18 @@ def check_batch(
     return result
 
 
+def exhibit_in_a_worker(task: ExhibitTask, settings: CheckSettings) -> Exhibit:
+    (reply,) = _replies([task], settings)
+    if isinstance(reply, Verdict):  # the worker hung or died
+        return Exhibit([f"{problem.kind}: {problem.detail}" for problem in reply.problems])
+    return reply
+
+
 def _verdicts_by_record(
     tasks: Sequence[Sequence[Task]], settings: CheckSettings
 ) -> list[_TaskVerdicts]:
-    verdicts = iter(list(_verdicts([task for group in tasks for task in group], settings)))
+    replies = _replies([task for group in tasks for task in group], settings)
+    verdicts = iter([reply for reply in replies if isinstance(reply, Verdict)])
     return [list(zip(group, verdicts, strict=False)) for group in tasks]
 
 
@@ -94,13 +113,15 @@ def _add_record(
     result: BatchResult, record: Workload, verdicts: _TaskVerdicts, settings: CheckSettings
 ) -> None:
     totals, vision_tokens, length = result.totals, 0, None
+    tally, learned = Tally(records=1, unread=record.unread), 0
     own = [_finding(record, None, Problem("error", *fault)) for fault in record.faults]
     remarks = list(record.remarks)
     for task, verdict in verdicts:
         own += [_finding(record, task, problem) for problem in verdict.problems]
         remarks += verdict.remarks
+        tally.missing += verdict.missing
         if isinstance(task, LengthTask):
-            length = verdict.tokens or None
+            length, learned = verdict.tokens or None, verdict.learned or 0
         elif isinstance(task, (MediaTask, EpisodesTask)):
             vision_tokens += verdict.tokens
             totals.items += 1
@@ -112,10 +133,11 @@ def _add_record(
     totals.unusable += not usable
     totals.unchecked += is_unchecked
     totals.remarks.update(remarks)
-    totals.add_unread(record.unread)
+    if usable and not is_unchecked:
+        tally.usable, tally.tokens, tally.learned = 1, length or vision_tokens, learned
+    totals.add_tally(record.dataset, tally)
     for remark in dict.fromkeys(remarks):
-        place = f"record {record.number}" + (f" of {record.dataset}" if record.dataset else "")
-        totals.add_examples(remark, [place])
+        totals.add_examples(remark, [place_of_record((record.dataset, record.number))])
     if usable and vision_tokens and not is_unchecked:
         totals.tokens[bucket(vision_tokens)] += 1
     if usable and length:
@@ -140,7 +162,9 @@ def _finding(record: Workload, task: Task | None, problem: Problem) -> Finding:
     )
 
 
-def _verdicts(tasks: list[Task], settings: CheckSettings) -> Iterator[Verdict]:
+def _replies(
+    tasks: Sequence[Task | ExhibitTask], settings: CheckSettings
+) -> Iterator[Verdict | Exhibit]:
     """Runs the tasks in a worker.
 
     A worker may be killed because of another task, so a task is blamed only on its second try.
@@ -193,11 +217,11 @@ def _ready_child(settings: CheckSettings, tries: int = 2) -> Child:
 
 
 def _in_order(
-    submit: Callable[[list[Workload]], Any],
-    wait: Callable[[Any], BatchResult],
-    batches: Iterable[list[Workload]],
+    submit: Callable[[_Batch], Any],
+    wait: Callable[[Any], _Result],
+    batches: Iterable[_Batch],
     workers: int,
-) -> Iterator[BatchResult]:
+) -> Iterator[_Result]:
     """The batches' results, in order. Only a few are in flight, which keeps memory flat."""
     pending: deque[Any] = deque()
     for batch in batches:
@@ -208,7 +232,10 @@ def _in_order(
         yield wait(pending.popleft())
 
 
-def run_locally(check: Check, batches: Iterable[list[Workload]], workers: int) -> Results:
+def run_locally(
+    check: Callable[[_Batch], _Result], batches: Iterable[_Batch], workers: int
+) -> Generator[_Result, None, None]:
+    """The workers stay for the next call, until ``WORKERS`` is cleared."""
     pool = ThreadPoolExecutor(workers)
     try:
         yield from _in_order(
@@ -216,10 +243,11 @@ def run_locally(check: Check, batches: Iterable[list[Workload]], workers: int) -
         )
     finally:
         pool.shutdown(cancel_futures=True)
-        WORKERS.clear()
 
 
-def run_on_ray(check: Check, batches: Iterable[list[Workload]], address: str | None) -> Results:
+def run_on_ray(
+    check: Callable[[_Batch], _Result], batches: Iterable[_Batch], address: str | None
+) -> Generator[_Result, None, None]:
     """Checks the batches on Ray.
 
     Without an address, it uses the cluster that Ray finds by itself, or else starts a local one.
@@ -236,9 +264,9 @@ def run_on_ray(check: Check, batches: Iterable[list[Workload]], address: str | N
         except (OSError, ValueError, RuntimeError) as error:
             raise RequestError(f"cannot reach Ray at {address}: {error}") from error
 
-    def wait(reference: Any) -> BatchResult:
+    def wait(reference: Any) -> _Result:
         try:
-            result: BatchResult = ray.get(reference)
+            result: _Result = ray.get(reference)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, VisionError):
                 raise error.cause from error

@@ -6,7 +6,7 @@ import gzip
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from qwen_vl_safe._check.inputs import KIND_BY_SUFFIX, refusing_unreadable
 from qwen_vl_safe._check.reading import reader_for
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets import lerobot
@@ -28,6 +29,7 @@ from qwen_vl_safe._datasets.findings import (
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.parquet import ParquetFile
 from qwen_vl_safe._datasets.rows import Flaw, Row, with_copies
+from qwen_vl_safe._datasets.sources import Shard
 from qwen_vl_safe._datasets.tables import TableFile, open_table
 from qwen_vl_safe._datasets.tasks import MediaTask, Workload
 from qwen_vl_safe._frameworks.columns import CsvColumns, MixedColumns, late_columns
@@ -35,13 +37,9 @@ from qwen_vl_safe._frameworks.interpretation import Interpretation
 from qwen_vl_safe._frameworks.rules import REJECTED
 from qwen_vl_safe._records.cells import shape_of
 from qwen_vl_safe._records.layouts import EXPECTED
-from qwen_vl_safe._request.kinds import VISION_KINDS
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import RequestError
 
-_KIND_BY_SUFFIX = {
-    suffix: kind for kind, facts in VISION_KINDS.items() for suffix in facts.suffixes.split()
-}
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet", ".gz")
 _MOST_FLAWS = 100
 
@@ -68,15 +66,12 @@ class Dataset(Protocol):
         """Writes the clean copy. ``name`` is the name that the finished copy will have."""
 
 
-def open_dataset(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
-    if root is not None and not root.is_dir():
-        raise RequestError(f"the root {root} is not a folder")
-    try:
-        dataset = _open(path, root, settings)
-    except (OSError, EOFError, zlib.error) as error:
-        raise RequestError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+def open_dataset(shard: Shard, settings: CheckSettings, is_alone: bool) -> Dataset:
+    path = shard.path
+    with refusing_unreadable(path):
+        dataset = _open(shard, settings)
+    if isinstance(dataset, Table):
+        dataset.require_known_layout(is_alone)
     is_robot, trainer = isinstance(dataset, lerobot.LeRobotFolder), settings.trainer
     if trainer.name is not None and is_robot != (trainer.name == "lerobot"):
         what = "a LeRobot dataset" if is_robot else "not a LeRobot dataset"
@@ -88,37 +83,35 @@ def open_dataset(path: Path, root: Path | None, settings: CheckSettings) -> Data
     return dataset
 
 
-def _open(path: Path, root: Path | None, settings: CheckSettings) -> Dataset:
+def _open(shard: Shard, settings: CheckSettings) -> Dataset:
+    path = shard.path
     if (path / lerobot.INFO).is_file():
         return lerobot.LeRobotFolder(path)
-    if path.is_dir() or path.suffix.lower() in _KIND_BY_SUFFIX:
+    if path.is_dir() or path.suffix.lower() in KIND_BY_SUFFIX:
         return _MediaFolder(path)
     table = open_table(path)
     first = next(table.rows(), Row()).value
     if isinstance(first, dict) and lerobot.SELECTION_KEY in first:
         return lerobot.LeRobotFolder(Path(first[lerobot.SELECTION_KEY]), first.get("episodes"))
-    return Table(path, table, root, settings)
+    return Table(shard, table, settings)
 
 
 class Table:
-    def __init__(
-        self,
-        path: Path,
-        table: TableFile,
-        root: Path | None,
-        settings: CheckSettings,
-    ) -> None:
+    def __init__(self, shard: Shard, table: TableFile, settings: CheckSettings) -> None:
+        path = shard.path
         self._path, self._table, self._trainer = path, table, settings.trainer
-        self._interpret = reader_for(settings, path, root)
+        self._interpret = reader_for(settings, shard)
         self._with_chats = settings.processor is not None
         self.flaws: list[Finding] = []
         self._json = None if isinstance(table, (CsvFile, ParquetFile)) else table
         if self._json is None and self._trainer.file_reader == "json":
             raise RequestError(f"{self._trainer.title} cannot read {path}: it reads only JSON")
-        self._require_media(path)
 
-    def _require_media(self, path: Path) -> None:
-        """A file in which nothing is recognised must not pass as one without problems."""
+    def require_known_layout(self, is_alone: bool) -> None:
+        """A file in which nothing is recognised must not pass as one without problems.
+
+        Beside other files, it may have only text, or be a clean copy in which nothing is left.
+        """
         found = None
         for row in self._table.entries():
             if isinstance(row, Flaw):
@@ -132,14 +125,17 @@ class Table:
             reading = self._interpret(row.value)
             # A record that is refused for what it says is in a layout that is known.
             judged = any(kind != "unknown_layout" for kind, _ in reading.faults)
-            text_will_do = self._with_chats or self._trainer.name is not None
+            text_will_do = self._with_chats or self._trainer.name is not None or not is_alone
             if reading.tasks or judged or (reading.chat and text_will_do):
                 return
             if found is None or not found.startswith("found "):
                 found = f"found {shape_of(row.value)}"
+        if found is None and not is_alone:
+            return
         raise RequestError(
-            f"no record of {path} names an image or a video: {found or 'it has no records'}; "
-            f"expected JSON, JSON Lines, CSV or Parquet with {EXPECTED}"
+            f"no record of {self._path} names an image or a video: {found or 'it has no records'}; "
+            f"expected JSON, JSON Lines, CSV or Parquet with {EXPECTED}. To adapt another layout, "
+            "use --convert"
         )
 
     def count(self) -> int:
@@ -163,9 +159,15 @@ class Table:
                 continue
             number += 1
             if wanted(number):
-                yield self._record(number, row)
+                yield self._record(number, row, self._with_chats)
 
-    def _record(self, number: int, row: Row) -> Workload:
+    def in_full(self, numbers: Collection[int]) -> Iterator[tuple[Workload, Row]]:
+        """These records with their conversations, and the rows that they are read from."""
+        for number, row in enumerate(islice(self._table.rows(), max(numbers) + 1)):
+            if number in numbers:
+                yield self._record(number, row, with_chat=True), row
+
+    def _record(self, number: int, row: Row, with_chat: bool) -> Workload:
         if row.error is not None:
             return Workload(number, row.line, faults=(("malformed_record", row.error),))
         reading = self._read(row.value)
@@ -174,7 +176,7 @@ class Table:
         tasks, faults, remarks = tuple(reading.tasks), tuple(reading.faults), tuple(reading.remarks)
         unread = [column for record in reading.records for column in record.unread]
         workload = Workload(number, row.line, tasks, faults, remarks, unread=unread)
-        if not self._with_chats:
+        if not with_chat:
             return workload
         return replace(workload, chat=reading.chat, records=reading.records)
 
@@ -261,12 +263,13 @@ class _MediaFolder:
         if not self._listing:
             names = sorted(entry.name for entry in path.iterdir())
             tables = [name for name in names if name.endswith(_TABLE_SUFFIXES)]
-            hint = (
-                f"; to check a table, name the file, such as {path / tables[0]}" if tables else ""
-            )
+            hint = ""
+            if tables:
+                hint = f"; to check a table, name the file, such as {path / tables[0]}"
+                hint += ", and to adapt its layout, use --convert"
             raise RequestError(
                 f"{path} holds no media: found {names[:10]}; expected {lerobot.INFO} or files "
-                f"ending in {' '.join(_KIND_BY_SUFFIX)}{hint}"
+                f"ending in {' '.join(KIND_BY_SUFFIX)}{hint}"
             )
 
     def _walk(self) -> Iterator[tuple[str, list[str]]]:
@@ -281,12 +284,12 @@ class _MediaFolder:
         ):
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
             shown = (name for name in names if not name.startswith("."))
-            yield folder, sorted(name for name in shown if _suffix(name) in _KIND_BY_SUFFIX)
+            yield folder, sorted(name for name in shown if _suffix(name) in KIND_BY_SUFFIX)
 
     def _files(self) -> Iterator[MediaTask]:
         for folder, names in self._listing:
             for name in names.split("/"):
-                kind = _KIND_BY_SUFFIX[_suffix(name)]
+                kind = KIND_BY_SUFFIX[_suffix(name)]
                 yield MediaTask(kind, {kind: os.path.join(folder, name)}, (kind,))
 
     def fingerprint(self) -> int:

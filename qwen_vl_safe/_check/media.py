@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from qwen_vl_safe._check import mending
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.rows import Copy
-from qwen_vl_safe._datasets.tasks import Measure, MediaTask, Problem, Verdict
+from qwen_vl_safe._datasets.tasks import AudioTask, Measure, MediaTask, Problem, Verdict
 from qwen_vl_safe._frameworks.rules import Measured, RejectedError, with_pillow
 from qwen_vl_safe._image.decode import MORE_PAGES
 from qwen_vl_safe._inputs.plan import frame_of, require_promised_length, require_whole_boxes
@@ -17,6 +18,7 @@ from qwen_vl_safe._loader.handlers import Item, differences, shape_of
 from qwen_vl_safe._records.boxes import oddities
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.defaults import with_defaults
+from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.kinds import Kind
 from qwen_vl_safe._request.parts import source_in, unwrap
@@ -82,6 +84,21 @@ def examine_media(
         copies=copies,
         remarks=remarks,
     )
+
+
+def examine_audio(task: AudioTask, settings: CheckSettings, job: Job) -> Verdict:
+    """Loads the sound. Unless it is to be counted, a quick check only looks for its file."""
+    item = Item("audio", task.part)
+    is_counted = task.counts and settings.model is not None and settings.family.hearing is not None
+    if is_counted or (settings.depth != "quick" and find_spec("soxr") is not None):
+        shape, repairs = settings.loader.handler_for(item).measure(job, "frames")
+        if not repairs:
+            require_promised_length(item, task.promised_s, shape)
+        problems = [Problem("repaired", repair.kind, repair.detail) for repair in repairs]
+        return Verdict(problems, measure=Measure("audio", shape))
+    if isinstance(source := unwrap(source_in(task.part, "audio")), str):
+        open_source(source, job.options, job.deadline).close()
+    return Verdict([], measure=Measure("audio", Shape(Size(0, 0))))
 
 
 def _measure(task: MediaTask, settings: CheckSettings, job: Job, load: Load) -> Measured:

@@ -60,20 +60,6 @@ class OutcomeSpool:
         self._file.close()
 
 
-def clean_targets(inputs: Sequence[Path], clean: Path | None) -> list[Path]:
-    """The path of each input's clean copy.
-
-    With several inputs, ``clean`` is a folder in which each copy has its input's name.
-    """
-    if clean is None or len(inputs) == 1:
-        return [] if clean is None else [clean]
-    if not clean.is_dir() and (clean.exists() or clean.suffix):
-        raise RequestError(f"each input gets its own clean copy, so {clean} must be a folder")
-    make_folder(clean)
-    names = (path.resolve().name + ".jsonl" if path.is_dir() else path.name for path in inputs)
-    return [clean / name for name in names]
-
-
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,21 +74,33 @@ def refuse_clashes(inputs: Sequence[Path], report: Path | None, replaced: Sequen
 
     ``replaced`` are the outputs that take the place of any file with their name.
     """
-    named = list(inputs)
+    named = {key: path for path in inputs for key in _identities(path)}
     for output in [report, *replaced] if report else replaced:
         if output.exists() and not output.is_file():
             what = "a folder" if output.is_dir() else "a device or pipe"
             raise RequestError(f"{output} is {what}; name a file to write")
-        for other in named:
-            linked = output.exists() and other.exists() and output.samefile(other)
-            if linked or output.resolve() == other.resolve():
-                raise RequestError(f"{output} would overwrite {other}; name another file")
-        named.append(output)
+        for key in _identities(output):
+            if key in named:
+                raise RequestError(f"{output} would overwrite {named[key]}; name another file")
+            named[key] = output
+    folders = [path.resolve() for path in inputs if path.is_dir()]
     for output in replaced:
-        if output.exists() and any(output.resolve().is_relative_to(p.resolve()) for p in inputs):
+        is_inside = any(output.resolve().is_relative_to(folder) for folder in folders)
+        if is_inside and output.exists() and output.suffix.lower() != ".html":
             raise RequestError(f"{output} would overwrite a file of the dataset")
-        if not os.access(output.parent, os.W_OK):
-            raise RequestError(f"cannot write {output}: its folder is missing or read-only")
+
+
+def _identities(path: Path) -> Iterator[object]:
+    """Two paths that share one of these are the same file."""
+    yield path.resolve()
+    if path.exists():
+        status = path.stat()
+        yield status.st_dev, status.st_ino
+
+
+def require_writable(output: Path) -> None:
+    if not os.access(output.parent, os.W_OK):
+        raise RequestError(f"cannot write {output}: its folder is missing or read-only")
 
 
 class CheckStoppedError(VisionError, OSError):

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.parquet import ParquetFile
-from qwen_vl_safe._datasets.sources import Source, shards_of
+from qwen_vl_safe._datasets.sources import Shard
 from qwen_vl_safe._datasets.tables import open_table
 from qwen_vl_safe._datasets.tasks import Chat, MediaTask
 from qwen_vl_safe._frameworks.interpretation import Interpretation, Interpreter, as_we_read
-from qwen_vl_safe._frameworks.rules import DOCUMENT
+from qwen_vl_safe._frameworks.rules import DOCUMENT, Trainer
 from qwen_vl_safe._records.boxes import boxes_in_texts, is_well_formed, read_objects
-from qwen_vl_safe._records.reader import is_pack
+from qwen_vl_safe._records.cells import copied
+from qwen_vl_safe._records.reader import Convert, is_pack
 from qwen_vl_safe._records.record import Purpose, RefusedError
+from qwen_vl_safe.errors import MediaError, RequestError, is_machine_fault
 
 # In preference data and in prompts for reinforcement learning, no answer follows the question.
 _KEYS_OF_UNANSWERED = ("chosen", "prompt", "problem", "solution")
-_ANSWERING_ROLES = ("assistant", "function_call", "tool_call", DOCUMENT)
+ANSWERING_ROLES = ("assistant", "function_call", "tool_call", DOCUMENT)
 
 
 class TurnText(NamedTuple):
@@ -29,20 +32,47 @@ class TurnText(NamedTuple):
     images: int  # how many the conversation has had by its end
 
 
-def reader_for(settings: CheckSettings, path: Path, root: Path | None) -> Interpreter:
-    trainer = settings.trainer
-    if trainer.name is None:
-        (shard,) = shards_of([Source(str(path), (path,), root, other_folders=(Path.cwd(),))], None)
-        own = partial(
-            as_we_read,
-            reader=shard.reader,
-            is_padded=isinstance(open_table(path), ParquetFile),
-            defaults=settings.defaults,
-            hears_videos=settings.hears_videos,
+def reader_for(settings: CheckSettings, shard: Shard) -> Interpreter:
+    if settings.trainer.name is not None:
+        return _trainers_reader(settings.trainer, shard)
+    own = partial(
+        as_we_read,
+        reader=replace(shard.reader, convert=None),
+        is_padded=isinstance(open_table(shard.path), ParquetFile),
+        defaults=settings.defaults,
+        hears_videos=settings.hears_videos,
+    )
+    read = partial(_with_remarks, own)
+    if shard.reader.convert is None:
+        return read
+    return partial(_converted, read, shard.reader.convert)
+
+
+def _trainers_reader(trainer: Trainer, shard: Shard) -> Interpreter:
+    source = shard.source
+    if shard.reader.convert is not None:
+        raise RequestError(
+            f"{trainer.title} reads the rows as they are, and would not convert them"
         )
-        return partial(_with_remarks, own)
-    read = partial(_with_remarks, trainer.interpreter(path, root))
+    if source.defaults:
+        keys = ", ".join(source.defaults)
+        raise RequestError(f"{trainer.title} would not apply the {keys} of {source.name}")
+    root = None if source.root is None else Path(source.root).absolute()
+    if root is not None and not root.is_dir():
+        raise RequestError(f"for {trainer.title}, the root must be a folder on this machine")
+    read = partial(_with_remarks, trainer.interpreter(shard.path, root))
     return partial(_unpacked, read) if trainer.reads_packs else read
+
+
+def _converted(read: Interpreter, convert: Convert, row: object) -> Interpretation:
+    """A ``MediaError`` is the user's verdict on the record. Any other error is a bug of theirs."""
+    try:
+        converted = convert(copied(row))
+    except MediaError as error:
+        if is_machine_fault(error):
+            raise
+        return Interpretation(faults=[(type(error).__name__, str(error))])
+    return read(converted)
 
 
 def turn_texts(chat: Chat) -> Iterator[TurnText]:
@@ -91,7 +121,7 @@ def _remarks_on_answers(chat: Chat, is_unanswered: bool) -> Iterator[str]:
         if turn.role == "assistant" and not turn.text.strip() and not message.get("tool_calls"):
             yield "records with an empty answer"
             return
-    if not (is_unanswered or (turns and turns[-1].role in _ANSWERING_ROLES)):
+    if not (is_unanswered or (turns and turns[-1].role in ANSWERING_ROLES)):
         yield "records that do not end with an answer"
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Totals
+from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Tally, Totals
 from qwen_vl_safe._datasets.rows import Copy
 from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError
@@ -26,6 +26,7 @@ _ADDED_LATER: dict[str, Any] = {
     "unchecked": 0,
     "retried": 0,
     "unread": [],
+    "datasets": {},
 }
 
 
@@ -38,6 +39,7 @@ def finding_from(entry: dict[str, Any]) -> Finding:
 def totals_from(entry: dict[str, Any]) -> Totals:
     entry = _ADDED_LATER | entry
     values = {field.name: entry[field.name] for field in fields(Totals)}
+    values["datasets"] = {name: Tally(**each) for name, each in dict(values["datasets"]).items()}
     return Totals(**{**values, **{name: Counter(dict(values[name])) for name in _HISTOGRAMS}})
 
 
@@ -139,7 +141,8 @@ class Report:
         counts = vars(self._unmarked)
         histograms = {name: sorted(counts[name].items()) for name in _HISTOGRAMS}
         lists = {"outcomes": self._outcomes, "postponed": self._unmarked_postponed}
-        self._write({"event": "progress", **counts, **histograms, **lists})
+        tallies = {"datasets": {name: vars(each) for name, each in counts["datasets"].items()}}
+        self._write({"event": "progress", **counts, **histograms, **tallies, **lists})
         self._outcomes, self._unmarked_postponed = [], []
         self._file.flush()
         self._unmarked, self._marked_at = Totals(), time.monotonic()

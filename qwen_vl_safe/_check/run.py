@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
-from functools import partial
-from itertools import islice
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, TypeVar
 
 from qwen_vl_safe._check import outputs
-from qwen_vl_safe._check.batches import Results, check_batch, run_locally, run_on_ray
-from qwen_vl_safe._check.datasets import Dataset, Table, open_dataset
+from qwen_vl_safe._check.batches import (
+    WORKERS,
+    Results,
+    check_batch,
+    exhibit_in_a_worker,
+    run_locally,
+    run_on_ray,
+)
+from qwen_vl_safe._check.clean_copies import clean_copies_of, refuse_new_shards
+from qwen_vl_safe._check.datasets import Table, open_dataset
+from qwen_vl_safe._check.gallery import Gallery, entries_of
+from qwen_vl_safe._check.header import report_header
+from qwen_vl_safe._check.inputs import Inputs, inputs_of
 from qwen_vl_safe._check.outputs import stopping_on_faults
+from qwen_vl_safe._check.page.rendering import page_of
 from qwen_vl_safe._check.report import Report
 from qwen_vl_safe._check.settings import CheckSettings, PathLike, settings_for, trainer_and_inputs
 from qwen_vl_safe._datasets.findings import (
@@ -35,20 +46,18 @@ from qwen_vl_safe._datasets.tasks import Workload
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import RequestError
-from qwen_vl_safe.options import BACKEND_NAMES, Options
+from qwen_vl_safe.options import Options
 
 Wanted = Callable[[str | None, int, int], bool]  # asked of an input's name and offset, and a record
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
-_SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
-# What a report's header holds for an option that is None. Older reports lack the last two.
-_UNSET_AS = {"backends": BACKEND_NAMES, "exif_orientation": True}
-_OMITTED_IF_UNSET = ("appearance", "sample_by")
+_Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
 
 
 @public
 def check_dataset(
-    path: PathLike | Sequence[PathLike],
+    path: PathLike | Sequence[PathLike] | Mapping[str, Any],
     *,
     root: PathLike | None = None,
     options: Options | None = None,
@@ -64,22 +73,25 @@ def check_dataset(
     max_tokens: int | None = None,
     lengths: PathLike | None = None,
     write_repaired: PathLike | None = None,
+    convert: Callable[[Any], object] | None = None,
+    html: PathLike | None = None,
     **part_defaults: Any,
 ) -> Iterator[Finding]:
     """Check a dataset, and yield its problems: first the records' in order, then the file's.
 
-    Records that met a passing fault, such as a busy server, are tried again after the others.
+    Records that met a temporary fault, such as a busy server, are tried again after the others.
     The files that it writes are complete once the iterator is exhausted.
 
     Args:
-        path: A table, a LeRobot folder or a folder of media; or a list of them. A training
-            YAML among them gives the ``host``'s budgets, and alone it stands for its datasets.
-        root: The folder that relative media paths start from.
+        path: A table, a folder of shards, a pattern, a mix, a LeRobot folder or a folder of media;
+            or a list of them. A training YAML among them gives the ``host``'s budgets, and alone
+            it stands for its datasets.
+        root: The folder, zip or tar archive, or URL prefix that relative media paths start from.
         options: How to load. None takes them from the environment.
         depth: "quick" reads headers, "load" what training reads, and "full" every frame.
         image_patch_size: Without a processor: 16 for Qwen3-VL; 14 for Qwen2-VL and Qwen2.5-VL.
         report: A file for the findings. An unfinished one of the same run is resumed.
-        write_clean: A file for the usable records; with several inputs, a folder.
+        write_clean: A file for the usable records; with several files, a folder or a mix file.
         shard: ``(I, N)`` takes every Nth record from I.
         workers: How many processes to use. None takes the usable cores.
         ray: True or an address, to run on Ray.
@@ -89,6 +101,9 @@ def check_dataset(
         max_tokens: A longer record is an error. It needs ``processor``.
         lengths: A file for each record's count of tokens. It needs ``processor``.
         write_repaired: A folder for intact copies of damaged media, which the clean copy names.
+        convert: Gives a record in a known layout for each row. If it raises a ``MediaError``, the
+            record is unusable; any other error ends the check.
+        html: A file for a page that shows the datasets, the findings and a sample of records.
         **part_defaults: As for ``prepare_inputs``: ``max_pixels``, ``fps`` and the like.
 
     Raises:
@@ -99,8 +114,7 @@ def check_dataset(
     """
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise RequestError(f"workers must be 1 or more, not {workers!r}")
-    given = [path] if isinstance(path, (str, os.PathLike)) else list(path)
-    trainer, paths = trainer_and_inputs(host, given)
+    trainer, given = trainer_and_inputs(host, path)
     settings = settings_for(
         options,
         depth,
@@ -111,9 +125,15 @@ def check_dataset(
         write_repaired,
         part_defaults,
     )
-    return CheckRun(paths, settings, root, report, write_clean, lengths, shard).findings(
-        workers, ray
-    )
+    files = Outputs(report, write_clean, lengths, html)
+    return CheckRun(inputs_of(given, root, convert), settings, files, shard).findings(workers, ray)
+
+
+class Outputs(NamedTuple):
+    report: PathLike | None
+    clean: PathLike | None
+    lengths: PathLike | None
+    page: PathLike | None
 
 
 class CheckRun:
@@ -124,58 +144,71 @@ class CheckRun:
     """
 
     def __init__(
-        self,
-        paths: Sequence[PathLike],
-        settings: CheckSettings,
-        root: PathLike | None,
-        report: PathLike | None,
-        write_clean: PathLike | None,
-        lengths: PathLike | None,
-        shard: tuple[int, int],
+        self, inputs: Inputs, settings: CheckSettings, files: Outputs, shard: tuple[int, int]
     ) -> None:
         if len(shard) != 2 or not 0 <= shard[0] < shard[1]:
             raise RequestError(f"a shard is I/N with I from 0 to N - 1, not {shard!r}")
-        if lengths is not None and settings.processor is None:
+        if files.lengths is not None and settings.processor is None:
             raise RequestError("lengths come from a processor; name its folder with --processor")
-        self._paths, self._settings, self._shard = [Path(path) for path in paths], settings, shard
-        if not paths or len({path.resolve() for path in self._paths}) < len(paths):
-            raise RequestError("name one input or more, and each only once")
-        self._root, self._report, clean, self._lengths = (
-            None if each is None else Path(each).absolute()
-            for each in (root, report, write_clean, lengths)
+        if inputs.convert is not None and settings.repaired is not None:
+            raise RequestError(
+                "--write-repaired cannot go with --convert, since the clean copy keeps the rows as "
+                "they were, and only the function knows where they name their media"
+            )
+        self._inputs, self._settings, self._shard = inputs, settings, shard
+        self._report, clean, self._lengths, self._page = (
+            None if each is None else Path(each).absolute() for each in files
         )
-        self._watched = [outputs.WatchedFile(path) for path in self._paths if os.path.isfile(path)]
-        self._datasets: Mapping[str | None, Dataset] = {
-            str(path) if len(paths) > 1 else None: open_dataset(path, self._root, settings)
-            for path in self._paths
+        paths = {name: each.path for name, each in inputs.shards.items()}
+        self._watched = {n: outputs.WatchedFile(p) for n, p in paths.items() if os.path.isfile(p)}
+        is_alone = len(paths) == 1 and not inputs.is_mix
+        self._datasets = {
+            name: open_dataset(each, settings, is_alone) for name, each in inputs.shards.items()
         }
         self._offsets = [0]
         for dataset in list(self._datasets.values())[:-1]:
             self._offsets.append(self._offsets[-1] + dataset.count())
-        self._clean = outputs.clean_targets(self._paths, clean)
-        self._check_outputs()
+        self._clean = clean_copies_of(inputs, clean)
+        self._check_outputs(clean)
         self.totals = Totals()
         self.flaws: list[Finding] = []
-        self.clean_copies: list[Path] = []  # those that were written
+        self.clean_copy: Path | None = None  # once all of it is written
 
-    def _check_outputs(self) -> None:
-        replaced = [*self._clean, self._lengths] if self._lengths else self._clean
-        outputs.refuse_clashes(self._paths, self._report, replaced)
+    def _check_outputs(self, clean: Path | None) -> None:
+        shards = self._inputs.shards.values()
+        paths = [each.path for each in shards]
+        roots = {Path(each.source.root) for each in shards if each.source.root is not None}
+        read = [*paths, *self._inputs.mix_files, *filter(os.path.isfile, roots)]
+        replaced = [*self._clean.files, *filter(None, (self._lengths, self._page))]
+        outputs.refuse_clashes(read, self._report, replaced)
+        refuse_new_shards(self._inputs, [*self._clean.files, *filter(None, [self._page])])
         is_robot = any(isinstance(each, LeRobotFolder) for each in self._datasets.values())
-        if is_robot and self._clean and self._shard[1] > 1:
+        if is_robot and clean is not None and self._shard[1] > 1:
             raise RequestError(
                 "--write-clean cannot go with --shard for a LeRobot dataset, since an episode's "
                 "files may fall into several shards"
             )
         if self._settings.repaired is not None:
             folder = Path(self._settings.repaired).resolve()
-            if any(folder.is_relative_to(path.resolve()) for path in self._paths):
+            if any(folder.is_relative_to(path.resolve()) for path in paths):
                 raise RequestError(f"{folder} is inside the dataset; name a folder outside it")
             outputs.make_folder(folder)
+        for folder in sorted({file.parent for file in self._clean.files if file != clean}):
+            outputs.make_folder(folder)
+        for output in replaced:
+            outputs.require_writable(output)
+
+    @cached_property
+    def _due(self) -> dict[str | None, range]:
+        """The numbers of each file's records that fall into this run's shard."""
+        index, step = self._shard
+        total = self._offsets[-1] + list(self._datasets.values())[-1].count()
+        bounds = pairwise([*self._offsets, total])
+        ranges = [range((index - start) % step, end - start, step) for start, end in bounds]
+        return dict(zip(self._datasets, ranges, strict=True))
 
     def record_count(self) -> int:
-        total = self._offsets[-1] + list(self._datasets.values())[-1].count()
-        return len(range(self._shard[0], total, self._shard[1]))
+        return sum(map(len, self._due.values()))
 
     def findings(
         self,
@@ -183,8 +216,9 @@ class CheckRun:
         ray: bool | str,
         on_progress: Callable[[Totals], object] | None = None,
     ) -> Iterator[Finding]:
-        selections = defaultdict[str | None, CleanSelection](CleanSelection)
+        selections, gallery = defaultdict[str | None, CleanSelection](CleanSelection), Gallery()
         with stopping_on_faults("reading or writing its own files"), ExitStack() as stack:
+            stack.callback(WORKERS.clear)
             spool = self._lengths and stack.enter_context(
                 closing(outputs.OutcomeSpool(self._lengths.parent, list(self._datasets)))
             )
@@ -195,8 +229,11 @@ class CheckRun:
                         spool.add(outcome)
                     if outcome.copies:
                         selections[outcome.dataset].copies[outcome.record] = outcome.copies
-                for finding in result.findings if self._clean else ():
-                    selections[finding.dataset].note(finding)
+                for finding in result.findings:
+                    if self._clean.targets:
+                        selections[finding.dataset].note(finding)
+                    if self._page is not None:
+                        gallery.add(finding)
                 if on_progress is not None:
                     on_progress(self.totals)
                 yield from result.findings
@@ -204,34 +241,62 @@ class CheckRun:
             unread = {flaw.dataset for flaw in self.flaws if flaw.kind == UNREAD_REST}
             if spool and self._lengths and not unread:
                 self._write_lengths(self._lengths, spool.in_order())
-        for name, offset, target in zip(self._datasets, self._offsets, self._clean, strict=False):
+            self._write_clean(selections, unread)
+            if self._page is not None:
+                self._write_page(self._page, gallery, workers, ray)
+
+    def _write_clean(
+        self, selections: Mapping[str | None, CleanSelection], unread: Collection[str | None]
+    ) -> None:
+        targets = self._clean.targets.items()
+        for (name, target), offset in zip(targets, self._offsets, strict=False):
             if name not in unread:
                 selections[name].in_shard = partial(self._is_due, 0, offset)
-                with self._writing(target) as file:
+                with self._writing(target, [name]) as file:
                     self._datasets[name].write_clean(file, selections[name], target.name)
-                self.clean_copies.append(target)
+        if unread:
+            return
+        if self._clean.mix_file is not None:
+            with self._writing(self._clean.mix_file, self._datasets) as file:
+                file.write(self._clean.mix_text.encode())
+        self.clean_copy = self._clean.named
+
+    def _write_page(
+        self, target: Path, gallery: Gallery, workers: int | None, ray: bool | str
+    ) -> None:
+        for flaw in self.flaws:
+            gallery.add(flaw)
+        show = partial(exhibit_in_a_worker, settings=self._settings.for_showing())
+        with self._writing(target, self._datasets) as file:
+            shown = gallery.selection(self._inputs, self._due, self.totals)
+            entries = list(entries_of(shown, self._datasets, self._settings))
+            tasks = [entry.task for entry in entries]
+            with closing(_run(show, tasks, workers, ray)) as exhibits:
+                pairs = zip(entries, exhibits, strict=True)
+                file.write(page_of(self._inputs, self._settings, self.totals, shown, pairs))
 
     @contextmanager
-    def _writing(self, target: Path) -> Iterator[IO[bytes]]:
+    def _writing(self, target: Path, names: Iterable[str | None]) -> Iterator[IO[bytes]]:
         with (
             stopping_on_faults(f"writing {target}"),
             closing(outputs.Draft(target.parent)) as draft,
         ):
-            with self._reading_inputs():
+            with self._reading_inputs(names):
                 yield draft.file
             draft.commit(target)
 
     @contextmanager
-    def _reading_inputs(self) -> Iterator[None]:
+    def _reading_inputs(self, names: Iterable[str | None]) -> Iterator[None]:
         """Blames any error in the block on an input that has changed, if one has."""
         try:
             yield
         finally:
-            for each in self._watched:
-                each.require_unchanged()
+            for name in names:
+                if name in self._watched:
+                    self._watched[name].require_unchanged()
 
     def _write_lengths(self, target: Path, outcomes: Iterator[Outcome]) -> None:
-        with self._writing(target) as file:
+        with self._writing(target, self._datasets) as file:
             for table, offset in zip(self._datasets.values(), self._offsets, strict=True):
                 assert isinstance(table, Table)  # nothing else is opened with a processor
                 values = table.values(partial(self._is_due, 0, offset))
@@ -242,8 +307,8 @@ class CheckRun:
         with ExitStack() as stack:
             report, resumed, postponed = None, Totals(), list[RecordId]()
             if self._report is not None:
-                inputs = dict(zip(self._paths, self._datasets.values(), strict=True))
-                header = _report_header(inputs, self._root, self._shard, self._settings)
+                datasets = list(self._datasets.values())
+                header = report_header(self._inputs, datasets, self._shard, self._settings)
                 report = stack.enter_context(closing(Report(self._report, header)))
                 resumed, postponed = report.resumed, report.postponed
                 yield BatchResult([], resumed, [])
@@ -270,9 +335,7 @@ class CheckRun:
         self, wanted: Wanted, is_retry: bool, workers: int | None, ray: bool | str
     ) -> Results:
         check = partial(check_batch, settings=self._settings, is_retry=is_retry)
-        if ray:
-            return run_on_ray(check, self._batches(wanted), ray if isinstance(ray, str) else None)
-        return run_locally(check, self._batches(wanted), workers or usable_cores())
+        return _run(check, self._batches(wanted), workers, ray)
 
     def _is_due(self, already_done: int, offset: int, number: int) -> bool:
         turn, shard = divmod(offset + number, self._shard[1])
@@ -282,52 +345,19 @@ class CheckRun:
         for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
             records = dataset.records(partial(wanted, name, offset))
             while True:
-                with self._reading_inputs():
+                with self._reading_inputs([name]):
                     batch = list(islice(records, _BATCH_RECORDS[self._settings.depth]))
                 if not batch:
                     break
                 yield batch if name is None else [replace(each, dataset=name) for each in batch]
 
 
-def _report_header(
-    inputs: Mapping[Path, Dataset],
-    root: Path | None,
-    shard: tuple[int, int],
-    settings: CheckSettings,
-) -> dict[str, Any]:
-    """The settings that identify a run.
-
-    An unused one is None, which matches a report that lacks it.
-    """
-    names = [str(path.resolve()) for path in inputs]
-    trainer = settings.trainer
-    header = {
-        "dataset": names[0] if len(names) == 1 else names,
-        "names": list(map(str, inputs)) if len(names) > 1 else None,
-        "state": [each for dataset in inputs.values() for each in dataset.state()],
-        "fingerprints": [dataset.fingerprint() for dataset in inputs.values()],
-        "root": root and str(root),
-        "depth": settings.depth,
-        "shard": shard,
-        "factor": settings.loader.factor,
-        "options": {
-            name: _UNSET_AS.get(name) if value is None else value
-            for name, value in asdict(settings.loader.options).items()
-            if name not in _SPEED_ONLY_OPTIONS and not (name in _OMITTED_IF_UNSET and value is None)
-        },
-        "constants": asdict(settings.loader.rules),
-        "host": trainer.name and {"name": trainer.name, "from": str(Path.cwd()), **vars(trainer)},
-        "defaults": settings.defaults if any(settings.defaults.values()) else None,
-        "processor": settings.processor
-        and [settings.processor, _latest_change(Path(settings.processor))],
-        "max_tokens": settings.max_tokens,
-        "repaired": settings.repaired,
-        "use_audio_in_video": settings.hears_videos or None,
-    }
-    as_read_back: dict[str, Any] = json.loads(json.dumps(header, default=str))
-    return as_read_back
-
-
-def _latest_change(folder: Path) -> int:
-    settings = [*folder.glob("*.json"), *folder.glob("*.jinja")]
-    return max((file.stat().st_mtime_ns for file in settings), default=0)
+def _run(
+    work: Callable[[_Batch], _Result],
+    batches: Iterable[_Batch],
+    workers: int | None,
+    ray: bool | str,
+) -> Generator[_Result, None, None]:
+    if ray:
+        return run_on_ray(work, batches, ray if isinstance(ray, str) else None)
+    return run_locally(work, batches, workers or usable_cores())

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from qwen_vl_safe._check.inputs import Given
 from qwen_vl_safe._datasets.findings import Depth
 from qwen_vl_safe._datasets.settings_files import YAML_SUFFIXES, read_settings
+from qwen_vl_safe._datasets.sources import is_mix_file
 from qwen_vl_safe._frameworks.known import RULES
 from qwen_vl_safe._frameworks.rules import OwnLoader, Trainer
 from qwen_vl_safe._inputs.chat import split_template
@@ -22,7 +24,9 @@ from qwen_vl_safe._loader.patched import Replacements
 from qwen_vl_safe._models.family import Family
 from qwen_vl_safe._models.known import likely_family
 from qwen_vl_safe._models.model import Model
+from qwen_vl_safe._records.record import Json
 from qwen_vl_safe._request.job import Job
+from qwen_vl_safe._sources.names import is_remote
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError, is_machine_fault, summary_of
 from qwen_vl_safe.options import Options
 
@@ -39,22 +43,31 @@ def trainer_for(host: str | None) -> Trainer:
 
 
 def trainer_and_inputs(
-    host: str | None, paths: Sequence[PathLike], config: PathLike | None = None
-) -> tuple[Trainer, list[Path]]:
+    host: str | None, given: PathLike | Sequence[PathLike] | Json, config: PathLike | None = None
+) -> tuple[Trainer, Given]:
     """The trainer and the datasets to check.
 
     A training YAML may be among the paths. If it is the only one, the datasets that it names are
     checked.
     """
-    trainer, inputs = trainer_for(host), list[Path]()
-    configs = [] if config is None else [Path(config)]
-    for path in map(Path, paths):
-        (configs if path.suffix.lower() in YAML_SUFFIXES else inputs).append(path)
+    trainer = trainer_for(host)
+    if isinstance(given, Mapping):
+        return trainer, given
+    inputs, configs = list[str](), [] if config is None else [Path(config)]
+    for name in [given] if isinstance(given, (str, os.PathLike)) else given:
+        if not isinstance(name, (str, os.PathLike)):
+            raise RequestError(f"check reads files, and cannot take a {type(name).__name__}")
+        path = Path(name).expanduser()
+        if path.suffix.lower() in YAML_SUFFIXES and not is_mix_file(path):
+            configs.append(path)
+        else:
+            inputs.append(str(name) if is_remote(str(name)) else str(path))
     if len(configs) > 1:
         raise RequestError(f"name one training YAML, not {len(configs)}")
     if configs:
         trainer.configure(read_settings(configs[0]))
-        if not (inputs := inputs or trainer.configured_datasets()):
+        inputs = inputs or list(map(str, trainer.configured_datasets()))
+        if not inputs:
             raise RequestError(f"{configs[0]} names no dataset's file; name that as well")
     return trainer, inputs
 
@@ -80,6 +93,15 @@ class CheckSettings:
     def model(self) -> Model | None:
         """The processor, loaded on first use, so that only the workers import transformers."""
         return None if self.processor is None else load_model(self.processor)
+
+    @property
+    def patch_size(self) -> int:
+        return self.loader.factor // self.loader.rules.spatial_merge_size
+
+    def for_showing(self) -> CheckSettings:
+        """A copy that loads as training does, into 8 bits, and writes nothing."""
+        loader = replace(self.loader, options=replace(self.loader.options, dtype="uint8"))
+        return replace(self, loader=loader, depth="load", repaired=None, max_tokens=None)
 
     def job(self, threads: int) -> Job:
         return replace(self.loader.job(threads), verifies_jpegs=self.depth != "quick")

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from qwen_vl_safe._check.counting import count_tokens
-from qwen_vl_safe._check.media import examine_media
+from qwen_vl_safe._check.exhibits import ExhibitTask, exhibit_of
+from qwen_vl_safe._check.media import examine_audio, examine_media
 from qwen_vl_safe._check.outputs import stopping_on_faults
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.parquet import MAGIC, ParquetFile
@@ -19,18 +20,13 @@ from qwen_vl_safe._datasets.tasks import (
     DataFileTask,
     Episode,
     EpisodesTask,
-    Measure,
     MediaTask,
     Problem,
     Task,
     Verdict,
 )
 from qwen_vl_safe._frameworks.rules import video_header
-from qwen_vl_safe._inputs.plan import require_promised_length
-from qwen_vl_safe._loader.handlers import Item
-from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
-from qwen_vl_safe._request.parts import source_in, unwrap
 from qwen_vl_safe._runtime.processes import Parent
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video import files
@@ -62,7 +58,10 @@ def serve(parent: Parent) -> None:
                     parent.send(None)
                 for task in tasks:
                     parent.renew_time()
-                    parent.send(examine(task, settings))
+                    if isinstance(task, ExhibitTask):
+                        parent.send(exhibit_of(task, settings))
+                    else:
+                        parent.send(examine(task, settings))
         except VisionError as error:  # not the record's fault, so it ends the check
             parent.send(error)
 
@@ -86,26 +85,11 @@ def _examine(task: Task, settings: CheckSettings) -> Verdict:
         if isinstance(task, DataFileTask):
             return _examine_data_file(task, settings, job)
         if isinstance(task, AudioTask):
-            return _examine_audio(task, settings, job)
+            return examine_audio(task, settings, job)
         return count_tokens(task, settings).verdict
     except MediaError as error:
         missing = any(isinstance(each, MediaNotFoundError) for each in (error, error.__cause__))
         return Verdict([Problem("error", type(error).__name__, cause_of(error))], missing=missing)
-
-
-def _examine_audio(task: AudioTask, settings: CheckSettings, job: Job) -> Verdict:
-    """Loads the sound. Unless it is to be counted, a quick check only looks for its file."""
-    item = Item("audio", task.part)
-    is_counted = task.counts and settings.model is not None and settings.family.hearing is not None
-    if is_counted or (settings.depth != "quick" and find_spec("soxr") is not None):
-        shape, repairs = settings.loader.handler_for(item).measure(job, "frames")
-        if not repairs:
-            require_promised_length(item, task.promised_s, shape)
-        problems = [Problem("repaired", repair.kind, repair.detail) for repair in repairs]
-        return Verdict(problems, measure=Measure("audio", shape))
-    if isinstance(source := unwrap(source_in(task.part, "audio")), str):
-        open_source(source, job.options, job.deadline).close()
-    return Verdict([], measure=Measure("audio", Shape(Size(0, 0))))
 
 
 def _examine_episodes(task: EpisodesTask, settings: CheckSettings, job: Job) -> Verdict:

@@ -5,6 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 
+from qwen_vl_safe._cli.dataset_flags import (
+    USUAL_PATCH_SIZE,
+    add_dataset_flags,
+    converter_in,
+    root_in,
+)
 from qwen_vl_safe._cli.terminal import (
     Progress,
     add_part_flags,
@@ -33,11 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a JSON, JSON Lines, CSV or Parquet file, a LeRobot folder, a folder of media, "
-        "or LLaMA-Factory's training YAML",
+        help="a JSON, JSON Lines, CSV or Parquet file, a folder of such shards, a pattern, a mix, "
+        "a LeRobot folder, a folder of media, or LLaMA-Factory's training YAML",
     )
     add_trainer_flags(parser, "judge each record as this trainer would by itself, without `run`")
-    add("--root", metavar="DIR", help="the folder that relative media paths start from")
+    add_dataset_flags(parser)
+    add(
+        "--html",
+        metavar="PAGE",
+        help="write a page that shows the datasets, the findings and what the model will learn",
+    )
     add(
         "--report",
         metavar="FILE",
@@ -46,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--write-clean",
         metavar="FILE",
-        help="copy the usable records to this file, or with several inputs to this folder",
+        help="copy the usable records to this file, or with several to this folder or mix",
     )
     add(
         "--write-repaired",
@@ -89,28 +100,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run on a Ray cluster (default: the one that Ray finds, or a new local one)",
     )
     add_part_flags(parser)
+    parser.set_defaults(patch_size=None)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from qwen_vl_safe._check.run import CheckRun
+    from qwen_vl_safe._check.inputs import inputs_of
+    from qwen_vl_safe._check.overview import (
+        advice,
+        cells_of,
+        dataset_rows,
+        headings,
+        note_on_patch_size,
+    )
+    from qwen_vl_safe._check.run import CheckRun, Outputs
     from qwen_vl_safe._check.settings import settings_for, trainer_and_inputs
-    from qwen_vl_safe._cli.summary import Causes, totals_lines
+    from qwen_vl_safe._cli.summary import Causes, table_lines, totals_lines
     from qwen_vl_safe._datasets.findings import UNREAD_REST
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    trainer, paths = trainer_and_inputs(arguments.host, arguments.paths, arguments.config)
+    trainer, given = trainer_and_inputs(arguments.host, arguments.paths, arguments.config)
     settings = settings_for(
         None,
         arguments.depth or "load",
-        arguments.patch_size,
+        arguments.patch_size or USUAL_PATCH_SIZE,
         trainer,
         arguments.processor,
         arguments.max_tokens,
         arguments.write_repaired,
         part_settings(arguments),
     )
-    written = (arguments.report, arguments.write_clean, arguments.lengths)
-    run = CheckRun(paths, settings, arguments.root, *written, arguments.shard)
+    inputs = inputs_of(given, root_in(arguments), converter_in(arguments))
+    files = Outputs(arguments.report, arguments.write_clean, arguments.lengths, arguments.html)
+    run = CheckRun(inputs, settings, files, arguments.shard)
     progress, causes = Progress(run.record_count(), "records"), Causes()
     for finding in run.findings(
         arguments.workers,
@@ -118,16 +139,22 @@ def execute(arguments: argparse.Namespace) -> int:
         lambda totals: progress.show(totals.records, f"{totals.unusable:,} unusable"),
     ):
         causes.add_finding(finding)
-    print(*causes.lines(with_examples=True), *totals_lines(run.totals), sep="\n")
+    rows = dataset_rows(inputs, run.totals)
+    table = [headings(settings), *(cells_of(row, settings) for row in rows)]
+    print(*causes.lines(with_examples=True), *table_lines(table), sep="\n")
+    print(*totals_lines(run.totals), *map(safe_line, advice(rows, run.totals)), sep="\n")
     if trainer.name is not None:
         print(safe_line(trainer.basis()))
     if run.totals.tokens and arguments.processor is None:
-        print(f"Tokens were counted at patch size {arguments.patch_size}; see --patch-size.")
+        counted_at = f"Tokens were counted at patch size {arguments.patch_size}."
+        print(counted_at if arguments.patch_size else note_on_patch_size(USUAL_PATCH_SIZE))
     for flaw in run.flaws:
         if flaw.kind == UNREAD_REST:
             source = safe_line(str(flaw.source))
             print(f"The rest of {source} cannot be read, so no copy or lengths are written.")
     kept = "usable and unchecked" if run.totals.unchecked else "usable"
-    for path in run.clean_copies:
-        print(f"The {kept} records are in {safe_line(str(path))}.")
+    if run.clean_copy is not None:
+        print(f"The {kept} records are in {safe_line(str(run.clean_copy))}.")
+    if arguments.html is not None:
+        print(f"The page is {safe_line(arguments.html)}.")
     return 1 if run.totals.unusable or run.totals.unchecked or run.flaws else 0

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qwen_vl_safe._check.overview import place_of
 from qwen_vl_safe._check.report import finding_from, totals_from
-from qwen_vl_safe._cli.summary import Causes, place_of, problem_line, totals_lines
+from qwen_vl_safe._cli.summary import Causes, problem_line, totals_lines
 from qwen_vl_safe._cli.terminal import counted, counted_media
 from qwen_vl_safe._datasets.findings import Totals
 from qwen_vl_safe._ledger import jsonlines

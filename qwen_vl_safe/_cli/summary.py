@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 
+from qwen_vl_safe._check.overview import (
+    place_of,
+    quantiles,
+    spreads,
+)
 from qwen_vl_safe._cli.terminal import counted, counted_media
-from qwen_vl_safe._datasets.findings import MALFORMED_FILE, UNREAD_REST, Finding, Totals
+from qwen_vl_safe._datasets.findings import Finding, Totals
 from qwen_vl_safe._ledger.ledger import cause_group
 from qwen_vl_safe.errors import safe_line
 
@@ -60,22 +65,14 @@ def problem_line(place: str, source: str | None, cause: str) -> str:
     return ": ".join(safe_line(text) for text in (place, source, cause) if text)
 
 
-def place_of(finding: Finding) -> str:
-    place = f"record {finding.record}" + (f" (line {finding.line})" if finding.line else "")
-    if finding.kind in (MALFORMED_FILE, UNREAD_REST):
-        place = f"line {finding.line}" if finding.line else "the file"
-    elif finding.episodes:
-        place = f"episode{'s' * (len(finding.episodes) > 1)} {_ranges(finding.episodes)}"
-    return f"{finding.dataset}, {place}" if finding.dataset else place
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    runs = [
-        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])
-    ]
-    return ", ".join(
-        f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs
-    )
+def table_lines(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A line for each dataset. The name follows the numbers, which then align in any script."""
+    table = [list(map(safe_line, cells)) for cells in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield ""
+    for name, *counts, unread in table:
+        aligned = [count.rjust(width) for count, width in zip(counts, widths[1:], strict=False)]
+        yield "  ".join([*aligned, name.ljust(widths[0]), unread]).rstrip()
 
 
 def totals_lines(totals: Totals) -> Iterator[str]:
@@ -87,13 +84,8 @@ def totals_lines(totals: Totals) -> Iterator[str]:
     )
     if totals.unchecked:
         yield "Unchecked records met a temporary fault twice. They may be good; check again later."
-    for title, histogram in (
-        ("Video seconds", totals.seconds),
-        ("Vision tokens per record", totals.tokens),
-        ("All tokens per record", totals.lengths),
-    ):
-        if histogram:
-            yield f"{title}: {_spread(histogram)}"
+    for title, histogram in spreads(totals).items():
+        yield f"{title}: {quantiles(histogram)}"
     for remark, count in sorted(totals.remarks.items()):
         examples = totals.examples.get(remark, [])
         where = f" ({', '.join(examples)}{', ...' * (count > len(examples))})" if examples else ""
@@ -105,13 +97,3 @@ def totals_lines(totals: Totals) -> Iterator[str]:
             f"{totals.missing:,} of {totals.items:,} paths are missing. If they are relative to "
             "another folder, name it with --root DIR."
         )
-
-
-def _spread(histogram: Counter[float]) -> str:
-    values = sorted(histogram)
-    reached = list(zip(values, accumulate(histogram[value] for value in values), strict=True))
-    shares = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
-    return ", ".join(
-        f"{name} {next(value for value, count in reached if count >= share * reached[-1][1]):,g}"
-        for name, share in shares.items()
-    )

@@ -47,6 +47,27 @@ class Outcome(NamedTuple):
 
 
 @dataclass
+class Tally:
+    """The counts of one file. Only usable records add tokens."""
+
+    records: int = 0
+    usable: int = 0
+    missing: int = 0
+    tokens: int = 0  # without a processor, only those of images and videos
+    learned: int = 0
+    unread: Sequence[str] = ()
+
+    def add(self, other: "Tally") -> None:
+        for name in vars(self).keys() - {"unread"}:
+            vars(self)[name] += getattr(other, name)
+        self.unread = _joined(self.unread, other.unread)
+
+
+def _joined(columns: Sequence[str], more: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*columns, *more]))[:_MOST_COLUMNS]
+
+
+@dataclass
 class Totals:
     """Counts that stay small however large the dataset: measures are kept as histograms."""
 
@@ -62,17 +83,21 @@ class Totals:
     remarks: Counter[str] = field(default_factory=Counter)  # worth knowing, and no problem
     examples: dict[str, list[str]] = field(default_factory=dict)  # the first records of each remark
     unread: list[str] = field(default_factory=list)  # the columns that no record's reading used
+    datasets: dict[str, Tally] = field(default_factory=dict)  # by file; "" for a lone one
 
     def add(self, other: "Totals") -> None:
         for each in fields(self):
-            if each.name not in ("examples", "unread"):
+            if each.name not in ("examples", "unread", "datasets"):
                 vars(self)[each.name] += getattr(other, each.name)
         for remark, places in other.examples.items():
             self.add_examples(remark, places)
-        self.add_unread(other.unread)
+        self.unread = _joined(self.unread, other.unread)
+        for name, tally in other.datasets.items():
+            self.datasets.setdefault(name, Tally()).add(tally)
 
-    def add_unread(self, columns: Sequence[str]) -> None:
-        self.unread = list(dict.fromkeys([*self.unread, *columns]))[:_MOST_COLUMNS]
+    def add_tally(self, dataset: str | None, tally: Tally) -> None:
+        self.datasets.setdefault(dataset or "", Tally()).add(tally)
+        self.unread = _joined(self.unread, tally.unread)
 
     def add_examples(self, remark: str, places: list[str]) -> None:
         self.examples[remark] = [*self.examples.get(remark, ()), *places][:_MOST_EXAMPLES]
@@ -83,6 +108,17 @@ class BatchResult(NamedTuple):
     totals: Totals
     outcomes: list[Outcome]
     postponed: Sequence[RecordId] = ()  # to be tried again at the end, and not yet in the totals
+
+
+def place_of_record(record: RecordId) -> str:
+    """As ``Totals.examples`` has it."""
+    dataset, number = record
+    return f"record {number} of {dataset}" if dataset else f"record {number}"
+
+
+def record_at(place: str) -> RecordId:
+    number, _, dataset = place.removeprefix("record ").partition(" of ")
+    return dataset or None, int(number)
 
 
 def bucket(value: float) -> float:

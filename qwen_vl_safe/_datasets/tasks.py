@@ -108,3 +108,4 @@ class Verdict(NamedTuple):
     measure: Measure | None = None
     copies: Sequence[Copy] = ()
     remarks: Sequence[str] = ()
+    learned: int | None = None  # how many of the tokens have a label, if that is known

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._check.inputs import inputs_of
 from qwen_vl_safe._check.reading import reader_for
 from qwen_vl_safe._check.settings import settings_for, trainer_for
 from qwen_vl_safe._cli.main import main
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("shared_worker")
 def reader(host, folder):
     (path := folder / "data.jsonl").touch()
     settings = settings_for(None, "load", 14, trainer_for(host), None, None, None, {})
-    return reader_for(settings, path, None)
+    return reader_for(settings, inputs_of([str(path)], None, None).shards[None])
 
 
 def asking(content, key="messages", **columns):

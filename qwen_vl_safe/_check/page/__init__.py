@@ -1,0 +1,1 @@
+"""The page that ``check --html`` writes: one file, without scripts or links to anything else."""
