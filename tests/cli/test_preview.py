@@ -132,3 +132,10 @@ def test_chinese_is_drawn_with_an_installed_font(
     assert (pixels == 235).all(axis=2).sum() > 200 * 15 * 11  # none ran off the sheet
     _, shown, first = preview(asking("界"))
     assert "No installed font" in shown and not np.array_equal(first, preview(asking("好"))[2])
+
+
+def test_line_breaks_and_what_is_learned(preview, tmp_path):
+    Image.new("RGB", (56, 56)).save(tmp_path / "black.png")
+    _, shown, pixels = preview(asking("<image>One\nTwo", "Three\nFour", images=["black.png"]))
+    assert "\n  user: <image>One\n  Two\n* assistant: Three\n* Four\n" in shown
+    assert (pixels[..., 2].astype(int) - pixels[..., 0] > 80).sum() > 100  # in blue
