@@ -117,7 +117,21 @@ class ParquetFile:
         names = {copy.address[0] for copy in copies}
         changed = with_copies({name: batch[name].to_pylist() for name in names}, copies)
         columns = [
-            self._arrow.array(changed[each.name], each.type) if each.name in names else column
+            self._column(changed[each.name], each.type) if each.name in names else column
             for each, column in zip(batch.schema, batch.columns, strict=True)
         ]
         return self._arrow.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+    def _column(self, values: list[object], kind: Any) -> Any:
+        """pyarrow cannot build an extension type, such as JSON, inside a list or an object."""
+        return self._arrow.array(values, self._without_extensions(kind)).cast(kind)
+
+    def _without_extensions(self, kind: Any) -> Any:
+        arrow = self._arrow
+        if isinstance(kind, arrow.BaseExtensionType):
+            return self._without_extensions(kind.storage_type)
+        if arrow.types.is_struct(kind):
+            return arrow.struct([f.with_type(self._without_extensions(f.type)) for f in kind])
+        if isinstance(kind, (arrow.ListType, arrow.LargeListType, arrow.FixedSizeListType)):
+            return arrow.list_(self._without_extensions(kind.value_type))
+        return kind

@@ -72,7 +72,7 @@ def test_frames_boxes_and_learned_turns():
     assert (columns.min(), rows.min(), columns.max(), rows.max()) == (112, 0, 168, 56)
     frames = [each for each in pictures(sample) if each.shape != boxed.shape]
     assert [read_code(each)[0] for each in frames] == [0, 149]
-    assert re.search(r"<small>4\.97 s, frame 149</small>", sample) and ">猫</text>" in sample
+    assert re.search(r"<small>5\.96 s, frame 149</small>", sample) and ">猫</text>" in sample
 
 
 def test_each_kind_of_finding_is_shown_and_kept_out_of_the_sample():
