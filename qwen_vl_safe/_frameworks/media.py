@@ -25,6 +25,7 @@ from qwen_vl_safe._formats.sniffing import is_plain_mp4
 from qwen_vl_safe._image import jpeg_damage, png
 from qwen_vl_safe._image.decode import decode_image, image_header_size
 from qwen_vl_safe._image.jpeg import Jpeg, is_thorough
+from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY, Salvage
 from qwen_vl_safe._loader.handlers import PLACEHOLDER_SOURCE, Item
 from qwen_vl_safe._loader.making import make_loader
@@ -74,9 +75,9 @@ def load_item(
 
 @dataclass
 class WholeImage:
-    """An image file for a host to decode, with our short cuts to the same pixels of a JPEG.
+    """An image file for a host to decode, with our short cuts to the same pixels.
 
-    Those check the scans as they go. A JPEG that the host decodes must be read again for that.
+    Those check a JPEG's scans as they go. One that the host decodes must be read again for that.
     """
 
     data: bytes
@@ -88,11 +89,17 @@ class WholeImage:
         return Image.open(io.BytesIO(self.data))
 
     def open(self) -> Image.Image:
-        """The image as Pillow opens it. A sound JPEG is already decoded."""
+        """The image as Pillow opens it. A sound JPEG or PNG is already decoded."""
         image = self.header()
         if self.jpeg is not None:
             self.jpeg.preload(image)
+        elif (rows := read_rows(image, self.data)) is not None:
+            rows.preload()
         return image
+
+    @property
+    def is_png(self) -> bool:
+        return self.data.startswith(png.SIGNATURE)
 
     def upright(self) -> Image.Image | None:
         """What ``ImageOps.exif_transpose`` gives for an RGB JPEG, if there is a short cut to it."""
@@ -148,7 +155,7 @@ def load_image(
 
 
 def _find_damage(file: WholeImage, reads_scans: bool) -> Salvage | None:
-    if file.data.startswith(png.SIGNATURE):
+    if file.is_png:
         return png.salvage(file.data)
     if file.jpeg is None:
         return None

@@ -12,11 +12,16 @@ from PIL import Image, ImageCms
 
 from qwen_vl_safe._image.levels import WhiteFinder, find_white, to_8_bits
 from qwen_vl_safe._pickling import public
+from qwen_vl_safe._request.orientation import Pixels
 
 _WHITE = (255, 255, 255)
 _TIFF_BITS_PER_SAMPLE = 258
 _MODE_OF_COLOUR_SPACE = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}
 _UNNOTICEABLE_LEVELS = 2
+# An RGBA pixel as one number, whose top byte is its alpha.
+_PIXEL = np.dtype("<u4")
+_LEAST_VISIBLE, _LEAST_OPAQUE, _OPAQUE_WHITE = 0x01000000, 0xFF000000, 0xFFFFFFFF
+_BAND_ROWS = 64
 _logger = logging.getLogger("qwen_vl_safe")
 
 
@@ -39,6 +44,31 @@ def to_rgb(pil_image: Image.Image) -> Image.Image:
     canvas = Image.new("RGB", image.size, _WHITE)
     canvas.paste(image, mask=image.getchannel("A"))
     return canvas
+
+
+def is_opaque(pixels: Pixels) -> bool:
+    """Of RGB or RGBA pixels. Most screenshots have an alpha channel that says nothing."""
+    return pixels.shape[2] == 3 or bool(pixels.view(_PIXEL).min() >= _LEAST_OPAQUE)
+
+
+def lay_on_white(pixels: Pixels) -> None:
+    """What ``to_rgb`` does, in place. Only the few pixels that are partly clear need blending."""
+    for top in range(0, len(pixels), _BAND_ROWS):
+        band = pixels[top : top + _BAND_ROWS]
+        if is_opaque(band):
+            continue
+        values = band.view(_PIXEL)[..., 0]
+        np.copyto(values, np.uint32(_OPAQUE_WHITE), where=values < _LEAST_VISIBLE)
+        is_partly_clear = values < _LEAST_OPAQUE
+        chosen = values[is_partly_clear]
+        if len(chosen):
+            blended = to_rgb(Image.frombytes("RGBA", (len(chosen), 1), chosen.data))
+            values[is_partly_clear] = np.frombuffer(blended.tobytes("raw", "RGBX"), _PIXEL)
+
+
+def grey_as_rgb(grey: Pixels) -> Pixels:
+    """A read-only view, in which the one channel stands for all three."""
+    return np.broadcast_to(grey, (*grey.shape[:2], 3))
 
 
 def narrow_grey(image: Image.Image, white_of: WhiteFinder = find_white) -> Image.Image:

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
 from qwen_vl_safe._image import exif, jpeg_damage, opening, png
-from qwen_vl_safe._image.colour import changes_colours, in_srgb, narrow_grey, to_rgb
+from qwen_vl_safe._image.colour import (
+    changes_colours,
+    grey_as_rgb,
+    in_srgb,
+    lay_on_white,
+    narrow_grey,
+    to_rgb,
+)
 from qwen_vl_safe._image.jpeg import JPEG_FORMATS, Jpeg
 from qwen_vl_safe._image.jpeg_reduced import decode_reduced
 from qwen_vl_safe._image.levels import WhiteFinder, find_white
 from qwen_vl_safe._image.pages import has_more_pages
+from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._image.resize import image_kernel, image_resizer
 from qwen_vl_safe._image.salvage import Salvage, fill_gaps
 from qwen_vl_safe._request.geometry import Size
@@ -27,6 +35,9 @@ from qwen_vl_safe._runtime.logs import warn_once
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.repairs import Repair, refuse_past
+
+if TYPE_CHECKING:
+    from qwen_vl_safe._kernels.resize import ImageKernel
 
 MORE_PAGES = "more pages"
 _TRANSPOSITIONS = {
@@ -48,7 +59,7 @@ class Picture:
     salvage: Salvage | None = None
     damage: str = ""
     # With either of these, ``image`` holds only the header.
-    pixels: Pixels | None = None  # upright RGBX
+    pixels: Pixels | None = None  # upright RGB or RGBX
     resized: Image.Image | None = None
 
     @property
@@ -66,7 +77,7 @@ def decode_image(
 ) -> Picture:
     """``target_for`` maps the upright size to the output's, and may refuse it.
 
-    ``for_resizing`` lets a sound JPEG come in ``Picture.pixels`` or ``Picture.resized``.
+    ``for_resizing`` lets a sound JPEG or PNG come in ``Picture.pixels`` or ``Picture.resized``.
     ``threads`` is how many this one picture may use.
     """
     turns = _turns_by_exif(source, job)
@@ -90,9 +101,9 @@ def _decode_file(
 ) -> Picture:
     """The picture by the quickest way that suits it. Its ``image`` may still need converting."""
     image = header.image
+    if image.format == "PNG":
+        return _decode_png(header, blob, job, for_resizing)
     if image.format not in JPEG_FORMATS:
-        if image.format == "PNG" and (salvage := png.salvage(blob.read())):
-            return _salvaged(header, salvage, job)
         return replace(header, image=opening.load(image, blob, job.deadline))
 
     jpeg = Jpeg(blob.read(), job, threads)
@@ -106,12 +117,30 @@ def _decode_file(
     return picture
 
 
+def _decode_png(header: Picture, blob: Blob, job: Job, for_resizing: bool) -> Picture:
+    image, data = header.image, blob.read()
+    if salvage := png.salvage(data):
+        return _salvaged(header, salvage, job)
+    rows = read_rows(image, data)
+    if not (rows and rows.is_plain and for_resizing and _kernel_for(image, job)):
+        return replace(header, image=opening.load(image, blob, job.deadline, rows))
+    pixels = rows.pixels()
+    if image.mode == "RGBA":
+        lay_on_white(pixels)
+        image.info = {}  # as on the canvas that ``to_rgb`` makes
+    return replace(header, pixels=header.orientation.apply(pixels))
+
+
+def _kernel_for(image: Image.Image, job: Job) -> ImageKernel | None:
+    """The resizing kernel, if it can take the pixels as a decoder gives them."""
+    if image.mode == "CMYK" or job.rules.to_rgb is not None or _is_colour_managed(image, job):
+        return None
+    return image_kernel(job.options)
+
+
 def _decode_jpeg(header: Picture, jpeg: Jpeg, job: Job, for_resizing: bool) -> Picture:
     image, orientation, target = header.image, header.orientation, header.target
-    needs_converting = (
-        image.mode == "CMYK" or job.rules.to_rgb is not None or _is_colour_managed(image, job)
-    )
-    kernel = image_kernel(job.options) if for_resizing and not needs_converting else None
+    kernel = _kernel_for(image, job) if for_resizing else None
     if kernel and orientation == UPRIGHT and (resized := jpeg.resized(target, kernel)):
         return replace(header, resized=resized)
     is_exact = job.options.resize != "fast" or (kernel and jpeg.suits_kernel())
@@ -120,9 +149,12 @@ def _decode_jpeg(header: Picture, jpeg: Jpeg, job: Job, for_resizing: bool) -> P
     if kernel is None:
         jpeg.preload(image)
         return header
-    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    is_grey = image.mode == "L"
+    pixels = np.empty((image.height, image.width, 1 if is_grey else 4), np.uint8)
     if not jpeg.decode_into(pixels):
         return header
+    if is_grey:
+        pixels = grey_as_rgb(pixels)
     return replace(header, pixels=orientation.apply(pixels))
 
 

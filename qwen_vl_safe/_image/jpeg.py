@@ -67,7 +67,7 @@ class Jpeg:
         return None if header.mode == "CMYK" else _size_of(header)
 
     def decode_into(self, pixels: Pixels, orientation: Orientation = UPRIGHT) -> bool:
-        """Fills an RGB or RGBX array from a colour or grey file. Only RGBX can be turned."""
+        """Fills an RGB or RGBX array, or a grey one from a grey file. Only RGBX can be turned."""
         if orientation != UPRIGHT:
             return self._decode_turned(pixels, orientation)
         if baseline := self._for_kernel():

@@ -21,6 +21,7 @@ from qwen_vl_safe._request.orientation import Pixels
 
 # For each of Pillow's modes: libjpeg's colours, their channels, and Pillow's name for that layout.
 _LAYOUTS = {"L": ("GRAY", 1, "L"), "RGB": ("RGBX", 4, "RGBX"), "CMYK": ("CMYK", 4, "CMYK;I")}
+_COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBX"}  # by the number of channels
 
 
 class JpegWarningError(Exception):
@@ -28,8 +29,8 @@ class JpegWarningError(Exception):
 
 
 def decode_into(data: bytes, pixels: Pixels) -> None:
-    """Fills an RGB or RGBX array. The file must not be CMYK, which Pillow converts otherwise."""
-    _decode(data, pixels, "RGB" if pixels.shape[2] == 3 else "RGBX")
+    """Fills a grey, RGB or RGBX array. Not from CMYK, which Pillow converts otherwise."""
+    _decode(data, pixels, _COLOURS[pixels.shape[2]])
 
 
 def decode(data: bytes, mode: str, size: Size) -> Image.Image:

@@ -17,6 +17,7 @@ from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._formats.jpeg import SIGNATURE
 from qwen_vl_safe._image import png
 from qwen_vl_safe._image.levels import WhiteFinder, guess_white, to_8_bits
+from qwen_vl_safe._image.png_rows import Rows
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_image_file, check_source_size
@@ -128,12 +129,16 @@ def open_blob(blob: Blob, deadline: Deadline) -> Image.Image:
     return image
 
 
-def load(image: Image.Image, blob: Blob, deadline: Deadline) -> Image.Image:
+def load(
+    image: Image.Image, blob: Blob, deadline: Deadline, rows: Rows | None = None
+) -> Image.Image:
     """Decode an image from ``open_blob``. A cut JPEG or PNG must have been salvaged by now."""
     cursor = getattr(image, "fp", None)
     if isinstance(cursor, _WatchedCursor):
         cursor.starved = False
     try:
+        if rows is not None:
+            rows.preload()
         image.load()
     except ValueError:
         if image.format != "PNG":

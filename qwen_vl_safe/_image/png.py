@@ -29,21 +29,32 @@ _PASSES = (
 class _Chunk(NamedTuple):
     kind: bytes
     payload: memoryview
-    whole: bool
-    checksum_matches: bool
+    checksum: bytes
+
+    @property
+    def whole(self) -> bool:
+        return len(self.checksum) == 4
+
+    @property
+    def checksum_matches(self) -> bool:
+        return zlib.crc32(self.payload, zlib.crc32(self.kind)).to_bytes(4, "big") == self.checksum
 
 
-def _chunks(data: bytes) -> Iterator[_Chunk]:
+def chunks_of(data: bytes) -> Iterator[_Chunk]:
     view, position = memoryview(data), len(SIGNATURE)
     while position + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, position)
         end = position + 8 + length
-        checksum = zlib.crc32(view[position + 4 : end]).to_bytes(4, "big")
-        whole = end + 4 <= len(data)
-        yield _Chunk(kind, view[position + 8 : end], whole, data[end : end + 4] == checksum)
+        yield _Chunk(kind, view[position + 8 : end], data[end : end + 4])
         if kind == b"IEND":
             return
         position = end + 4
+
+
+def bits_per_pixel(description: memoryview) -> int:
+    """From the payload of the IHDR chunk."""
+    depth, colour = description[8:10]
+    return depth * _CHANNELS[colour]
 
 
 def _assemble(header_chunks: list[_Chunk], compressed: bytes) -> bytes:
@@ -57,7 +68,7 @@ def _assemble(header_chunks: list[_Chunk], compressed: bytes) -> bytes:
 def without_large_metadata(data: bytes) -> bytes:
     """Pillow refuses text and colour profiles over 1 MB, though the pixels do not need them."""
     kept, position = [SIGNATURE], len(SIGNATURE)
-    for chunk in _chunks(data):
+    for chunk in chunks_of(data):
         end = position + 12 + len(chunk.payload)
         if chunk.kind not in (b"tEXt", b"zTXt", b"iTXt", b"iCCP"):
             kept.append(data[position:end])
@@ -70,19 +81,17 @@ def salvage(data: bytes) -> Salvage | None:
 
     The caller must have checked its header against the limits.
     """
-    chunks = list(_chunks(data))
+    chunks = list(chunks_of(data))
     pixel_chunks = [chunk for chunk in chunks if chunk.kind == b"IDAT"]
     ended = chunks[-1].kind == b"IEND" and chunks[-1].whole
     if ended and all(chunk.checksum_matches for chunk in pixel_chunks):
         return None
     header = [chunk for chunk in chunks if chunk.kind in _PIXEL_CHUNKS and chunk.checksum_matches]
-    width, height, depth, colour, _, _, interlaced = struct.unpack_from(
-        ">IIBBBBB", header[0].payload
-    )
+    width, height, interlaced = struct.unpack_from(">II4xB", header[0].payload)
     passes = []
     for x, y, across, down in _PASSES if interlaced else ((0, 0, 1, 1),):
         columns = len(range(x, width, across))
-        stride = 1 + (columns * depth * _CHANNELS[colour] + 7) // 8
+        stride = 1 + (columns * bits_per_pixel(header[0].payload) + 7) // 8
         passes.append((len(range(y, height, down)) if columns else 0, stride))
     expected = sum(rows * stride for rows, stride in passes)
     raw, verified = _inflate(b"".join(chunk.payload for chunk in pixel_chunks), expected)

@@ -1,6 +1,6 @@
 """A processor's ``pixel_values``, written in one pass.
 
-Told not to resize, a Qwen-VL image or video processor maps each 8-bit value of a channel to one
+Told not to resize, a processor of Qwen-VL's kind maps each 8-bit value of a channel to one
 float and reorders the result, copying the whole several times on the way. Here a ramp of all 256
 values goes through the processor once, which gives the map as a table. If the kernel with that
 table then matches the processor on noise, it stands in for the processor under those settings.
@@ -44,9 +44,12 @@ def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[
     if usage is None or stand_in is None:
         return call(media, **kwargs)
     visuals = [_as_visual(item) for item in items]
-    if not all(map(stand_in.shape.fits, visuals)):
+    if not all(map(stand_in.shape._replace(merge=usage.merge).fits, visuals)):
         return call(media, **kwargs)
-    result = usage.run_on_corners(items, kwargs) if usage.is_video else stand_in.result_type({})
+    if usage.is_video or stand_in.has_other_keys:
+        result = usage.run_on_corners(items, kwargs)
+    else:
+        result = stand_in.result_type({})
     result.update(stand_in.outputs(visuals))
     return result
 
@@ -59,6 +62,8 @@ def usage_of(
         return None
     settings = {name: value for name, value in kwargs.items() if name not in _TIMING_KEYWORDS}
     side, merge, depth = (_setting(part, settings, name) for name in _SHAPE_SETTINGS)
+    if depth is None:  # in a family that has no video
+        depth = 1
     if not all(isinstance(size, int) for size in (side, merge, depth)):
         return None
     identity = type(part), repr((vars(part), settings)), torch.get_default_dtype()
@@ -111,14 +116,16 @@ class _StandIn:
     shape: PatchShape
     table: Floats
     names: tuple[str, str]  # of the values and of the grids
+    row_shape: tuple[int, ...]  # of one patch's values
     gives_tensors: bool
     result_type: type
+    has_other_keys: bool
 
     def outputs(self, visuals: list[Visual]) -> dict[str, Any]:
         from qwen_vl_safe._kernels.patches import patches
 
         threads = min(torch.get_num_threads(), thread_budget(None))  # at most the processor's
-        values = patches(visuals, self.table, self.shape, threads)
+        values = patches(visuals, self.table, self.shape, threads).reshape(-1, *self.row_shape)
         grids = np.array([self.shape.grid(visual) for visual in visuals], np.int64)
         convert = torch.from_numpy if self.gives_tensors else np.asarray
         return dict(zip(self.names, (convert(values), convert(grids)), strict=True))
@@ -156,10 +163,15 @@ class Usage:
         with serial_torch():
             return self.call(items, **self.settings)
 
-    def run_on_corners(self, videos: list[torch.Tensor], kwargs: Mapping[str, Any]) -> Any:
-        """Runs the processor on one block of each video, to get its checks and its metadata."""
+    def run_on_corners(self, items: list[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs the processor on one block of each item, to get its checks and its other keys."""
         with serial_torch():
-            return self.call([video[..., : self.block, : self.block] for video in videos], **kwargs)
+            return self.call([self._corner(item) for item in items], **kwargs)
+
+    def _corner(self, item: Any) -> Any:
+        if isinstance(item, Image.Image):
+            return item.crop((0, 0, self.block, self.block))
+        return item[..., : self.block, : self.block]
 
     def learn(self) -> tuple[Floats, Any]:
         """The table, and the processor's result for the ramp.
@@ -191,10 +203,20 @@ def _confirmed(usage: Usage) -> _StandIn | None:
 
     try:
         table, result = usage.learn()
-        gives_tensors = isinstance(result[usage.names[0]], torch.Tensor)
-        shape = PatchShape(usage.side, usage.merge, usage.depth)
-        stand_in = _StandIn(shape, table, usage.names, gives_tensors, type(result))
-        return stand_in if _matches_on_noise(usage, stand_in) else None
+        values = result[usage.names[0]]
+        for merge in (usage.merge, 1):  # the patches come block by block, or else row by row
+            stand_in = _StandIn(
+                PatchShape(usage.side, merge, usage.depth),
+                table,
+                usage.names,
+                row_shape=tuple(values.shape[1:]),
+                gives_tensors=isinstance(values, torch.Tensor),
+                result_type=type(result),
+                has_other_keys=set(result) != set(usage.names),
+            )
+            if _matches_on_noise(usage, stand_in):
+                return stand_in
+        return None
     except Exception as error:  # if the fault is the caller's, the real call raises it again
         if is_machine_fault(error):
             raise
@@ -205,6 +227,8 @@ def _confirmed(usage: Usage) -> _StandIn | None:
 def _matches_on_noise(usage: Usage, stand_in: _StandIn) -> bool:
     items = usage.noise()
     right, ours = usage.run(items), stand_in.outputs([_as_visual(item) for item in items])
+    if stand_in.has_other_keys and not usage.is_video:
+        ours = {**usage.run_on_corners(items, usage.settings), **ours}
     return set(right) - {"video_metadata"} == set(ours) and all(
         type(right[name]) is type(value)
         and right[name].dtype == value.dtype

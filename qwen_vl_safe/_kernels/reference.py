@@ -16,9 +16,9 @@ from qwen_vl_safe._runtime.threads import serial_torch
 Still = Image.Image | Pixels  # an RGB image, or its pixels with a fourth channel or without
 
 
-def interpolate(images: torch.Tensor, size: Size) -> torch.Tensor:
+def interpolate(images: torch.Tensor, size: Size, mode: str = "bicubic") -> torch.Tensor:
     resized: torch.Tensor = torch.nn.functional.interpolate(
-        images, size=tuple(size), mode="bicubic", align_corners=False, antialias=True
+        images, size=tuple(size), mode=mode, align_corners=False, antialias=True
     )
     return resized
 

@@ -2,7 +2,9 @@
 
 import base64
 import io
+import random
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from qwen_vl_safe._image import libjpeg
 from qwen_vl_safe._kernels import why_unavailable
 from tests.frameworks import media
 from tests.frameworks.adapting import applied
-from tests.support import footage
+from tests.support import footage, pngs
 from tests.support.barcode import codes_of
 from tests.support.calls import forbid
 from tests.support.encoding import encode
@@ -255,6 +257,56 @@ def test_pixel_values_take_the_one_pass(adapt, monkeypatch, name, do_resize):
     monkeypatch.setenv("QWEN_VL_SAFE_KERNELS", "0")
     assert_same(part(items, **keywords), theirs)
     assert not written
+
+
+FAMILIES = ["Glm4v", "Ernie4_5_VLMoe", "PaddleOCRVL", "HunYuanVL", "Ovis2_5", "VideoLlama3"]
+# These pad, or have another filter or layout. What matters is that their values stay their own.
+UNLIKE_FAMILIES = ["Glm5Next", "Kimi_K25", "MuseGlimmer", "Cosmos3Edge", "GlmImage", "CLIP"]
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="the kernels are not built")
+@pytest.mark.parametrize("name", FAMILIES + UNLIKE_FAMILIES)
+def test_other_families_take_the_one_pass_if_it_gives_their_bits(adapt, monkeypatch, name):
+    from qwen_vl_safe._kernels import patches as patch_kernel
+
+    class_name = f"{name}ImageProcessor{'Fast' if transformers.__version__ < '5' else ''}"
+    if not hasattr(transformers, class_name):
+        pytest.skip("this transformers lacks the family")
+    part, chance = getattr(transformers, class_name)(), np.random.default_rng(0)
+    sizes = [(101, 150), (448, 448), (460, 700), (101, 150)]
+    items = [Image.fromarray(chance.integers(0, 256, (*size, 3), np.uint8)) for size in sizes]
+    theirs, settings = part(items, return_tensors="pt"), dict(vars(part))
+    adapt()
+    part(items, return_tensors="pt")  # the self-tests
+    written, patches = [], patch_kernel.patches
+    monkeypatch.setattr(patch_kernel, "patches", lambda *a: written.append(a[0]) or patches(*a))
+    assert_same(part(items, return_tensors="pt"), theirs)
+    assert vars(part) == settings
+    if name in FAMILIES:
+        assert [len(visuals) for visuals in written] == [len(items)]
+
+
+@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+@pytest.mark.parametrize("seed", range(2))
+def test_every_kind_of_png_gives_the_hosts_bits(tmp_path, adapt, seed):
+    datasets = pytest.importorskip("datasets")
+    chance, paths = random.Random(seed), [str(tmp_path / f"{n}.png") for n in range(80)]
+    for path in paths:
+        Path(path).write_bytes(pngs.assemble(pngs.random_chunks(chance)))
+
+    def results():
+        for path in paths:
+            cell = datasets.Image().decode_example({"path": path, "bytes": None})
+            for image in (image_utils.load_image(path), cell):
+                yield type(image), image.mode, image.size, image.tobytes(), image.info
+            if hasattr(image_utils, "load_image_as_tensor"):
+                tensor = image_utils.load_image_as_tensor(path)
+                yield tensor.dtype, tensor.tolist()
+
+    theirs = list(results())
+    ledger = adapt()
+    assert list(results()) == theirs
+    assert not media.ledger_lines(ledger, "repair")
 
 
 def test_cut_files_are_repaired_and_named(processor, files, adapt):

@@ -11,6 +11,8 @@ from PIL import Image
 
 from qwen_vl_safe._frameworks.media import WholeImage, load_image
 from qwen_vl_safe._frameworks.sources import stored_image
+from qwen_vl_safe._image.colour import is_opaque
+from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._image.resize import image_kernel
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe.options import Options
@@ -75,10 +77,17 @@ class Regularizer:
             return None
         if not (resizes := self.resizes(Size(header.height, header.width))):
             return None
-        image = file.jpeg.resized(resizes[0], kernel) if file.jpeg else None
-        if image is None:
-            if file.jpeg is not None:
+        image = None
+        if file.jpeg is not None:
+            image = file.jpeg.resized(resizes[0], kernel)
+            if image is None:
                 file.jpeg.preload(header)
+        elif (rows := read_rows(header, file.data)) is not None:
+            if rows.is_plain and is_opaque(rows.pixels()):
+                image = kernel.resize(rows.pixels(), resizes[0])
+            else:
+                rows.preload()
+        if image is None:
             # Pillow weighs colours by their alpha, which in most screenshots is opaque.
             if header.mode == "RGBA" and header.getchannel("A").getextrema() != (255, 255):
                 return by_host(header)

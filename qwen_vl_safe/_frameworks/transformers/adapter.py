@@ -73,18 +73,20 @@ def _decode_image_column(call: Call) -> Any:
 
     from qwen_vl_safe._frameworks.media import load_image
 
-    def decode_jpeg(file: WholeImage) -> Any:
-        if ExifTags.Base.Orientation in file.header().getexif():
+    def open_upright(file: WholeImage) -> Any:
+        if file.jpeg is not None and ExifTags.Base.Orientation in file.header().getexif():
             return file.upright() or ImageOps.exif_transpose(file.open())
-        image = file.open()  # without that tag, all that the host does is load it
-        image.load()
+        image = file.open()
+        image.load()  # a PNG's tag may come after its pixels
+        if image.getexif().get(ExifTags.Base.Orientation) is not None:
+            return ImageOps.exif_transpose(image)
         vars(image)["filename"] = file.path or ""
         return image
 
     def decode(file: WholeImage) -> Any:
-        if file.jpeg is None:
+        if file.jpeg is None and not file.is_png:
             return call(value={"path": file.path, "bytes": None if file.path else file.data})
-        image, mode = decode_jpeg(file), getattr(call["self"], "mode", None)
+        image, mode = open_upright(file), getattr(call["self"], "mode", None)
         return image if mode in (None, image.mode) else image.convert(mode)
 
     return load_image(stored[0], decode, name=stored[1])
@@ -246,27 +248,29 @@ def _read(call: Call, source: str, sample: Callable[..., Any], decoder: str) -> 
     return load_video(source, read, decoder)
 
 
-def _process_image(call: Call) -> Any:
+def _preprocess_images(call: Call) -> Any:
     from qwen_vl_safe._frameworks.transformers import tensors
 
-    has_usual_layout = call["input_data_format"] is None and call["device"] is None
-    view = tensors.channels_first(call["self"], call["image"]) if has_usual_layout else None
-    return call() if view is None else view
+    twin = tensors.with_short_cuts(call["self"])
+    return call() if twin is None else call(self=twin)
 
 
-def _preprocess(call: Call) -> Any:
+def _preprocess_videos(call: Call) -> Any:
     from qwen_vl_safe._frameworks.transformers import tensors
 
     settings = call.by_name()
-    part, media = settings.pop("self"), settings.pop("images", settings.pop("videos", None))
+    part, media = settings.pop("self"), settings.pop("videos", None)
     if not tensors.suits(part, media, settings):
         return call()
     return tensors.in_one_pass(call.function, part, media, settings)
 
 
-_QWEN_PROCESSORS = {
-    "qwen2_vl.image_processing_qwen2_vl": "Qwen2VLImageProcessor",
-    "qwen2_vl.image_processing_qwen2_vl_fast": "Qwen2VLImageProcessorFast",
+# The class whose ``preprocess`` every image processor on torch calls, in 5 and in 4.57.
+_IMAGE_PROCESSORS = {
+    "image_processing_utils": "BaseImageProcessor",
+    "image_processing_utils_fast": "BaseImageProcessorFast",
+}
+_VIDEO_PROCESSORS = {
     "qwen2_vl.video_processing_qwen2_vl": "Qwen2VLVideoProcessor",
     "qwen3_vl.video_processing_qwen3_vl": "Qwen3VLVideoProcessor",
 }
@@ -331,14 +335,17 @@ HOOKS = (
     ),
     # These only save time, so nothing is lost where the private method is gone.
     *(
-        Hook(f"transformers.models.{module}", f"{name}._preprocess", (), _preprocess, optional=True)
-        for module, name in _QWEN_PROCESSORS.items()
+        Hook(f"transformers.{module}", f"{name}.preprocess", (), _preprocess_images, optional=True)
+        for module, name in _IMAGE_PROCESSORS.items()
     ),
     *(
-        Hook(f"transformers.models.qwen2_vl.{module}", method, (), _process_image, optional=True)
-        for module, method in (
-            ("image_processing_qwen2_vl", "Qwen2VLImageProcessor.process_image"),
-            ("image_processing_qwen2_vl_fast", "Qwen2VLImageProcessorFast._process_image"),
+        Hook(
+            f"transformers.models.{module}",
+            f"{name}._preprocess",
+            (),
+            _preprocess_videos,
+            optional=True,
         )
+        for module, name in _VIDEO_PROCESSORS.items()
     ),
 )

@@ -8,7 +8,9 @@ give them, until the patch kernel writes them out.
 from __future__ import annotations
 
 import base64
+import copy
 import functools
+import io
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +25,7 @@ from qwen_vl_safe._frameworks.frame_lists import load_frames
 from qwen_vl_safe._frameworks.media import WholeImage
 from qwen_vl_safe._image import libjpeg
 from qwen_vl_safe._image.jpeg import Jpeg
+from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._inputs.pixel_values import preprocess
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._kernels.reference import interpolate
@@ -42,7 +45,11 @@ _SHAPES_ONLY = {"do_convert_rgb": False, "do_rescale": False, "do_normalize": Fa
 # EXIF's orientation tag in either byte order, unless it holds one number, which says "upright".
 _TURNING_TAG = re.compile(rb"\x01\x12(?!\0\x03\0\0\0\x01\0\x01)|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)")
 _EXIF_ORIENTATION = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0(.)|\x12\x01\x03\0\x01\0\0\0(.)\0")
-_resizes_alike: dict[tuple[type, str], bool] = {}  # by the processor's class and its filter
+
+_FILTERS = ("bicubic", "bilinear")  # torch's names
+# One that pads a picture to keep its shape might fill the grid with one of these, but not with all.
+_TRIAL_SIZES = (Size(301, 275), Size(41, 333), Size(150, 37))
+_filters: dict[tuple[type, str], str | None] = {}  # by the processor's class and its setting
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -56,6 +63,10 @@ def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
         tensor = _decode_jpeg(file.jpeg)
         if tensor is not None:
             return tensor
+    if file.is_png and _drops_alpha(hosts_decoder):
+        tensor = _decode_png(file)
+        if tensor is not None:
+            return tensor
     decoded = hosts_decoder(file.path or _as_text(file.data))
     return decoded if decoded.ndim == 3 else None
 
@@ -67,6 +78,26 @@ def _decode_jpeg(jpeg: Jpeg) -> torch.Tensor | None:
     channels = 3 if orientation == UPRIGHT else 4  # the former is the host's own layout
     pixels = np.empty((*orientation.size(stored), channels), np.uint8)
     return _as_tensor(pixels) if jpeg.decode_into(pixels, orientation) else None
+
+
+def _decode_png(file: WholeImage) -> torch.Tensor | None:
+    """Only what every decoder reads alike: plain 8-bit values, and no turn."""
+    try:
+        header = file.header()
+    except ValueError:  # its text is too long for Pillow, though not for the host's decoder
+        return None
+    if "Raw profile type exif" in header.info:
+        return None
+    block = header.info.get("exif", b"")
+    if not isinstance(block, bytes) or _certain_orientation(block) != UPRIGHT:
+        return None
+    rows = read_rows(header, file.data, only_plain=True)
+    if rows is None:
+        return None
+    pixels = rows.pixels()
+    if header.mode == "L":
+        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+    return _as_tensor(np.ascontiguousarray(pixels))
 
 
 def _certain_orientation(block: bytes) -> Orientation | None:
@@ -92,6 +123,15 @@ def _decodes_like_pillow(decoder: Decoder) -> bool:
     )
 
 
+@functools.cache
+def _drops_alpha(decoder: Decoder) -> bool:
+    """Whether it gives a PNG's colours as they are stored, however clear they are."""
+    noise = np.random.default_rng(0).integers(0, 256, (16, 16, 4), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(noise).save(file, "PNG")
+    return torch.equal(decoder(_as_text(file.getvalue())), _as_tensor(noise))
+
+
 def _as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -114,16 +154,45 @@ def takes_kernels(part: object) -> bool:
     )
 
 
-def channels_first(part: object, image: object) -> torch.Tensor | None:
+def with_short_cuts(part: Any) -> Any:
+    """A twin of an image processor, for one call, whose slow steps go by way of the kernels.
+
+    It is None unless the processor cuts pictures into a grid of patches. Self-tests then find out
+    how it resizes, and in which order it writes the patches.
+    """
+    if "image_grid_thw" not in getattr(part, "model_input_names", ()) or not takes_kernels(part):
+        return None
+    converter = "process_image" if hasattr(part, "process_image") else "_process_image"  # in 4.57
+    steps = [getattr(part, name, None) for name in (converter, "convert_to_rgb")]
+    has_own_steps = any(".models." in getattr(step, "__module__", "") for step in steps)
+    if has_own_steps or {converter, "_preprocess"} & vars(part).keys():
+        return None
+
+    def to_tensor(image: object, *args: Any, **settings: Any) -> Any:
+        is_usual = not (args or settings.get("input_data_format") or settings.get("device"))
+        view = _channels_first(image) if is_usual else None
+        return getattr(part, converter)(image, *args, **settings) if view is None else view
+
+    def to_patches(images: Any, *args: Any, **settings: Any) -> Any:
+        if args or not suits(part, images, settings):
+            return part._preprocess(images, *args, **settings)
+        return in_one_pass(type(part)._preprocess, part, images, settings)
+
+    twin = copy.copy(part)
+    vars(twin).update({converter: to_tensor, "_preprocess": to_patches})
+    return twin
+
+
+def _channels_first(image: object) -> torch.Tensor | None:
     """What the processor's ``process_image`` gives for plain RGB, as a view and not a copy."""
     if isinstance(image, Image.Image):
-        if image.mode != "RGB" or "transparency" in image.info or not takes_kernels(part):
+        if image.mode != "RGB" or "transparency" in image.info:
             return None
         from qwen_vl_safe._kernels.pillow_memory import pixels_of
 
         return _as_tensor(np.require(pixels_of(image), requirements="W"))
     is_rgb = isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) == 3
-    return image if is_rgb and _is_8_bit(image) and takes_kernels(part) else None
+    return image if is_rgb and _is_8_bit(image) else None
 
 
 def _is_8_bit(item: object) -> TypeGuard[torch.Tensor]:
@@ -135,6 +204,7 @@ def suits(part: object, media: object, settings: Mapping[str, Any]) -> bool:
         takes_kernels(part)
         and not settings.get("do_sample_frames")
         and isinstance(media, list)
+        and len(media) > 0
         and all(_is_8_bit(item) and item.shape[-3] == 3 for item in media)
     )
 
@@ -142,9 +212,10 @@ def suits(part: object, media: object, settings: Mapping[str, Any]) -> bool:
 def in_one_pass(stage: HostsStage, part: Any, media: list[Any], settings: dict[str, Any]) -> Any:
     """What ``stage`` returns, bit for bit."""
     if settings.get("do_resize"):
-        if not _resizes_as_we_do(stage, part, settings, is_video=media[0].ndim == 4):
+        mode = _filter_of(stage, part, settings, is_video=media[0].ndim == 4)
+        if mode is None:
             return stage(part, media, **settings)
-        media = _resized_for(stage, part, media, settings)
+        media = _resized_for(stage, part, media, settings, mode)
     unsampled = {"do_sample_frames": False, "video_metadata": ()}  # that is behind us
 
     def run(items: Any, **_: Any) -> Any:
@@ -174,49 +245,59 @@ def image_grids(part: Any, sizes: Sequence[Size]) -> torch.Tensor | None:
 
 
 def _resized_for(
-    stage: HostsStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any]
+    stage: HostsStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any], mode: str
 ) -> list[torch.Tensor]:
     outlines = [_without_pixels(*item.shape[:-3], *item.shape[-2:]) for item in media]
     planned = stage(part, outlines, **{**settings, **_SHAPES_ONLY})
     grids = planned["video_grid_thw" if media[0].ndim == 4 else "image_grid_thw"].tolist()
     side = settings["patch_size"]
     return [
-        _resized(item, Size(rows * side, columns * side))
+        _resized(item, Size(rows * side, columns * side), mode)
         for item, (_, rows, columns) in zip(media, grids, strict=True)
     ]
 
 
-def _resized(item: torch.Tensor, size: Size) -> torch.Tensor:
+def _resized(item: torch.Tensor, size: Size, mode: str) -> torch.Tensor:
     if Size(*item.shape[-2:]) == size:
         return item
     if item.ndim == 4:
-        return interpolate(item, size)
+        return interpolate(item, size, mode)
     # torch reads RGBX in place. It would copy a view of three of its channels.
     _, height, width = item.shape
     is_rgbx = item.stride() == (1, 4 * width, 4) and item.storage_offset() == 0
     if is_rgbx and item.untyped_storage().nbytes() >= 4 * height * width:
         item = item.as_strided((4, height, width), item.stride())
     packed = item.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # so that torch sees channels last
-    return interpolate(packed, size)[0, :3]
+    return interpolate(packed, size, mode)[0, :3]
 
 
-def _resizes_as_we_do(
+def _filter_of(
     stage: HostsStage, part: Any, settings: dict[str, Any], is_video: bool
-) -> bool:
-    """Whether this processor gives the same values for noise that we have resized for it."""
+) -> str | None:
+    """The filter with which we resize as this processor does, if there is one."""
     usage = type(part), repr(settings.get("resample", settings.get("interpolation")))
-    if usage not in _resizes_alike:
-        noise = np.random.default_rng(0).integers(0, 256, (2, 301, 275, 4), np.uint8)
-        frames = [_as_tensor(frame) for frame in noise]
-        media = [torch.stack(frames)] if is_video else frames[:1]
+    if usage not in _filters:
         try:
-            resized = _resized_for(stage, part, media, settings)
-            ours = stage(part, resized, **{**settings, "do_resize": False})
-            theirs = stage(part, [item.contiguous() for item in media], **settings)
-            _resizes_alike[usage] = all(np.array_equal(ours[key], theirs[key]) for key in theirs)
+            _filters[usage] = _try_filters(stage, part, settings, is_video)
         except Exception as error:  # if the fault is the caller's, the real call raises it again
             if is_machine_fault(error):
                 raise
             _logger.info("the processor resizes by itself: %s", summary_of(error))
-            _resizes_alike[usage] = False
-    return _resizes_alike[usage]
+            _filters[usage] = None
+    return _filters[usage]
+
+
+def _try_filters(
+    stage: HostsStage, part: Any, settings: dict[str, Any], is_video: bool
+) -> str | None:
+    chance, media = np.random.default_rng(0), []
+    for size in _TRIAL_SIZES:
+        frames = [_as_tensor(frame) for frame in chance.integers(0, 256, (2, *size, 4), np.uint8)]
+        media.append(torch.stack(frames) if is_video else frames[0])
+    theirs = stage(part, [item.contiguous() for item in media], **settings)
+    for mode in _FILTERS:
+        resized = _resized_for(stage, part, media, settings, mode)
+        ours = stage(part, resized, **{**settings, "do_resize": False})
+        if all(np.array_equal(ours[key], theirs[key]) for key in theirs):
+            return mode
+    return None

@@ -1,0 +1,148 @@
+"""Decodes a sound PNG to Pillow's pixels, in a little over half of Pillow's time.
+
+A PNG's rows are filtered and then deflated. libdeflate is the quickest to inflate them, and FFmpeg
+the quickest to undo the filters. So FFmpeg gets the inflated rows, in a PNG whose deflate blocks
+are of the "stored" kind. It is told nothing of colours: what the bytes mean is left to Pillow.
+
+Any file that is out of the ordinary is declined. Pillow then decodes it, or says what is wrong.
+"""
+
+from __future__ import annotations
+
+import logging
+import struct
+from dataclasses import dataclass
+
+import av
+import deflate
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, PngImagePlugin
+
+from qwen_vl_safe._image import png
+from qwen_vl_safe._image.colour import grey_as_rgb
+from qwen_vl_safe._request.orientation import Pixels
+from qwen_vl_safe.errors import is_machine_fault, summary_of
+
+# The rows are held twice for a moment, and a deadline cannot stop their decoding.
+_MOST_BYTES = 1 << 28
+_ANIMATION_CHUNKS = {b"acTL", b"fcTL", b"fdAT"}
+_LAST_FILTER = 4
+# Filters work on whole bytes. For so many of them to a pixel: a bit depth and a colour type.
+_CARRIERS = {1: (8, 0), 2: (8, 4), 3: (8, 2), 4: (8, 6), 6: (16, 2), 8: (16, 6)}
+_PLAIN_LAYOUTS = ("L", "RGB", "RGBA")  # Pillow's names
+_ZLIB_HEADER, _BLOCK_BYTES = b"\x78\x01", 0xFFFF
+_NO_CHECKSUM = bytes(4)  # FFmpeg does not look at a chunk's unless it is asked to
+
+_logger = logging.getLogger("qwen_vl_safe")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The unfiltered rows of the file that Pillow has opened as ``header``."""
+
+    header: PngImagePlugin.PngImageFile
+    values: NDArray[np.uint8]  # height x bytes
+    is_plain: bool  # 8-bit grey, RGB or RGBA, of which the header says all that there is to say
+
+    def pixels(self) -> Pixels:
+        """A plain file's RGB or RGBA, in the rows' own memory. Grey is a view of one plane."""
+        pixels = self.values.reshape(self.header.height, self.header.width, -1)
+        return grey_as_rgb(pixels) if self.header.mode == "L" else pixels
+
+    def preload(self) -> None:
+        """Has Pillow load the header from these rows. It still reads the other chunks itself."""
+        (tile,) = self.header.tile
+        raw_tile = ("raw", *tile[1:])
+        count = max(1, _BLOCK_BYTES // self.values.shape[1])
+        tops = range(0, len(self.values), count)
+        bands = (self.values[top : top + count].tobytes() for top in tops)
+        attributes = vars(self.header)
+        attributes["tile"] = [raw_tile if type(tile) is tuple else type(tile)(*raw_tile)]
+        attributes["load_read"] = lambda _: next(bands)
+        try:
+            self.header.load()
+        finally:
+            del attributes["load_read"]
+
+
+def read_rows(header: Image.Image, data: bytes, only_plain: bool = False) -> Rows | None:
+    """``header`` was just opened on ``data``, and is within the job's limits."""
+    if not isinstance(header, PngImagePlugin.PngImageFile) or header.info.get("interlace"):
+        return None
+    if [tile[1] for tile in header.tile] != [(0, 0, *header.size)]:
+        return None
+    chunks = list(png.chunks_of(data))
+    kinds = [chunk.kind for chunk in chunks]
+    if not _is_one_still(kinds):
+        return None
+    is_plain = (
+        header.tile[0][3] in _PLAIN_LAYOUTS
+        and "transparency" not in header.info
+        and kinds[-2] == b"IDAT"  # a chunk after the pixels may hold an orientation
+    )
+    if only_plain and not is_plain:
+        return None
+    bits = png.bits_per_pixel(chunks[0].payload)
+    compressed = b"".join(chunk.payload for chunk in chunks if chunk.kind == b"IDAT")
+    row_bytes, pixel_bytes = (header.width * bits + 7) // 8, (bits + 7) // 8
+    try:
+        values = _decode(compressed, header.height, row_bytes, pixel_bytes)
+    except (deflate.DeflateError, av.FFmpegError) as error:
+        if is_machine_fault(error):
+            raise
+        _logger.debug("a PNG is left to Pillow: %s", summary_of(error))
+        return None
+    return None if values is None else Rows(header, values, is_plain)
+
+
+def _is_one_still(kinds: list[bytes]) -> bool:
+    """Whether there is one header, and one unbroken run of pixel chunks."""
+    if kinds[0] != b"IHDR" or kinds.count(b"IHDR") > 1 or kinds[-1] != b"IEND":
+        return False
+    if b"IDAT" not in kinds or _ANIMATION_CHUNKS.intersection(kinds):
+        return False
+    first, count = kinds.index(b"IDAT"), kinds.count(b"IDAT")
+    return set(kinds[first : first + count]) == {b"IDAT"}
+
+
+def _decode(
+    compressed: bytes, height: int, row_bytes: int, pixel_bytes: int
+) -> NDArray[np.uint8] | None:
+    stride = 1 + row_bytes  # a row starts with its filter's number
+    if height * stride > _MOST_BYTES:
+        return None
+    filtered = deflate.zlib_decompress(compressed, height * stride)  # this verifies the checksum
+    if len(filtered) != height * stride or max(filtered[::stride]) > _LAST_FILTER:
+        return None
+    width = row_bytes // pixel_bytes
+    description = struct.pack(">IIBB3x", width, height, *_CARRIERS[pixel_bytes])
+    packet = _as_stored_png(description, filtered, compressed[-4:])
+    del filtered  # the frame can have its memory
+
+    decoder = av.CodecContext.create("png", "r")
+    decoder.thread_count = 1
+    (frame,) = decoder.decode(packet)
+    plane = frame.planes[0]
+    values: NDArray[np.uint8] = np.frombuffer(plane, np.uint8)  # type: ignore[call-overload]
+    return values.reshape(height, plane.line_size)[:, :row_bytes]
+
+
+def _as_stored_png(description: bytes, filtered: bytearray, checksum: bytes) -> av.Packet:  # type: ignore[type-arg]
+    stream: list[bytes | memoryview] = [_ZLIB_HEADER]
+    for start in range(0, len(filtered), _BLOCK_BYTES):
+        block = memoryview(filtered)[start : start + _BLOCK_BYTES]
+        is_last = start + _BLOCK_BYTES >= len(filtered)
+        stream += struct.pack("<?HH", is_last, len(block), len(block) ^ 0xFFFF), block
+    stream.append(checksum)
+
+    pieces: list[bytes | memoryview] = [png.SIGNATURE]
+    for kind, body in ((b"IHDR", [description]), (b"IDAT", stream), (b"IEND", [])):
+        pieces += struct.pack(">I4s", sum(map(len, body)), kind), *body, _NO_CHECKSUM
+    packet = av.Packet(sum(map(len, pieces)))  # filled in place, which saves a copy
+    with memoryview(packet) as room:
+        position = 0
+        for piece in pieces:
+            room[position : position + len(piece)] = piece
+            position += len(piece)
+    return packet
