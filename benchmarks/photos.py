@@ -1,4 +1,4 @@
-"""Picks real photographs from the folder that ``--photos`` names."""
+"""Picks real pictures from the folders that ``--photos`` and ``--pngs`` name."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
+from qwen_vl_safe._image.png import SIGNATURE
 from qwen_vl_safe._request.geometry import Size
 
 FURTHEST_AREA = 2  # a photo may be this many times larger or smaller than the one asked for
@@ -48,3 +49,12 @@ def nearest_photo(
         kind = f"{'progressive' if is_progressive else 'baseline'} {mode}"
         sys.exit(f"{folder} needs one more upright {kind} JPEG of about {size.width}x{size.height}")
     return min(found)[1]
+
+
+def pngs_in(folder: Path) -> list[str]:
+    """Every PNG in the folder. Some files by that name are JPEGs."""
+    paths = sorted(folder.rglob("*.png"))
+    found = [str(path.absolute()) for path in paths if path.read_bytes().startswith(SIGNATURE)]
+    if not found:
+        sys.exit(f"{folder} holds no PNG")
+    return found

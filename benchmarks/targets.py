@@ -20,6 +20,13 @@ class NotMeasuredError(Exception):
     """A workload or contender was not in the run."""
 
 
+def verdict(
+    work: str, target: float, value: float, bound: str = "at least", unit: str = "x"
+) -> tuple[str, str, str, str]:
+    met = value >= target if bound == "at least" else value <= target
+    return work, f"{bound} {target:g}{unit}", f"{value:.3g}{unit}", "yes" if met else "NO"
+
+
 def rows(run: Run) -> Iterator[tuple[str, str, str, str]]:
     results = {(result.workload, result.threads): result for result in run.results}
 
@@ -84,5 +91,4 @@ def rows(run: Run) -> Iterator[tuple[str, str, str, str]]:
         except NotMeasuredError:
             yield work, f"{bound} {target:g}{unit}", "not measured", ""
         else:
-            met = value >= target if bound == "at least" else value <= target
-            yield work, f"{bound} {target:g}{unit}", f"{value:.3g}{unit}", "yes" if met else "NO"
+            yield verdict(work, target, value, bound, unit)

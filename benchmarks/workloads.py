@@ -86,7 +86,7 @@ class Media:
             LISTS[0]: {"video": frames},
             LISTS[1]: {"video": frames, "max_pixels": SMALL["max_pixels"]},
             **{name: {"image": self.photo(name)} for name in PHOTO_KINDS},
-            SCREENSHOT: {"image": self._cached("screenshot.png", self._screenshot)},
+            SCREENSHOT: {"image": self.screenshot()},
             RANGES[0]: {"video": self._looped(3), **five_seconds},
             RANGES[1]: {"video": self._looped(30), **five_seconds},
         }
@@ -148,6 +148,9 @@ class Media:
             photo.save(path, quality=92, progressive=is_progressive)
 
         return self._cached(f"{name}.jpg", write)
+
+    def screenshot(self) -> str:
+        return self._cached("screenshot.png", self._screenshot)
 
     def _screenshot(self, path: Path) -> None:
         """A code editor beside a video player."""
