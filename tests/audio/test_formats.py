@@ -170,6 +170,15 @@ def test_the_zeros_of_an_unfinished_download_are_a_cut(data):
         heard(unfinished)
 
 
+@pytest.mark.parametrize("name", BARE)
+@pytest.mark.parametrize("written", [1, 2])
+def test_so_are_those_that_start_inside_a_header(data, written):
+    with av.open(io.BytesIO(data)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    _, (repair,) = heard(zeroed(data, starts[len(starts) // 2] + written, len(data)))
+    assert (repair.kind, repair.lost) == ("truncated", pytest.approx(0.5, abs=0.05))
+
+
 def test_so_are_those_of_a_live_recording():
     data = encoded(*FORMATS["voice.webm"], pipe=True)
     _, (repair,) = heard(zeroed(data, len(data) // 2, len(data)))

@@ -209,9 +209,11 @@ def _zeroed_start(file: Readable, first_frame: int) -> int:
 def _unwritten_bytes(file: Readable, framing: Framing, last: _Run, end: int) -> int:
     """The zeros of an unfinished download. Those after a whole frame of an MP3 may be padding."""
     count = end - last.end
-    if count < _ZERO_TAIL_BYTES or any(file.read(last.end, _ZERO_TAIL_BYTES)):
+    written = file.read(last.end, _ZERO_TAIL_BYTES).rstrip(b"\0")
+    starts_in_header = len(written) < HEADER_BYTES and written[:1] == file.read(last.start, 1)
+    if count < _ZERO_TAIL_BYTES or (written and not starts_in_header):
         return 0
-    starts_in_frame = not any(file.read(last.end - 2, 2))
+    starts_in_frame = starts_in_header or not any(file.read(last.end - 2, 2))
     if starts_in_frame or (framing.format != "mp3" and count > _MOST_PADDING):
         return count
     return 0
