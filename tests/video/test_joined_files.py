@@ -36,6 +36,13 @@ def test_every_frame_at_its_time(recording, kind, order):
     assert not repairs
 
 
+def test_mxf_files_keep_their_rate(recording):
+    mxf = {"fmt": "mxf", "codec": "mpeg2video", "mux": {"strict": "unofficial"}}
+    loaded = video(recording(0, **mxf) + recording(1, **mxf))
+    assert codes_of(loaded.frames) == loaded.indices and loaded.indices[-1] == 59
+    assert loaded.metadata["fps"] == pytest.approx(FPS)
+
+
 def test_a_live_recording_after_finished_ones(recording):
     data = recording(0) + recording(1) + recording(2, **KINDS["live"])
     loaded = video(data)

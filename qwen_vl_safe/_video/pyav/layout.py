@@ -248,7 +248,10 @@ def _clock_shifts_s(table: PacketTable, pts: Indices) -> tuple[float, ...]:
 def _has_no_clock(table: PacketTable) -> bool:
     shown_pts = table.pts[~table.hidden]
     are_all_alike = len(shown_pts) > 1 and shown_pts.min() == shown_pts.max()
-    return bool((shown_pts == UNKNOWN).any() or are_all_alike)
+    # FFmpeg's clock stands still through an MXF file that is joined to another.
+    at_the_last_time = np.count_nonzero(shown_pts == shown_pts[-1:])
+    stands_still = at_the_last_time > max(MAX_REORDER // 2, len(shown_pts) // 10)
+    return bool((shown_pts == UNKNOWN).any() or are_all_alike or stands_still)
 
 
 def _nominal_step(table: PacketTable) -> float:
