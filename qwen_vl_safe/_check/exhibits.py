@@ -41,6 +41,7 @@ class Detail(NamedTuple):
 class ExhibitTask(NamedTuple):
     record: Workload
     detail: Detail
+    loads_media: bool = True
 
 
 class Tile(NamedTuple):
@@ -83,10 +84,12 @@ class Exhibit:
 
 
 def exhibit_of(task: ExhibitTask, settings: CheckSettings) -> Exhibit:
-    record, detail = task
+    record, detail, loads_media = task
     exhibit = Exhibit([f"{kind}: {why}" for kind, why in record.faults], list(record.remarks))
     measures = []
-    for item in record.tasks:
+    if not loads_media:
+        exhibit.figures_left_out = len(record.tasks)
+    for item in record.tasks if loads_media else ():
         assert isinstance(item, (MediaTask, AudioTask))
         figure, measure = _shown(item, detail, settings, exhibit.errors)
         if measure is not None and item.counts:
@@ -98,7 +101,7 @@ def exhibit_of(task: ExhibitTask, settings: CheckSettings) -> Exhibit:
     if record.chat is None:
         return exhibit
     exhibit.passages = turn_passages(record.chat, record.records, measures, settings.family)
-    if settings.model is not None and not exhibit.errors:
+    if settings.model is not None and loads_media and not exhibit.errors:
         try:
             counted = count_tokens(LengthTask(record.chat, measures, record.records), settings)
         except MediaError as error:
@@ -195,8 +198,10 @@ def _draw_outlines(image: Image.Image, marks: Sequence[Mark]) -> None:
         xs = [round(share * image.width) for share in mark.xs]
         ys = [round(share * image.height) for share in mark.ys]
         margin = 2 * thickness if len(xs) == 1 else 0
-        outline = (xs[0] - margin, ys[0] - margin, xs[-1] + margin, ys[-1] + margin)
-        pen.rectangle(outline, outline=BOX_COLOUR, width=thickness)
+        left, top, right, bottom = xs[0] - margin, ys[0] - margin, xs[-1] + margin, ys[-1] + margin
+        rim = (left - 1, top - 1, right + 1, bottom + 1)  # so that it shows on green too
+        pen.rectangle(rim, outline="black", width=thickness + 2)
+        pen.rectangle((left, top, right, bottom), outline=BOX_COLOUR, width=thickness)
 
 
 def _appearance_lines(item: Item, settings: CheckSettings) -> list[str]:

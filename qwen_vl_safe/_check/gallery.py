@@ -7,7 +7,7 @@ import reprlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from typing import NamedTuple
 
@@ -130,10 +130,10 @@ def entries_of(
     for name, dataset in datasets.items():
         numbers = {each[1] for each in chosen if each is not None and each[0] == name}
         for record, row in _records(dataset, numbers):
-            if (name, record.number) in slow or not settings.trainer.counts_tokens:
-                record = replace(record, tasks=(), faults=(("Note", "its media are not shown"),))
+            loads_media = settings.trainer.counts_tokens and (name, record.number) not in slow
+            task = ExhibitTask(record, _DETAIL, loads_media)
             text = _text_of(row) if record.faults and record.chat is None else ""
-            yield Entry((name, record.number), ExhibitTask(record, _DETAIL), text)
+            yield Entry((name, record.number), task, text)
 
 
 def _records(dataset: Dataset, numbers: set[int]) -> Iterator[tuple[Workload, Row]]:

@@ -64,8 +64,13 @@ def advice(rows: Sequence[DatasetRow], totals: Totals) -> Iterator[str]:
             "release checked. To count them too, run the check again."
         )
     for row in rows:
-        if row.tally.missing:
-            yield from _advice_on_archives(row)
+        on_archives = list(_advice_on_archives(row)) if row.tally.missing else []
+        yield from on_archives
+        if len(rows) > 1 and row.tally.missing and not (row.tally.usable or on_archives):
+            yield (
+                f"The media of {row.source.name} are missing. If its paths are relative to another "
+                "folder, name that with --root, or with its `root` in a mix."
+            )
 
 
 def _advice_on_archives(row: DatasetRow) -> Iterator[str]:

@@ -75,7 +75,7 @@ def table_lines(table: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join([*aligned, name.ljust(widths[0]), unread]).rstrip()
 
 
-def totals_lines(totals: Totals) -> Iterator[str]:
+def totals_lines(totals: Totals, advice: Sequence[str] = ()) -> Iterator[str]:
     usable = totals.records - totals.unusable - totals.unchecked
     unchecked = f", {totals.unchecked:,} unchecked" if totals.unchecked else ""
     yield (
@@ -92,7 +92,8 @@ def totals_lines(totals: Totals) -> Iterator[str]:
         yield safe_line(f"{remark[:1].upper()}{remark[1:]}: {count:,}{where}")
     if totals.unread:
         yield safe_line(f"Columns that are not read: {', '.join(c[:60] for c in totals.unread)}")
-    if totals.items and totals.missing >= _NEARLY_ALL * totals.items:
+    yield from map(safe_line, advice)
+    if not advice and totals.items and totals.missing >= _NEARLY_ALL * totals.items:
         yield (
             f"{totals.missing:,} of {totals.items:,} paths are missing. If they are relative to "
             "another folder, name it with --root DIR."

@@ -47,7 +47,7 @@ def test_v2(tmp_path, videos):
                 tmp_path
                 / pattern.format(episode_chunk=number // 2, video_key=key, episode_index=number),
             )
-    assert found(tmp_path, write_clean=tmp_path / "usable.json") == [
+    assert found(tmp_path, write_clean=tmp_path / "usable.json", html=tmp_path / "p.html") == [
         ("MediaNotFoundError", (2,)),
         *[("episode_ends_early", (3,))] * 2,
     ]

@@ -159,7 +159,11 @@ def test_the_advice_names_an_archive_beside_the_file(capsys):
     assert "b/images.zip, give it as the root" in check(capsys, "b/train.jsonl")[1]
     assert "give it as" not in check(capsys, "b/train.jsonl", "--root", "b/images.zip")[1]
     tarfile.open("b/videos.tar.gz", "w:gz").close()
-    assert "b/videos.tar.gz, unpack it" in check(capsys, "b/train.jsonl")[1]
+    Path("b/images.zip").unlink()
+    shown = check(capsys, "b/train.jsonl")[1]
+    assert "b/videos.tar.gz, unpack it" in shown and "--root" not in shown
+    shown = check(capsys, "shards/part-10.jsonl", "shards/part-2.jsonl")[1]
+    assert shown.count("The media of") == shown.count("The media of shards/part-10.jsonl") == 1
 
 
 CONVERTER = """

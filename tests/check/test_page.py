@@ -83,6 +83,7 @@ def test_each_kind_of_finding_is_shown_and_kept_out_of_the_sample():
     kinds = re.findall(r'<b>(\w+)</b> <span class="count">(\d+)', findings)
     assert kinds[0] == ("MediaNotFoundError", "30") and kinds[-1] == ("truncated", "1")
     assert len(kinds) == 4 and len(pictures(findings)) == 1 and "No picture here?" in findings
+    assert coloured(findings) == ["A card."]  # only the repaired record is learned
     assert re.findall(r'class="place">(.*?)<', section(page, "sample")) == ["record 30"]
     assert len(pictures(page_of("media"))) > 3
 
@@ -162,3 +163,11 @@ def test_the_coloured_tokens_are_the_labels():
         and "一只猫" in coloured(sample)[0]
     )
     assert f"{len(labels):,} tokens, <b>{len(learned)} learned" in sample
+
+
+def test_a_trainers_view_and_a_broken_file():
+    record = asking("<image>?", images=["media/good.jpg"])
+    Path("data.json").write_text(f"[\n{json.dumps(record)}\n{json.dumps(record)}\n]")
+    page = page_of("data.json", host="swift")
+    assert "ms-swift" in page and "a comma is missing" in section(page, "findings")
+    assert len(pictures(section(page, "sample"))) == 2

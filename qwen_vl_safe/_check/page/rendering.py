@@ -1,6 +1,6 @@
 """Fills the page's templates.
 
-Note [Under 10 MB]: the frame cuts each text and each list to a fixed length, and stays under 1 MB.
+Note [Under 10 MB]: the frame cuts each text and each list to a fixed length, and stays under 2 MB.
 The records' cards share ``_BYTES_FOR_CARDS``, and a card's pictures shrink until it fits.
 """
 
@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -25,15 +26,20 @@ from qwen_vl_safe._check.inputs import Inputs
 from qwen_vl_safe._check.page.histograms import histogram_of
 from qwen_vl_safe._check.passages import Passage, Span
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.findings import Totals, place_of_record
+from qwen_vl_safe._datasets.findings import RecordId, Totals, place_of_record
 from qwen_vl_safe.errors import without_secrets
 
 _PACKAGE = "qwen_vl_safe._check.page"
 _BYTES_FOR_CARDS = 8_000_000
-_SCALES = (1.0, 0.7, 0.5, 0.3, 0.15)
+_SCALES = (1.0, 0.7, 0.5, 0.3, 0.15, 0)
 _MOST_PASSAGES, _MOST_SPANS, _CHARACTERS_IN_A_CARD, _LONGEST_SPAN = 24, 12, 6000, 1600
 # Controls but for the line break and the tab, halves of surrogate pairs, and what reorders text.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+class Card(NamedTuple):
+    html: Markup
+    error: str  # which it shows, so that the page need not repeat it
 
 
 def page_of(
@@ -44,10 +50,7 @@ def page_of(
     exhibits: Iterable[tuple[Entry, Exhibit]],
 ) -> bytes:
     templates = _templates()
-    uses = _uses_of_cards(shown)
-    allowed = _BYTES_FOR_CARDS // max(1, uses)
-    card = templates.get_template("card.html.jinja")
-    cards = {entry.id: _card(card, entry, exhibit, allowed) for entry, exhibit in exhibits}
+    cards = _cards(templates.get_template("card.html.jinja"), shown, exhibits)
     style = (files(_PACKAGE) / "page.css").read_text("utf-8")
     rows = overview.dataset_rows(inputs, totals)
     page = templates.get_template("page.html.jinja").render(
@@ -115,28 +118,32 @@ def _notes(settings: CheckSettings) -> Iterator[str]:
         yield "This was a quick check, which reads only headers and misses most damage."
 
 
-def _uses_of_cards(shown: Selection) -> int:
-    examples = sum(len(group.examples) for group in shown.groups)
-    return examples + len(shown.remarks) + sum(map(len, shown.sample.values()))
+def _cards(
+    template: jinja2.Template, shown: Selection, exhibits: Iterable[tuple[Entry, Exhibit]]
+) -> dict[RecordId, Card]:
+    """See Note [Under 10 MB]. At a scale of 0, a card has only its text."""
+    findings = [finding for group in shown.groups for finding in group.examples]
+    unusable = {record_of(each) for each in findings if each.severity == "error"}
+    uses = len(findings) + len(shown.remarks) + sum(map(len, shown.sample.values()))
+    cards = {}
+    for entry, exhibit in exhibits:
+        for scale in _SCALES:
+            html = template.render(
+                place=place_of_record(entry.id),
+                line=entry.task.record.line,
+                row=entry.row,
+                exhibit=exhibit,
+                passages=_shortened(exhibit.passages),
+                is_usable=not (exhibit.errors or entry.id in unusable),
+                scale=scale,
+            )
+            if len(html.encode()) <= _BYTES_FOR_CARDS // uses:
+                break
+        cards[entry.id] = Card(Markup(html), "\n".join(exhibit.errors[:1]))
+    return cards
 
 
-def _card(template: jinja2.Template, entry: Entry, exhibit: Exhibit, allowed: int) -> Markup:
-    """See Note [Under 10 MB]. At a scale of 0 it has only its text."""
-    passages = list(_shortened(exhibit.passages))
-    for scale in (*_SCALES, 0):
-        html = template.render(
-            place=place_of_record(entry.id),
-            row=entry.row,
-            exhibit=exhibit,
-            passages=passages,
-            scale=scale,
-        )
-        if len(html.encode()) <= allowed:
-            break
-    return Markup(html)
-
-
-def _shortened(passages: Sequence[Passage]) -> Iterator[Passage]:
+def _shortened(passages: Sequence[Passage]) -> list[Passage]:
     """Long texts lose their middle, so that the last answer is always shown."""
     if len(passages) > _MOST_PASSAGES:
         half = _MOST_PASSAGES // 2
@@ -146,12 +153,14 @@ def _shortened(passages: Sequence[Passage]) -> Iterator[Passage]:
     limit = _LONGEST_SPAN
     while sum(min(length, limit) for length in lengths) > _CHARACTERS_IN_A_CARD:
         limit = limit * 3 // 4
+    shortened = []
     for passage in passages:
         spans = [_cut(span, limit) for span in passage.spans[:_MOST_SPANS]]
         if len(passage.spans) > _MOST_SPANS:
             spans.append(Span("[… the rest of this turn is not shown]"))
         spans[-1] = spans[-1]._replace(text=spans[-1].text.removesuffix("\n"))
-        yield passage._replace(spans=spans)
+        shortened.append(passage._replace(spans=spans))
+    return shortened
 
 
 def _cut(span: Span, limit: int) -> Span:
