@@ -41,7 +41,8 @@ def clean_copies_of(inputs: Inputs, clean: Path | None) -> CleanCopies:
     is_folder = clean.is_dir() or not (clean.exists() or suffix)
     is_several = inputs.is_mix or len(shards) > 1
     if not is_folder and (suffix in YAML_SUFFIXES or (is_several and suffix == ".json")):
-        return _as_mix(inputs, clean, clean.with_name(f"{clean.stem}-records"))
+        folder = _NOT_IN_NAMES.sub("_", clean.stem) + "-records"  # it becomes a part of patterns
+        return _as_mix(inputs, clean, clean.with_name(folder))
     if not is_several and not (is_folder and _is_one_of_many(shards[None])):
         return CleanCopies(clean, {None: clean})
     if not is_folder:

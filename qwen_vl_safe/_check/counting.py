@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from qwen_vl_safe._inputs.call import Call, read_call
 from qwen_vl_safe._inputs.labels import IGNORED, assistant_labels
 from qwen_vl_safe._inputs.plan import Plan, plans_of
 from qwen_vl_safe._loader.handlers import Loaded
+from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe.errors import LimitError, RequestError
 
@@ -23,6 +25,22 @@ class Counted(NamedTuple):
     prompt: str  # with one pad token for each medium
     verdict: Verdict
     labelled: list[tuple[int, bool]] | None = None  # each token of the prompt, and if it is learned
+
+
+class _RememberingModel(Model):
+    """A record's length and its labels need the same text's tokens, which are then made once."""
+
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        self._encode = lru_cache(maxsize=64)(super().encode)
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text)
+
+
+@lru_cache(maxsize=1)
+def _remembering(model: Model) -> Model:
+    return _RememberingModel(model.processor)
 
 
 def count_tokens(task: LengthTask, settings: CheckSettings) -> Counted:
@@ -76,7 +94,8 @@ def _call_for(task: LengthTask, model: Model, settings: CheckSettings) -> Call:
         images_kwargs=settings.defaults["image"],
         videos_kwargs=settings.defaults["video"],
     )
-    return replace(call, loader=settings.loader)  # which has the constants of the main process
+    # That loader has the constants of the main process.
+    return replace(call, model=_remembering(model), loader=settings.loader)
 
 
 def _what_shrinking_does(plans: list[Plan], limit: int, call: Call) -> str:

@@ -22,7 +22,8 @@ from qwen_vl_safe._sources.names import is_remote
 from qwen_vl_safe.errors import without_secrets
 from qwen_vl_safe.options import BACKEND_NAMES
 
-_SPEED_ONLY_OPTIONS = ("kernels", "cache_dir", "cache_max_bytes")  # no finding depends on them
+# No finding depends on these.
+_SPEED_ONLY_OPTIONS = ("kernels", "reuse_bytes", "cache_dir", "cache_max_bytes")
 # What a report's header holds for an option that is None. Older reports lack the last two.
 _UNSET_AS = {"backends": BACKEND_NAMES, "exif_orientation": True}
 _OMITTED_IF_UNSET = ("appearance", "sample_by")

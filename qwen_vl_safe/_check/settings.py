@@ -173,7 +173,8 @@ def settings_for(
     loader = make_loader(image_patch_size, options)
     # Replaced functions cannot follow into another process; the constants do.
     rules = loader.rules.without_functions()
-    uncached = replace(loader.options, cache_dir=None)  # a cached clip says nothing of its file
+    # A cached or kept result says nothing of its file.
+    uncached = replace(loader.options, cache_dir=None, reuse_bytes=0)
     return CheckSettings(
         replace(loader, options=uncached, rules=rules, replaced=Replacements()),
         depth,

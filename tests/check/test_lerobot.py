@@ -51,6 +51,7 @@ def test_v2(tmp_path, videos):
         ("MediaNotFoundError", (2,)),
         *[("episode_ends_early", (3,))] * 2,
     ]
+    assert "episode 3: the video lasts" in (tmp_path / "p.html").read_text("utf-8")
     assert json.loads((tmp_path / "usable.json").read_text())["episodes"] == [0, 1]
     assert found(tmp_path / "usable.json") == []
 

@@ -99,7 +99,7 @@ def test_the_summary_has_a_row_for_each_dataset(capsys):
 
 @pytest.mark.parametrize(
     ("named", "mix"),
-    [("b/clean.yaml", "b/clean.yaml"), ("clean.json", "clean.json"), ("out", "out/mix.json")],
+    [("b/clean.yaml", "b/clean.yaml"), ("v[1].json", "v[1].json"), ("out", "out/mix.json")],
 )
 def test_the_clean_copy_of_a_mix_is_a_mix(named, mix, folder, monkeypatch, capsys):
     yaml = pytest.importorskip("yaml")
