@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import (
     ConcatDataset,
+    Dataset,
     Sampler,
     Subset,
     SubsetRandomSampler,
@@ -86,6 +87,8 @@ class Pool:
 
 
 def _is_plain(sampler: object) -> bool:
+    if isinstance(sampler, (torch.Tensor, Dataset)):  # of the indices themselves
+        return False
     return type(sampler).__module__.partition(".")[0] in _PLAIN_PACKAGES
 
 

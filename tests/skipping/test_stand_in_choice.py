@@ -114,6 +114,8 @@ SPLITS = {
     "a class of one's own": lambda whole: (Own(whole, TRAINING), {}),
     "a sampler of one's own": lambda whole: (whole, {"sampler": Shuffles(TRAINING)}),
     "an array": lambda whole: (whole, {"sampler": np.array(TRAINING)}),
+    "a tensor": lambda whole: (whole, {"sampler": torch.tensor(TRAINING)}),
+    "a Subset of indices": lambda whole: (whole, {"sampler": Subset(range(COUNT), TRAINING)}),
     "a generator": lambda whole: (whole, {"sampler": iter(TRAINING)}),
     "weights": lambda whole: (whole, {"sampler": WeightedRandomSampler([1] * 8, 8, False)}),
 }
@@ -133,7 +135,7 @@ def test_a_stand_in_is_one_that_the_loader_may_draw(request, tmp_path, way, spli
         whole = safe.SafeDataset(whole)
     dataset, settings = SPLITS[split](whole)
     seen = drawn(dataset, collate, **settings)
-    assert len(seen) == len(TRAINING) and set(seen) == set(TRAINING) - set(BAD)
+    assert len(seen) == len(TRAINING) and set(map(int, seen)) == set(TRAINING) - set(BAD)
     assert sorted(line["record"] for line in media.ledger_lines(folder, "skip")) == [1, 6]
 
 
