@@ -4,9 +4,10 @@ If the collator loads the media, the samples are only names, and any of them can
 
 If the dataset loads the media, it is nearly always a generator, which its first error ends for
 good. So while it makes a sample, an unreadable item becomes a placeholder, and that sample is then
-thrown away. This is only right if the placeholder is in the very sample that comes next. A dataset
-that reads ahead, as a shuffle buffer of loaded samples does, would hand it out later as a good one.
-Such a dataset gives itself away by loading more than its sample holds, and its errors are raised.
+thrown away, as is each one after it that has media but loaded none: a second question on an image.
+A dataset that reads ahead, as a shuffle buffer of loaded samples does, would hand the placeholder
+out later as a good one. Such a dataset gives itself away by loading more than its sample holds, and
+its errors are raised.
 """
 
 from __future__ import annotations
@@ -153,6 +154,7 @@ class _Reader:
         self._fetcher, self._records = fetcher, records
         self._position = 0
         self._has_loaded = self._reads_ahead = False
+        self._last_spared: list[MediaError] = []  # as the dataset last loaded anything
 
     def __iter__(self) -> _Reader:
         return self
@@ -166,6 +168,10 @@ class _Reader:
             if had_loaded:
                 raise error
             sample, opened = self._sample_without_placeholders(error)
+        if opened.calls:
+            self._last_spared = opened.spared
+        elif self._last_spared and _count_media(sample):
+            opened.spared = self._last_spared
         entry = Entry(sample, self._position, self._records, id_of(sample))
         self._position += 1
         return _Read(entry, opened)

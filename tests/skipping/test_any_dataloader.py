@@ -215,6 +215,20 @@ def test_a_stream_with_several_images_in_a_record(ledger, records):
     assert len(seen) == COUNT and set(seen) == set(GOOD)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_with_several_questions_on_each_image(ledger, records, workers):
+    def questions():
+        for record in records:
+            image = safe.fetch_image(record)
+            yield from ((record["n"], question, image) for question in "abc")
+            yield record["n"], "text", None
+
+    batches = DataLoader(Stream(questions), 5, collate_fn=list, num_workers=workers)
+    seen = [(number, question) for number, question, _ in flat(batches)]
+    expected = {*itertools.product(GOOD, "abc"), *itertools.product(range(COUNT), ["text"])}
+    assert len(seen) == 4 * COUNT and set(seen) == expected
+
+
 def test_helpers_inside_still_do_the_skipping(ledger, records):
     for dataset in (
         safe.SafeDataset(Loading(records), ledger=ledger),
