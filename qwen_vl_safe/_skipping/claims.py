@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qwen_vl_safe._skipping.iterables import GuardedStream
     from qwen_vl_safe._skipping.notes import Note
     from qwen_vl_safe._skipping.pools import Pool
+    from qwen_vl_safe._skipping.totals import Failure
 
 _IN_A_PREDICTION = (
     "Trainer.predict takes no stand-in, since its answer would be kept for this record. "
@@ -76,6 +77,7 @@ class Fetch:
     send: Callable[[Exception], object]  # makes an error fit to reach the loop's process
     claim: Claim | None = None  # the first of those that need the most
     notes: list[Note] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # only in a worker
     handed_up: list[HandedUp] = field(default_factory=list)
     stream: GuardedStream | None = None  # if ``run --skip`` guards one
 

@@ -1,30 +1,32 @@
 """The rule: a DataLoader gives a stand-in only on evidence that one record is as good as another.
 
-The evidence is the user's word, a trainer's word, a backward pass or an optimizer's step since the
-loop began, or a process that has no model at all.
+The evidence is the user's word, a trainer's word, an optimizer's step since the loop began, a
+backward pass of a model that may learn, or a process that has no model at all.
 
 Note [The first batch]
 No loop can have trained before its first batch, and a bad record there must not end a training run.
 So that batch is given on credit, if the process holds a model that is ready to train. The credit is
 watched. If that model then runs without gradients, its call raises the record's error, before there
 is a result to keep. If the loop comes back for more without having trained, the loader raises it.
+
+A prefetcher, or a resume that passes over batches, takes more than one before the model has run.
+Those get a stricter credit, under which no model may run first but the one that learns.
 """
 
 from __future__ import annotations
 
-import gc
 import os
-import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal
 
 from qwen_vl_safe._runtime.imports import when_imported, wrap_on_import
-from qwen_vl_safe._skipping.claims import Claim, Need
+from qwen_vl_safe._skipping.claims import Claim, Need, own_fetch
+from qwen_vl_safe._skipping.models import Models
 from qwen_vl_safe._skipping.settings import skip_mode
 
 if TYPE_CHECKING:
@@ -33,16 +35,29 @@ if TYPE_CHECKING:
 # "loss" is a validation that gives nothing else, and "results" is any other.
 Purpose = Literal["training", "loss", "results", "prediction"]
 
-# They run a model that is no torch module of this process.
-_OTHER_RUNTIMES = (
-    *("lmms_eval", "lm_eval", "vlmeval", "evalscope"),
-    *("vllm", "sglang", "lmdeploy", "tensorrt_llm", "onnxruntime", "llama_cpp"),
-)
-_MANY_FROZEN = 10_000  # objects that gc.freeze() hides; Python 3.12 starts with a few hundred
 _STATED: ContextVar[Purpose | None] = ContextVar("qwen_vl_safe_purpose", default=None)
-# Training empties this. So a mark that is still here was made since the process last trained.
 _AT_THE_START = object()
-_marks: dict[None, object] = {None: _AT_THE_START}
+_abandoned: list[_Credit] = []  # by their loops, as after a peek. The next loop forgives them.
+
+
+class _Event:
+    """Each occurrence wipes the mark. So a mark that is still here was made since the last."""
+
+    def __init__(self) -> None:
+        self._marks: dict[None, object] = {None: _AT_THE_START}
+
+    def happens(self) -> None:
+        self._marks.clear()
+
+    def mark(self) -> object:
+        return self._marks.setdefault(None, object())
+
+    def has_happened_since(self, mark: object) -> bool:
+        return self._marks.get(None) is not mark
+
+
+_steps = _Event()  # of any optimizer
+_training = _Event()  # a step or a backward pass
 
 
 @contextmanager
@@ -65,20 +80,17 @@ def watch_training() -> None:
 
 
 def _backward(run: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    _marks.clear()
+    _training.happens()
     return run(*arguments, **keywords)
 
 
 def _watch_optimizers(module: ModuleType) -> None:
-    module.register_optimizer_step_post_hook(lambda *_: _marks.clear())
+    module.register_optimizer_step_post_hook(_after_step)
 
 
-def _mark() -> object:
-    return _marks.setdefault(None, object())
-
-
-def _has_trained_since(mark: object) -> bool:
-    return _marks.get(None) is not mark
+def _after_step(*_: object) -> None:
+    _steps.happens()
+    _training.happens()
 
 
 @dataclass
@@ -105,10 +117,11 @@ class Loop:
 
     def __init__(self, habits: Habits) -> None:
         self._habits = habits
-        self._began: object = None
+        self._began: _Beginning | None = None
         self._asked = 0  # for so many batches
-        self._has_trained = False
-        self._has_a_model: bool | None = None  # once that is settled
+        self._has_trained = False  # or has at least made a backward pass
+        self._is_proven = False  # and that was no mere look at gradients
+        self._is_a_dry_run = False
         self._credit: _Credit | None = None
 
     def asks_for_a_batch(self) -> None:
@@ -116,22 +129,25 @@ class Loop:
         if self._has_trained:
             return
         if self._began is None:
-            self._began = _mark()
-        elif _has_trained_since(self._began):
+            self._began = _Beginning(self._habits)
+            while _abandoned:
+                _abandoned.pop().forgive()
+        elif _training.has_happened_since(self._began.training):
             self._has_trained = self._habits.has_trained = True
             if self._credit is not None:
                 self._credit.repay()
                 self._credit = None
-        elif self._credit is not None and not (self._is_opening or self._credit.may_be_gathering):
-            self._call_in(self._credit)
+        elif self._credit is not None and not self._credit.may_be_gathering:
+            self.settle()
 
-    def ends(self) -> None:
-        if self._credit is not None and not self._is_opening:
-            self._call_in(self._credit)
-
-    def _call_in(self, credit: _Credit) -> NoReturn:
-        self._credit = None
-        raise credit.call_in()
+    def settle(self) -> None:
+        """Ends a credit that the loop has had its chance to repay."""
+        if self._credit is None or self._is_opening:
+            return
+        credit, self._credit = self._credit, None
+        if not credit.is_for_a_dry_run:
+            raise credit.call_in()
+        credit.forgive()
 
     @property
     def _is_opening(self) -> bool:
@@ -139,86 +155,90 @@ class Loop:
 
     def permits(self, claim: Claim) -> bool:
         """Whether the batch that was just asked for may hold this stand-in."""
-        stated = _STATED.get()
+        stated, began = _STATED.get(), self._began
+        assert began is not None
         if stated == "prediction":
             return False
         if claim.need == Need.NOTHING or skip_mode() == "always":
             return True
         if stated is not None:
             return stated != "results"
-        if self._has_trained or self._credit is not None:
+        if self._credit is not None or (self._has_trained and self._learns(began)):
             return True
-        if self._is_opening:  # nothing is settled yet: a loop may make its model at its first batch
-            models = _Models()
-            if models.are_ready_to_train(self._habits):
-                self._credit = _Credit(claim, models, self._habits, self._began)
-                return True
-            return claim.need == Need.EVIDENCE and not models.may_exist
-        if self._has_a_model is None:
-            self._has_a_model = _Models().may_exist
-        return claim.need == Need.EVIDENCE and not self._has_a_model
+        if self._is_a_dry_run:
+            return claim.need == Need.EVIDENCE
+        models = Models()
+        is_a_dry_run = claim.need == Need.EVIDENCE and not models.may_exist
+        may_train = models.are_ready_to_train(began.follows_training)
+        if not self._is_opening:  # until then, a loop may still make its model
+            self._is_a_dry_run = not models.may_exist
+            if not (may_train and _may_gather(models) and began.is_untouched()):
+                return is_a_dry_run
+        elif not (may_train or is_a_dry_run):
+            return False
+        self._credit = _Credit(claim, models, self._habits, began, self._is_opening)
+        weakref.finalize(self, _abandoned.append, self._credit)
+        return True
+
+    def _learns(self, began: _Beginning) -> bool:
+        """Saliency maps, attacks and per-record gradients make backward passes too."""
+        if not self._is_proven:
+            has_stepped = _steps.has_happened_since(began.step)
+            self._is_proven = has_stepped or Models().may_learn(began.follows_training)
+        return self._is_proven
 
 
-class _Models:
-    """The models of this process. It takes a look at every object, so only a bad record asks."""
+class _Beginning:
+    """How things stood when a loop asked for its first batch."""
 
-    def __init__(self) -> None:
-        import torch
+    def __init__(self, habits: Habits) -> None:
+        self.training, self.step = _training.mark(), _steps.mark()
+        self.is_before_training = self.training is _AT_THE_START
+        self.follows_training = not (self.is_before_training or habits.has_trained)
+        self._operations = _operations_with_gradients()
 
-        gc.collect()
-        self.learned: set[int] = set()  # the ids of the parameters that training would change
-        self.has_optimizer = False
-        modules = []
-        for each in gc.get_objects():
-            if issubclass(type(each), torch.nn.Module) and "_parameters" in vars(each):
-                modules.append(each)
-            elif issubclass(type(each), torch.optim.Optimizer):
-                self.has_optimizer = True
-                for group in getattr(each, "param_groups", ()):
-                    self.learned.update(map(id, group["params"]))
-        slots = ((module, weight) for module in modules for weight in module._parameters.values())
-        owners = [(module, weight) for module, weight in slots if weight is not None]
-        trainable = {id(weight) for _, weight in owners if weight.requires_grad}
-        # An optimizer may hold copies of the weights, as in mixed precision.
-        self.learned = self.learned & trainable or trainable
-        self._in_training_mode = any(m.training for m, w in owners if id(w) in self.learned)
-        self.may_exist = (
-            bool(owners)
-            or self.has_optimizer
-            or any(isinstance(module, torch.jit.ScriptModule) for module in modules)
-            or not torch.is_grad_enabled()
-            or any(name in sys.modules for name in _OTHER_RUNTIMES)
-            or gc.get_freeze_count() > _MANY_FROZEN
-        )
+    def is_untouched(self) -> bool:
+        """Whether the loop may have run no model so far. Only a run with gradients would show."""
+        return not self.follows_training and self._operations == _operations_with_gradients()
 
-    def are_ready_to_train(self, habits: Habits) -> bool:
-        import torch
 
-        if not self.learned:  # bare tensors are trained, or nothing is
-            return self.has_optimizer and torch.is_grad_enabled()
-        if self._in_training_mode:
-            return self.has_optimizer or torch.is_grad_enabled()
-        # from_pretrained leaves a model in eval mode, and many loops train it so. But one that is
-        # in eval mode after training, and meets a new loader, is being evaluated.
-        is_evaluated = _has_trained_since(_AT_THE_START) and not habits.has_trained
-        return self.has_optimizer and torch.is_grad_enabled() and not is_evaluated
+def _operations_with_gradients() -> int:
+    from torch._C._autograd import _get_sequence_nr
+
+    return _get_sequence_nr()
+
+
+def _may_gather(models: Models) -> bool:
+    """Some loops take several batches before they run the model, which we must be able to see."""
+    return models.has_optimizer and not models.may_run_unseen
 
 
 class _Credit:
     """A stand-in that was given before its loop could train. See Note [The first batch]."""
 
-    def __init__(self, claim: Claim, models: _Models, habits: Habits, began: object) -> None:
+    def __init__(
+        self, claim: Claim, models: Models, habits: Habits, began: _Beginning, is_first: bool
+    ) -> None:
+        import torch
         from torch.nn.modules.module import register_module_forward_pre_hook
 
         self._claim, self._models, self._habits, self._began = claim, models, habits, began
+        self._is_first = is_first
+        self._was_asked_with_gradients = torch.is_grad_enabled()
         self._has_run = self._has_rolled_out = False
         self._pid = os.getpid()
         self._watch = register_module_forward_pre_hook(self._before_forward)
 
     @property
     def may_be_gathering(self) -> bool:
-        """Some loops take all the batches of a step before they run the model on any."""
-        return self._models.has_optimizer and not self._has_run
+        return _may_gather(self._models) and not self._has_run
+
+    @property
+    def is_for_a_dry_run(self) -> bool:
+        return not self._models.may_exist
+
+    def forgive(self) -> None:
+        self._watch.remove()
 
     def repay(self) -> None:
         self._watch.remove()
@@ -233,18 +253,33 @@ class _Credit:
 
         if torch.compiler.is_compiling():
             return
-        if os.getpid() != self._pid or _has_trained_since(self._began):
+        if os.getpid() != self._pid or _training.has_happened_since(self._began.training):
             self._watch.remove()
             return
         weights = set(map(id, torch.nn.Module.parameters(module)))
-        self._has_run |= bool(weights)  # a transform of the data has none
+        if not weights or own_fetch() is not None:  # it is a transform of the data
+            return
+        self._has_run = True
+        if not self._models.has_optimizer:  # that, or the model, may have been made since
+            self._models = Models()
         if weights.isdisjoint(self._models.learned):
-            return  # it may be a teacher
+            if not self._may_be_a_teacher():
+                raise self.call_in()
+            return
         self._watch.remove()
         if torch.is_grad_enabled():
             return
-        # Reinforcement learning generates first. Nothing is evaluated in training mode so early.
-        is_early = self._began is _AT_THE_START or self._habits.rolls_out
-        self._has_rolled_out = is_early and module.training and self._models.has_optimizer
+        self._has_rolled_out = module.training and self._may_be_a_rollout()
         if not self._has_rolled_out:
             raise self.call_in()
+
+    def _may_be_a_teacher(self) -> bool:
+        """It may also be a moving average that is validated beside the model that learns."""
+        is_validation = self._began.follows_training and not self._was_asked_with_gradients
+        return self._is_first and self._models.has_optimizer and not is_validation
+
+    def _may_be_a_rollout(self) -> bool:
+        """Reinforcement learning generates first, and then takes a step."""
+        is_early = self._began.is_before_training or self._habits.rolls_out
+        can_step = self._models.has_optimizer and self._was_asked_with_gradients
+        return self._is_first and is_early and can_step

@@ -28,6 +28,7 @@ from qwen_vl_safe._skipping.iterables import GuardedStream
 from qwen_vl_safe._skipping.notes import Note, publish
 from qwen_vl_safe._skipping.origins import Origin, id_by_source, id_in, id_of
 from qwen_vl_safe._skipping.pools import Pool, parts_of, place_of
+from qwen_vl_safe._skipping.totals import Failure
 from qwen_vl_safe.errors import TooManyFailuresError
 
 _STREAM = "_qwen_vl_safe_stream"  # the attribute of a fetcher
@@ -39,6 +40,7 @@ class Parcel(NamedTuple):
     batch: Any
     notes: list[Note]
     claim: Claim | None
+    failures: list[Failure]
     stop: Any = None  # an error in the batch's place. The record's own may be the one to raise.
 
 
@@ -76,12 +78,12 @@ class Ticket(hooks.Ticket):
                 else:  # unguarded, or the dataset has keys of its own and no other can be named
                     batch = fetch(fetcher, wanted)
             except TooManyFailuresError as error:
-                return Parcel(None, current.notes, current.claim, _sendable(error))
+                return Parcel(None, current.notes, current.claim, [], _sendable(error))
             except Exception:
                 publish(current.notes)
                 raise
         if current.notes or current.claim:
-            return Parcel(batch, current.notes, current.claim)
+            return Parcel(batch, current.notes, current.claim, current.failures)
         return batch
 
     def _by_index(

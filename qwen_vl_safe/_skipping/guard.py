@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from qwen_vl_safe._ledger import run_ledger
-from qwen_vl_safe._ledger.ledger import Fault, prepare_folder
+from qwen_vl_safe._ledger.ledger import Fault, current_worker, prepare_folder
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.nesting import Heard, OpenRecord
 from qwen_vl_safe._skipping.claims import HandedUp, Need, current_fetch, release
@@ -23,6 +23,7 @@ from qwen_vl_safe._skipping.hooks import watch_loaders
 from qwen_vl_safe._skipping.notes import Note, tell
 from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe._skipping.tally import Canary, Tally
+from qwen_vl_safe._skipping.totals import Failure
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe.errors import (
     MediaError,
@@ -244,7 +245,11 @@ class Guard:
         tally.count(entry, opened, failure)
         if failure is None:
             return
-        reason = tally.reason_to_stop(entry.among.size, self._retry)
+        fetch, size = current_fetch(), entry.among.size
+        if fetch is not None and size and current_worker() is not None:
+            is_dead = opened.has_media and not tally.has_loaded_media
+            fetch.failures.append(Failure(entry.origin(), failure, size, self._rate, is_dead))
+        reason = tally.reason_to_stop(size, self._retry)
         if reason is not None:
             raise self.give_up(reason) from _if_fit_to_show(error)
 

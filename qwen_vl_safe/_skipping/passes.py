@@ -16,6 +16,7 @@ from qwen_vl_safe._skipping.notes import publish
 from qwen_vl_safe._skipping.origins import name_of
 from qwen_vl_safe._skipping.pools import Pool, parts_of
 from qwen_vl_safe._skipping.settings import failure_rate
+from qwen_vl_safe._skipping.totals import Totals
 from qwen_vl_safe.errors import drop_tracebacks
 
 _GUARD = "_qwen_vl_safe_guard"  # on the loader, so that without workers its counts outlast a pass
@@ -29,10 +30,10 @@ class Passes:
         self._loader = weakref.ref(loader)  # it may hold the iterator, whose end stops the workers
         self._habits = evidence.habits_of(loader)
         self._resumes_from = getattr(loader, "next_iter_state", None)
-        self._loop = evidence.Loop(self._habits)
+        self.start_again()
 
     def start_again(self) -> None:
-        self._loop = evidence.Loop(self._habits)
+        self._loop, self._totals = evidence.Loop(self._habits), Totals()
 
     def ticket_for(self, loader: Any) -> Ticket:
         dataset, pool = loader.dataset, None
@@ -56,7 +57,8 @@ class Passes:
         try:
             batch = take(iterator)
         except StopIteration:
-            self._loop.ends()
+            self._loop.settle()
+            self._totals.check()
             raise
         return self._open(batch) if type(batch) is Parcel else batch
 
@@ -79,6 +81,7 @@ class Passes:
             raise claim.refusal(evidence.stated_purpose())
         else:
             publish(parcel.notes)
+        self._totals.add(parcel.failures)
         if parcel.stop is not None:
             raise unwrapped(parcel.stop)
         if claim is not None and isinstance(claim.error, Exception):

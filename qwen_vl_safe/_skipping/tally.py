@@ -19,7 +19,7 @@ from qwen_vl_safe.errors import safe_line
 _MOST_CAUSES_KEPT, _MOST_CAUSES_SHOWN = 1000, 5
 # Several, since some records need no mount, and one may fail by chance.
 _CANARIES, _DEAD_CANARIES_TO_STOP = 16, 4
-_LOST = "so a mount or a server seems to be lost"
+LOST = "so a mount or a server seems to be lost"
 
 
 class Canary(NamedTuple):
@@ -69,6 +69,10 @@ class Tally:
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._explained: set[int] = set()  # the records that ``_causes`` counts
+
+    @property
+    def has_loaded_media(self) -> bool:
+        return self._with_media.loads > 0
 
     def candidate(self, load: Callable[[Any], object], entry: Entry[Any]) -> Candidate | None:
         """It is copied now, since ``load`` may change it."""
@@ -146,11 +150,11 @@ class Tally:
             )
         failed = media.budget.failures
         if self._every.loads and not media.loads and is_above_rate(failed, failed, self._rate):
-            return f"all {failed} records with media failed, {_LOST}"
+            return f"all {failed} records with media failed, {LOST}"
         for watch in (media, self._every):
             relapse = self._relapse(watch, retry)
             if relapse is not None:
-                return f"records that loaded earlier now fail, {_LOST} ({relapse.in_words()})"
+                return f"records that loaded earlier now fail, {LOST} ({relapse.in_words()})"
         return None
 
     def _relapse(self, watch: _Watch, retry: Callable[[Canary], Fault | None]) -> Fault | None:

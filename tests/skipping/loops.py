@@ -3,6 +3,7 @@
 The rule looks at the whole process, so no loop may meet another's models.
 """
 
+import functools
 import gc
 import itertools
 import json
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import accelerate
@@ -196,6 +198,78 @@ def training_under_accelerate(data):
 
 
 @finishes
+def a_prefetcher(data):
+    model, batches = Model(), iter(data.loader())
+    optimizer, ahead = optimizer_of(model), next(batches)
+    while ahead is not None:
+        batch, ahead = ahead, next(batches, None)
+        train(model, optimizer, [batch])
+
+
+@finishes
+def a_prefetcher_on_a_thread(data):
+    model = Model()
+    optimizer = optimizer_of(model)
+    with ThreadPoolExecutor(1) as thread:
+        batches = iter(data.loader())
+        ahead = [thread.submit(next, batches) for _ in range(3)]
+        ahead[-1].exception()
+        train(model, optimizer, (each.result() for each in ahead))
+
+
+@finishes
+def all_the_batches_of_a_step_at_once(data):
+    model, batches = Model(), iter(data.loader())
+    optimizer = optimizer_of(model)
+    for _ in range(2):
+        for batch in list(itertools.islice(batches, 2)):
+            model(**batch)["loss"].backward()
+        optimizer.step()
+
+
+@finishes
+def a_resume_that_passes_over_batches(data):
+    model = Model()
+    optimizer = optimizer_of(model)
+    train(model, optimizer, itertools.islice(data.loader(), 3, None))
+
+
+@finishes
+def accumulation_in_eval_mode(data):
+    model, loader = Model().eval(), data.loader()
+    optimizer = optimizer_of(model)
+    for _ in range(2):
+        for batch in loader:
+            model(**batch)["loss"].backward()
+        optimizer.step()
+
+
+@finishes
+def a_peek_and_then_a_baseline_on_good_data(data):
+    model, loader = Model(), data.loader()
+    optimizer = optimizer_of(model)
+    next(iter(loader))
+    with torch.no_grad():
+        for batch in data.loader(is_good=True):
+            model.eval()(**batch)
+    train(model.train(), optimizer, loader)
+
+
+@finishes
+def a_model_that_is_made_at_the_first_batch(data):
+    make = functools.cache(lambda: (model := Model(), optimizer_of(model)))
+    for batch in data.loader():
+        train(*make(), [batch])
+
+
+@finishes
+def a_dry_run_and_then_training(data):
+    list(data.loader())
+    model = Model()
+    train(model, optimizer_of(model), data.loader())
+
+
+@finishes
 def a_dry_run(data):
     assert len(list(data.loader())) == COUNT // BATCH
 
@@ -311,6 +385,80 @@ def a_harness_with_a_served_model(data):
     sys.modules["lmms_eval"] = os
     for batch in data.loader():
         data.kept += batch["x"].flatten().int().tolist()
+
+
+@is_refused
+def a_baseline_without_eval(data):
+    model = Model()
+    _optimizer = optimizer_of(model)
+    with torch.no_grad():
+        for batch in data.loader():
+            data.keep(model, batch)
+
+
+@is_refused
+def a_gradient_for_each_record(data):
+    model = Model().eval()
+    for batch in data.loader():
+        model(**batch)["loss"].backward()
+        data.keep(model, batch)
+
+
+@is_refused
+def saliency_after_training(data):
+    model, _optimizer = trained(data)
+    model.eval()
+    for batch in data.loader():
+        torch.autograd.grad(model(batch["x"].requires_grad_())["loss"], batch["x"])
+        data.keep(model, batch)
+
+
+@is_refused
+def validation_of_a_moving_average(data):
+    model, _optimizer = trained(data)
+    average = torch.optim.swa_utils.AveragedModel(model).eval()
+    with torch.no_grad():
+        for _name, batch in zip("ab", data.loader(), strict=False):
+            data.keep(average, batch)
+
+
+@is_refused
+def features_for_a_head_that_has_no_optimizer_yet(data):
+    _head, encoder = Model(), Model().eval().requires_grad_(False)
+    for batch in data.loader():
+        data.keep(encoder, batch)
+
+
+@is_refused
+def inference_behind_a_prefetcher(data):
+    model, batches = Model(), iter(data.loader())
+    _optimizer, ahead = optimizer_of(model), [next(batches), next(batches)]
+    with torch.no_grad():
+        for batch in ahead:
+            data.keep(model.eval(), batch)
+
+
+@is_refused
+def two_loaders_side_by_side(data):
+    model, _optimizer = trained(data)
+    for batch, _ in zip(data.loader(), data.loader(is_good=True), strict=True):
+        with torch.no_grad():
+            data.keep(model, batch)
+
+
+@is_refused
+def a_model_behind_an_api(data):
+    sys.modules["openai"] = os
+    for batch in data.loader():
+        data.kept += batch["x"].flatten().int().tolist()
+
+
+@is_refused
+def a_model_that_is_loaded_at_its_first_use(data):
+    load = functools.cache(lambda: Model().eval())
+    for batch in data.loader():
+        with torch.no_grad():
+            data.keep(load(), batch)
 
 
 def trainer_of(data, arguments=(), **keywords):

@@ -1,5 +1,6 @@
 """What is counted towards the budget, and what the log and the ledger say."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -96,6 +97,29 @@ def test_a_lost_mount_is_noticed_across_short_epochs(batches_of, files):
     with pytest.raises(safe.TooManyFailuresError, match="seems to be lost"):
         for _ in range(6):
             list(loader)
+
+
+@pytest.mark.parametrize(
+    ("count", "with_media", "dead", "reason"),
+    [
+        (750, 30, 30, "all 30 records with media failed"),
+        (750, 30, 20, None),
+        (72, 72, 24, "24 of 72 records failed"),
+        (750, 750, 30, None),
+    ],
+)
+def test_the_failures_of_all_workers_add_up(batches_of, files, count, with_media, dead, reason):
+    chance = random.Random(0)
+    chosen = chance.sample(range(count), with_media)
+    names = dict.fromkeys(chosen, "good") | dict.fromkeys(chosen[:dead], "gone")
+
+    def load(index):
+        if index in names:
+            safe.fetch_image({"image": files(names[index])})
+
+    stops = pytest.raises(safe.TooManyFailuresError, match=reason)
+    with stops if reason else contextlib.nullcontext():
+        assert sum(map(len, batches_of(count, load, num_workers=2))) == count
 
 
 @pytest.mark.parametrize(("order", "record_id"), [([0, 1, 2], "b"), ([1, 0, 2], None)])
