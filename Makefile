@@ -34,6 +34,7 @@ lint: .venv/.test
 bench: .venv/.test
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 	$(WARM_MEMORY) $(BIN)/python -m benchmarks.repeated_work $(ARGS)
+	$(WARM_MEMORY) $(BIN)/python -m benchmarks.frames $(ARGS)
 	$(BIN)/python -m benchmarks.to_trainer $(ARGS)
 	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.stores

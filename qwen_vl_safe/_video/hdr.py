@@ -7,7 +7,7 @@ own tone mapping, which only some of them have, takes seconds to set up for each
 from __future__ import annotations
 
 import functools
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from qwen_vl_safe._request.orientation import Pixels
 
 Transfer = Literal["PQ", "HLG"]
+_Entry = TypeVar("_Entry", bound=np.generic)
 
 _LEVELS = 1 << 16
 _PAPER_WHITE_NITS = 203.0  # what HDR shows a white page as
 _PQ_PEAK_NITS, _HLG_PEAK_NITS, _HLG_SYSTEM_GAMMA = 10_000.0, 1000.0, 1.2
 _KNEE = 0.5  # of paper white; light up to here is kept, and all above shares the rest
-_ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE = 16
 _BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
@@ -28,11 +29,15 @@ _BT2020_TO_BT709 = np.array(
 
 
 def to_srgb(signal: NDArray[np.uint16], transfer: Transfer, wide_gamut: bool) -> Pixels:
-    """``signal`` is height x width x RGB, over the full 16 bits."""
-    out = np.empty(signal.shape, np.uint8)
+    """``signal`` is height x width x RGB, over the full 16 bits.
+
+    The work is done on planes, where NumPy is three times as fast as on interleaved channels.
+    """
+    planes = signal.transpose(2, 0, 1)
+    out = np.empty(planes.shape, np.uint8)
     for top in range(0, len(signal), _ROWS_AT_ONCE):
         rows = slice(top, top + _ROWS_AT_ONCE)
-        light = _linear(transfer)[np.moveaxis(signal[rows], 2, 0)]
+        light = _look_up(_linear(transfer), planes[:, rows])
         if transfer == "HLG":  # its signal is the scene's light, which a display gives contrast
             luminance = np.einsum("c,chw->hw", _BT2020_LUMINANCE, light)
             light *= luminance ** (_HLG_SYSTEM_GAMMA - 1) * (_HLG_PEAK_NITS / _PAPER_WHITE_NITS)
@@ -42,8 +47,14 @@ def to_srgb(signal: NDArray[np.uint16], transfer: Transfer, wide_gamut: bool) ->
         brightest = np.maximum(light.max(axis=0), _KNEE)
         excess = (brightest - _KNEE) / (1 - _KNEE)
         light *= (_KNEE + (1 - _KNEE) * excess / (1 + excess)) / brightest
-        out[rows] = np.moveaxis(_srgb()[(light * (_LEVELS - 1)).astype(np.uint16)], 0, 2)
-    return out
+        light *= _LEVELS - 1
+        out[:, rows] = _look_up(_srgb(), light.astype(np.uint16))
+    return out.transpose(1, 2, 0)
+
+
+def _look_up(table: NDArray[_Entry], levels: NDArray[np.uint16]) -> NDArray[_Entry]:
+    """No level lies outside a table. Of the ways to deal with one, "wrap" costs least."""
+    return table.take(levels.astype(np.intp, order="C"), mode="wrap")
 
 
 @functools.cache
