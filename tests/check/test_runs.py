@@ -67,8 +67,11 @@ def ray_on_loopback(monkeypatch):
 
 
 @pytest.mark.slow
-def test_ray(dataset, ray_on_loopback):
-    assert list(safe.check_dataset(dataset, ray=True)) == list(safe.check_dataset(dataset))
+def test_ray(dataset, ray_on_loopback, tmp_path):
+    there, here = tmp_path / "there.html", tmp_path / "here.html"
+    on_ray = list(safe.check_dataset(dataset, ray=True, html=there))
+    assert on_ray == list(safe.check_dataset(dataset, html=here, workers=1))
+    assert there.read_bytes() == here.read_bytes()
 
 
 @pytest.mark.slow
