@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._video.pyav.counting import FrameCounter
 from qwen_vl_safe._video.pyav.decode import RunDecoder
 from qwen_vl_safe._video.pyav.onward import Onward
 from tests.support import footage, fuzz
@@ -22,7 +23,7 @@ IN_ORDER = [
 AWKWARD = [
     *("intra_refresh.mp4", "open_gop_hevc.ts", "h264_bframes.avi", "mpeg4_bframes.avi", "vfr.mkv"),
     *("edit_list_trims_end.mp4", "starts_mid_gop.ts", "resolution_change.mkv", "frames_2.mp4"),
-    *("rotate_90.mp4", "pts_restart.ts"),
+    *("rotate_90.mp4", "pts_restart.ts", "raw.h264", "duplicate_pts.mkv"),
 ]
 
 
@@ -61,15 +62,8 @@ def assert_as_afresh(source, seed, threads=1):
     going_on = history(source, seed, threads)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Onward, "expects", lambda *_: False)
+        patch.setattr(FrameCounter, "reaches", lambda *_: False)
         assert going_on == history(source, seed, threads), f"seed {seed}"
-
-
-@pytest.fixture
-def sent(monkeypatch):
-    """Grows by one for each packet that a decoder is given."""
-    packets, send = [], RunDecoder.send
-    monkeypatch.setattr(RunDecoder, "send", lambda *given: packets.append(1) or send(*given))
-    return packets
 
 
 def test_any_reads_of_any_video(videos):
@@ -100,9 +94,9 @@ def test_any_reads_of_other_peoples_files(public_media):
 @pytest.mark.parametrize(
     ("length", "step", "threads"), [(1, 1, 1), (1, 3, 1), (8, 8, 1), (8, 8, 3)]
 )
-def test_no_packet_is_decoded_twice(videos, sent, length, step, threads):
+def test_no_packet_is_decoded_twice(videos, decoded, length, step, threads):
     for name in IN_ORDER:
-        sent.clear()
+        decoded.clear()
         codes = videos.truth[name]["codes"]
         with safe.open_video(videos(name), options=safe.Options(threads=threads)) as video:
             for first in range(0, len(codes) - length, step):
@@ -111,16 +105,25 @@ def test_no_packet_is_decoded_twice(videos, sent, length, step, threads):
         first_read = (
             0 if threads == 1 else 2 * length
         )  # which could use threads, and so starts anew
-        assert len(sent) <= 150 + first_read, name
+        assert len(decoded) <= 150 + first_read, name
 
 
-def test_reads_that_keep_jumping_decode_nothing_ahead(videos, sent):
+@pytest.mark.parametrize("name", ["raw.h264", "pts_restart.ts", "h264_bframes.avi"])
+def test_a_file_that_must_be_counted_is_decoded_once_more(videos, decoded, name):
+    with safe.open_video(videos(name), options=safe.Options(threads=1)) as video:
+        video.read([0])
+        decoded.clear()
+        assert [codes_of(video.read([n]).data)[0] for n in range(150)] == list(range(150))
+    assert len(decoded) <= 151
+
+
+def test_reads_that_keep_jumping_decode_nothing_ahead(videos, decoded):
     with safe.open_video(videos("plain.mp4"), options=safe.Options(threads=1)) as video:
         video.read([125])
-        sent.clear()
+        decoded.clear()
         for keyframe in (100, 25, 75, 0):
             video.read([keyframe])
-    assert len(sent) == 4
+    assert len(decoded) == 4
 
 
 def test_a_read_that_fails_leaves_the_next_one_right(videos, monkeypatch):

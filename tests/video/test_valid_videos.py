@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 
 import qwen_vl_safe as safe
-from qwen_vl_safe._video.pyav.counting import FrameCounter
-from qwen_vl_safe._video.pyav.decode import RunDecoder
 from tests.support import footage
 from tests.support.barcode import codes_of
 from tests.support.calls import video
@@ -228,20 +226,6 @@ def test_a_last_frame_that_outlasts_its_track(tmp_path, name, shown_ms):
     (scale,) = struct.unpack_from(">I", data, data.rindex(b"mvhd") + 16)
     struct.pack_into(">I", data, data.rindex(b"elst") + 12, round(duration * scale))
     assert video(bytes(data)).metadata["fps"] == pytest.approx(float(20 / duration))
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """Grows by one for each packet that a decoder is given."""
-    packets = []
-
-    def count_calls(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given: packets.append(name) or original(*given))
-
-    count_calls(RunDecoder, "send")
-    count_calls(FrameCounter, "_decode_packet")
-    return packets
 
 
 @pytest.mark.parametrize(

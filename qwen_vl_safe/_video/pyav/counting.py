@@ -21,8 +21,14 @@ from qwen_vl_safe._video.timeline import Timeline
 class FrameCounter:
     """Counts frames in one pass. After damage it trusts no frame until the next keyframe."""
 
-    def __init__(self, layout: Layout, wanted: Collection[int], on_frame: OnFrame) -> None:
-        self._layout, self._wanted, self._on_frame = layout, wanted, on_frame
+    def __init__(self, stream: OpenStream, layout: Layout) -> None:
+        stream.rewind()
+        stream.decoder.open(strict=False)
+        self.stream, self._layout, self._inspector = stream, layout, Inspector(stream)
+        self._unread = enumerate(islice(stream.packets(), len(layout.table)))
+        self._number = -1  # of the last packet read
+        self._has_ended = False
+        self._out: dict[int, av.VideoFrame] = {}  # by index: the frames of the last packet
         # For each packet, the index that its frame would have if every packet gave one.
         self._listed_index = np.zeros(len(layout.table), np.int64)
         present = np.flatnonzero(layout.packet_of != MISSING)
@@ -32,34 +38,44 @@ class FrameCounter:
         self._last_bad: int | None = None
         self._frameless = 0  # packets so far that rightly gave no frame
 
-    def decode(self, stream: OpenStream, up_to_frame: int | None = None) -> None:
-        table = self._layout.table
-        if up_to_frame is None:
-            stream.blob.expect_full_read()
-        stream.rewind()
-        stream.decoder.open(strict=False)
-        number, inspector = -1, Inspector(stream)
-        try:
-            for number, packet in enumerate(islice(stream.packets(), len(table))):
-                for damaged in inspector.damaged(packet, number):
-                    self._distrust_from(damaged)
-                if table.damaged[number]:
-                    self._distrust_from(number)
-                packet.pts = number
-                self._decode_packet(stream, packet, number)
-                if up_to_frame is not None and len(self._packets) > up_to_frame:
-                    return
-        except av.FFmpegError:
-            self._last_bad = number + 1
-        if table.truncated and table.may_reorder:  # frames shown before the held ones may be gone
-            self._last_bad = len(table)
-        self._decode_packet(stream, None, number)
+    def reaches(self, wanted: Collection[int]) -> bool:
+        return all(index in self._out or index >= len(self._packets) for index in wanted)
 
-    def _decode_packet(
-        self, stream: OpenStream, packet: av.Packet[Any] | None, number: int
-    ) -> None:
+    def decode(self, wanted: Collection[int], on_frame: OnFrame, to_the_end: bool) -> None:
+        """Goes on from where the last call stopped."""
+        last = max(wanted, default=0)
+        while True:
+            for index, frame in self._out.items():
+                if index in wanted:
+                    on_frame(index, frame)
+            if self._has_ended or (len(self._packets) > last and not to_the_end):
+                return
+            self._out = {}
+            self._advance()
+
+    def _advance(self) -> None:
+        table = self._layout.table
         try:
-            frames = stream.decoder.decode(packet)
+            numbered = next(self._unread, None)
+        except av.FFmpegError:
+            numbered, self._last_bad = None, self._number + 1
+        if numbered is None:
+            if table.truncated and table.may_reorder:  # frames shown before held ones may be gone
+                self._last_bad = len(table)
+            self._has_ended = True
+            self._decode_packet(None, self._number)
+            return
+        self._number, packet = numbered
+        for damaged in self._inspector.damaged(packet, self._number):
+            self._distrust_from(damaged)
+        if table.damaged[self._number]:
+            self._distrust_from(self._number)
+        packet.pts = self._number
+        self._decode_packet(packet, self._number)
+
+    def _decode_packet(self, packet: av.Packet[Any] | None, number: int) -> None:
+        try:
+            frames = self.stream.decoder.decode(packet)
         except av.FFmpegError:
             if self._packets or not self._layout.table.hidden[number]:
                 self._last_bad = number
@@ -78,8 +94,7 @@ class FrameCounter:
             self._resume_at(own_packet)
         self._recent = [*self._recent[-MAX_REORDER:], own_packet]
         if self._last_bad is None:
-            if len(packets) in self._wanted:
-                self._on_frame(len(packets), frame)
+            self._out[len(packets)] = frame
             packets.append(own_packet)
 
     def _distrust_from(self, damaged: int) -> None:

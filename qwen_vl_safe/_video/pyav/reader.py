@@ -64,6 +64,7 @@ class PyAVReader:
             self.converter = DisplayedConverter(self.index.display, *colours)
         self.layout: Layout = self.index.layout
         self._counted: Timeline | None = None
+        self._counter: FrameCounter | None = None  # where an open video's last read stopped
         self._mode = Mode.IN_OUTPUT_ORDER if self.layout.is_misdated else Mode.QUICK
         self._inspected = self._has_delivered = False
 
@@ -97,6 +98,7 @@ class PyAVReader:
 
     def close(self) -> None:
         self._onward.stop()
+        self._stop_counting()
         self._streams.close()
 
     def _decode(self, indices: Sequence[int], on_frame: OnFrame) -> None:
@@ -262,12 +264,28 @@ class PyAVReader:
         self.layout = self.layout.with_damage(spans)
 
     def _count(self, indices: Sequence[int], on_frame: OnFrame) -> None:
-        counter = FrameCounter(self.layout, set(indices), on_frame)
-        with self._streams.borrow() as stream:
-            counter.decode(stream, None if self._counted is None else max(indices, default=0))
-            stream.is_reusable = False
-        if self._counted is None:
+        is_first_pass = self._counted is None
+        if self._counter is not None and not self._counter.reaches(indices):
+            self._stop_counting()
+        counter, self._counter = self._counter, None
+        stream = self._streams.take() if counter is None else counter.stream
+        try:
+            if is_first_pass:
+                stream.blob.expect_full_read()
+            counter = counter or FrameCounter(stream, self.layout)
+            counter.decode(set(indices), on_frame, to_the_end=is_first_pass)
+            if self._settings.reads_on and not is_first_pass:
+                self._counter = counter
+        finally:
+            if self._counter is None:
+                stream.close()
+        if is_first_pass:
             self._counted = counter.timeline(self.layout.timeline)
+
+    def _stop_counting(self) -> None:
+        counter, self._counter = self._counter, None
+        if counter is not None:
+            counter.stream.close()
 
 
 def _take(waiting: deque[DecodeRun]) -> DecodeRun | None:
