@@ -43,6 +43,7 @@ from qwen_vl_safe.errors import (
 from qwen_vl_safe.options import Options
 
 _MEMBER_URL = re.compile(r"(tar|zip)://(.+?)::(.+)", re.DOTALL)
+_LEADING_DOTS = re.compile(r"^(?:\.?/)+")
 _MOST_LISTED_BYTES, _BYTES_PER_LISTING = 90_000_000, 1000
 _DECOMPRESSOR_BYTES = 8 << 20  # what xz takes by default; gzip takes far less
 _MOST_LINKS = 8
@@ -63,17 +64,44 @@ def member_in(url: str) -> Member | None:
     found = _MEMBER_URL.fullmatch(url)
     if found is None or is_remote(found[3]) or "::" in found[3]:
         return None
-    return Member(found[1], found[2].strip("/"), local.path_of(found[3]))
+    return Member(found[1], _plain(found[2]), local.path_of(found[3]))
+
+
+def _plain(name: str) -> str:
+    """``tar -cf all.tar .`` puts ``./`` before each name, and a record does not."""
+    return _LEADING_DOTS.sub("", name).rstrip("/")
 
 
 def open_member(member: Member, options: Options, deadline: Deadline) -> Blob:
+    opener = _zip_member if member.format == "zip" else _tar_member
+    with _archive_of(member, options) as blob, opener(blob, member, deadline) as file:
+        return spooled(chunks_of(file), None, options, deadline)
+
+
+def names_in(folder: Member, options: Options, deadline: Deadline) -> set[str]:
+    """What ``os.listdir`` would give. It is empty for a member that is no folder."""
+    with _archive_of(folder, options) as blob:
+        archive = (_ZipNames if folder.format == "zip" else _TarStream)(blob, deadline)
+
+        def parents() -> Iterator[tuple[str, int]]:
+            return ((posixpath.dirname(_plain(name)), at) for name, at in archive.members())
+
+        listing = _listing_of(blob, folder, deadline, parents, "folders")
+        offsets = listing.candidates(folder.name)[::-1]
+        paths = [posixpath.split(_plain(name)) for at in offsets for name in archive.names_at(at)]
+        names = {name for parent, name in paths if parent == folder.name}
+        if names and listing.damage is not None:  # its other files may lie past the damage
+            raise DownloadError(f"the archive cannot be read to its end ({listing.damage})")
+        return names
+
+
+@contextmanager
+def _archive_of(member: Member, options: Options) -> Iterator[Blob]:
     if options.allowed_hosts is not None or options.allowed_folders is not None:
         raise LimitError("a chained URL cannot be checked against allowed_hosts or allowed_folders")
     with local.open_file(os.path.expanduser(member.archive), options) as blob:
-        opener = _zip_member if member.format == "zip" else _tar_member
         try:
-            with opener(blob, member, deadline) as file:
-                return spooled(chunks_of(file), None, options, deadline)
+            yield blob
         except _BAD_ARCHIVE as error:
             if isinstance(error, VisionError) or is_machine_fault(error):
                 raise
@@ -88,7 +116,7 @@ class _Listing:
         self.damage: str | None = None
         try:
             for name, offset in members:
-                hashes.append(_hash_of(name))
+                hashes.append(_hash_of(_plain(name)))
                 offsets.append(offset)
         except _BAD_ARCHIVE as error:
             if isinstance(error, VisionError) or is_machine_fault(error):
@@ -119,9 +147,13 @@ _LISTINGS: BoundedCache[_Listing] = BoundedCache(most_entries=20_000, most_bytes
 
 
 def _listing_of(
-    blob: Blob, member: Member, deadline: Deadline, members: Callable[[], Iterator[tuple[str, int]]]
+    blob: Blob,
+    member: Member,
+    deadline: Deadline,
+    members: Callable[[], Iterator[tuple[str, int]]],
+    by: str = "names",
 ) -> _Listing:
-    key = (member.format, blob.identity())
+    key = (member.format, by, blob.identity())
     if (listing := _LISTINGS.get(key)) is not None:
         return listing
     with sole_use_of(sys.intern(member.archive), deadline):  # one thread lists it for all
@@ -136,21 +168,33 @@ def _listing_of(
     return listing
 
 
-@contextmanager
-def _zip_member(blob: Blob, member: Member, deadline: Deadline) -> Iterator[IO[bytes]]:
-    directory = zip_format.directory_of(blob)
+class _ZipNames:
+    def __init__(self, blob: Blob, deadline: Deadline) -> None:
+        self._blob, self._deadline = blob, deadline
+        self._directory = zip_format.directory_of(blob)
 
-    def members() -> Iterator[tuple[str, int]]:
-        if directory is not None:
-            yield from zip_format.central_names(blob, directory, deadline)
+    def members(self) -> Iterator[tuple[str, int]]:
+        if self._directory is not None:
+            yield from zip_format.central_names(self._blob, self._directory, self._deadline)
         else:
-            yield from zip_format.local_names(blob, deadline)
+            yield from zip_format.local_names(self._blob, self._deadline)
             raise EOFError("it is cut short")
 
-    listing = _listing_of(blob, member, deadline, members)
+    def entry_at(self, offset: int) -> zip_format.Entry:
+        shift = self._directory.shift if self._directory else 0
+        return zip_format.entry_at(self._blob, offset, shift, self._deadline)
+
+    def names_at(self, offset: int) -> list[str]:
+        return self.entry_at(offset).names
+
+
+@contextmanager
+def _zip_member(blob: Blob, member: Member, deadline: Deadline) -> Iterator[IO[bytes]]:
+    archive = _ZipNames(blob, deadline)
+    listing = _listing_of(blob, member, deadline, archive.members)
     for offset in listing.candidates(member.name):
-        entry = zip_format.entry_at(blob, offset, directory.shift if directory else 0, deadline)
-        if member.name in entry.names:
+        entry = archive.entry_at(offset)
+        if member.name in (_plain(name) for name in entry.names if not name.endswith("/")):
             break
     else:
         raise listing.absence()
@@ -179,11 +223,18 @@ class _TarStream:
             tar = self.at(0)
             while (info := tar.next()) is not None:
                 vars(tar)["members"].clear()  # it would keep them all
-                yield info.name.strip("/"), info.offset
+                yield info.name, info.offset
         finally:
             self.cursor.raise_failure()
         if self._file.tell() < tar.offset + tarfile.BLOCKSIZE:
             raise EOFError("it is cut short")
+
+    def names_at(self, offset: int) -> list[str]:
+        try:
+            info = self.at(offset).next()
+        finally:
+            self.cursor.raise_failure()
+        return [] if info is None else [info.name]
 
     def at(self, offset: int) -> tarfile.TarFile:
         """The archive as if it began with the member whose header is here."""
@@ -211,11 +262,9 @@ def _tar_member(blob: Blob, member: Member, deadline: Deadline) -> Iterator[IO[b
 
 
 def _find_in_tar(stream: _TarStream, listing: _Listing, name: str) -> IO[bytes]:
-    names = [name]
     for _ in range(_MOST_LINKS):
-        tars = ((each, stream.at(offset)) for each in names for offset in listing.candidates(each))
-        for wanted, tar in tars:
-            if (info := tar.next()) is not None and info.name.strip("/") == wanted:
+        for tar in map(stream.at, listing.candidates(name)):
+            if (info := tar.next()) is not None and _plain(info.name) == name:
                 break
         else:
             raise listing.absence()
@@ -224,6 +273,5 @@ def _find_in_tar(stream: _TarStream, listing: _Listing, name: str) -> IO[bytes]:
                 break
             return file
         folder = posixpath.dirname(info.name) if info.issym() else ""
-        target = posixpath.normpath(posixpath.join(folder, info.linkname)).strip("/")
-        names = [target, f"./{target}"]
+        name = _plain(posixpath.normpath(posixpath.join(folder, info.linkname)))
     raise MediaNotFoundError("the archive has no such member")

@@ -13,16 +13,19 @@ from decimal import Decimal
 from itertools import accumulate, pairwise
 from typing import IO, Any, NoReturn
 
+from qwen_vl_safe._request.kinds import KINDS
 from qwen_vl_safe._request.limits import check_list_length
 from qwen_vl_safe._request.parts import unwrap
+from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.logs import warn_once
-from qwen_vl_safe._sources import local
+from qwen_vl_safe._sources import archives, local
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.names import is_inline, is_remote, permitted_path
 from qwen_vl_safe.errors import InvalidElementError, safe_line
 from qwen_vl_safe.options import Options
 
 _FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic")
+_VIDEO_SUFFIXES = tuple(KINDS["video"].suffixes.split())
 _PATTERN = re.compile(r"([^%]*)%(\d{0,2})d([^%]*\.(?:jpe?g|png|bmp|webp))", re.IGNORECASE)
 _FIRST_NUMBERS = range(5)  # where FFmpeg looks for the first frame
 _DIGITS = re.compile(r"[0-9]+")
@@ -53,14 +56,29 @@ _Count = tuple[int, ...]
 def frames_in_folder(source: Any, options: Options) -> list[str] | None:
     """The folder's images in order of time, or None if the source is not a folder of images."""
     source = unwrap(source)
-    if not isinstance(source, str) or is_remote(source) or is_inline(source):
+    if not isinstance(source, str) or is_inline(source):
         return None
+    if is_remote(source):
+        return _frames_in_archive(source, options)
     if not os.path.isdir(folder := local.path_of(source)):
         return None
     with local.translating(folder):
         names = os.listdir(permitted_path(folder, options))
+    return [os.path.join(folder, name) for name in _frames_among(names)] or None
+
+
+def _frames_in_archive(url: str, options: Options) -> list[str] | None:
+    folder = archives.member_in(url)
+    # An archive of videos is not listed a second time, for folders that it does not have.
+    if folder is None or folder.name.lower().endswith(_VIDEO_SUFFIXES):
+        return None
+    names = _frames_among(archives.names_in(folder, options, Deadline(options.timeout_s)))
+    return [f"{folder.format}://{folder.name}/{name}::{folder.archive}" for name in names] or None
+
+
+def _frames_among(names: Iterable[str]) -> list[str]:
     frames = [n for n in names if n.lower().endswith(_FRAME_SUFFIXES) and not n.startswith(".")]
-    return [os.path.join(folder, name) for name in _in_order_of_time(frames)] or None
+    return _in_order_of_time(frames)
 
 
 def _in_order_of_time(names: list[str]) -> list[str]:
