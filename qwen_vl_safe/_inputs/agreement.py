@@ -55,9 +55,10 @@ class Memory:
         return None
 
     def keep(self, arrays: Arrays) -> Arrays:
+        data = _encoded(arrays, self._name)
         try:
             with self._path.open("xb") as file:
-                file.write(_encoded(arrays, self._name))
+                file.write(data)
         except FileExistsError:
             return _read(self._path)
         return arrays
@@ -75,7 +76,8 @@ def _read(path: Path) -> Arrays:
     try:
         return _decoded(data)
     except (ValueError, KeyError, TypeError, zlib.error) as error:
-        raise RequestError(f"cannot read the packs in {path}: {error}") from error
+        remedy = "; the run was stopped before it began, so delete it" * (data[-1:] != b"\n")
+        raise RequestError(f"cannot read the packs in {path}: {error}{remedy}") from error
 
 
 def _encoded(arrays: Arrays, name: str = "") -> bytes:

@@ -10,11 +10,13 @@ import multiprocessing
 import os
 import pickle
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -32,26 +34,26 @@ from qwen_vl_safe._sources.local import path_of
 from qwen_vl_safe._sources.names import is_inline, is_remote
 from qwen_vl_safe.errors import is_passing
 
-_ROWS_IN_A_CHUNK = 500
+_ROWS_IN_A_CHUNK, _ROWS_IN_STEP = 500, 25
 _WORTH_FORKING_S = 1.0
 _UNCERTAIN = -1  # a stamp that matches no state of the files
 
 
 class Counter(NamedTuple):
     read: Callable[[int], Sequence[Record]]
-    measure: Callable[[Sequence[Record]], int]
+    # It gives None between its steps, and at last the tokens.
+    measure: Callable[[Sequence[Record]], Iterator[int | None]]
     blames_the_record: Callable[[Exception], bool]
 
 
-class _Count(NamedTuple):
-    tokens: int  # 0 for a bad record
-    files: str  # its local media, with NULs between them
-    stamp: int
+# A row's tokens, or 0 for a bad record; its local media, with NULs between them; and their stamp.
+# A plain tuple unpickles quickly.
+_Count = tuple[int, str, int]
 
 
 class _Chunk(NamedTuple):
     rows: Numbers
-    counts: list[tuple[int, str, int]]  # plain tuples, which unpickle quickly
+    counts: list[_Count]
 
 
 def count_rows(counter: Counter, rows: Numbers, shared: SharedFile | None) -> Numbers:
@@ -150,6 +152,15 @@ def _start_worker(counter: Counter) -> None:
     torch.set_num_threads(1)  # the parent's threads are not in this process
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     _workers_counter.append(counter)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """The workers of a killed run would wait for ever, holding the turn that its restart needs."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _count_in_worker(rows: Numbers) -> _Chunk:
@@ -157,22 +168,34 @@ def _count_in_worker(rows: Numbers) -> _Chunk:
 
 
 def _count_chunk(rows: Numbers, counter: Counter) -> _Chunk:
-    return _Chunk(rows, [(*_count(row, counter),) for row in rows.tolist()])
+    """Takes a few rows through each step together.
+
+    The code of all the steps does not fit in a core's caches, so row by row is far slower.
+    """
+    counts: dict[int, _Count] = {}
+    for start in range(0, len(rows), _ROWS_IN_STEP):
+        together = [_count(row, counter) for row in rows[start : start + _ROWS_IN_STEP].tolist()]
+        for results in zip_longest(*together):
+            counts.update(filter(None, results))
+    return _Chunk(rows, [counts[row] for row in rows.tolist()])
 
 
-def _count(row: int, counter: Counter) -> _Count:
+def _count(row: int, counter: Counter) -> Iterator[tuple[int, _Count] | None]:
+    """Gives None between its steps, and at last the row with its count."""
     files, stamp, is_remote_too = "", 0, False
     try:
         records = counter.read(row)
         names = [_file_of(each.source) for record in records for each in record.media]
         files, is_remote_too = "\0".join(filter(None, names)), None in names
         stamp = _stamp(files)  # before measuring, so that a change meanwhile is not missed
-        return _Count(counter.measure(records), files, stamp)
+        yield None
+        for tokens in counter.measure(records):
+            yield None if tokens is None else (row, (tokens, files, stamp))
     except Exception as error:
         if not counter.blames_the_record(error):
             raise
         # Loading it will put the cause in the ledger.
-        return _Count(0, files, _UNCERTAIN if is_remote_too or is_passing(error) else stamp)
+        yield row, (0, files, _UNCERTAIN if is_remote_too or is_passing(error) else stamp)
 
 
 def _file_of(source: object) -> str | None:

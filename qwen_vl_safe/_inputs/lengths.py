@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,11 @@ import qwen_vl_safe
 from qwen_vl_safe._datasets.corpus import Corpus, Numbers
 from qwen_vl_safe._datasets.lengths_file import LengthsFile
 from qwen_vl_safe._datasets.random_access import state_of
-from qwen_vl_safe._inputs.budget import plan_from_headers
+from qwen_vl_safe._inputs.budget import fitted
 from qwen_vl_safe._inputs.call import Keywords, Setup, set_up_for_measuring
 from qwen_vl_safe._inputs.counting import Counter, count_rows
+from qwen_vl_safe._inputs.omni import dropped_together
+from qwen_vl_safe._inputs.plan import plans_of
 from qwen_vl_safe._inputs.prepare import prepare_inputs, row_lengths
 from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._records.record import Record
@@ -97,9 +99,16 @@ class Lengths:
         settings = (len(self.processor.tokenizer), os.environ.get("QWENVL_BBOX_FORMAT"), loading)
         return SharedFile((purpose, self.identity, local, settings), libraries)
 
-    def _measure(self, records: Sequence[Record], max_tokens: int | None) -> int:
-        plans = plan_from_headers(self._setup.call(records), max_tokens)
-        return sum(self._truncated(each.length) for each in plans)
+    def _measure(self, records: Sequence[Record], max_tokens: int | None) -> Iterator[int | None]:
+        """``plan_from_headers`` in steps, with None between them. The tokens come last."""
+        call = self._setup.call(records)
+        measured = call.loader.measure(call.items, report=False)
+        yield None
+        plans = plans_of(call, dropped_together(measured))
+        yield None
+        if max_tokens is not None:
+            plans = [fitted(plan, max_tokens, call, number) for number, plan in enumerate(plans)]
+        yield sum(self._truncated(each.length) for each in plans)
 
     def _truncated(self, length: int) -> int:
         keywords = {**self.keywords, **(self.keywords.get("text_kwargs") or {})}
@@ -137,7 +146,7 @@ class Lengths:
     def _recount(self, row: int, stored: int) -> int:
         try:
             records = self.read(row)
-            counted = self._measure(records, None)
+            counted = sum(filter(None, self._measure(records, None)))
             if counted != self._truncated(stored):  # ``check`` decodes, and knows damage better
                 keywords: Keywords = {**self.keywords, "max_tokens": None}
                 sample = prepare_inputs(self.processor, records, **keywords)

@@ -73,6 +73,8 @@ def _folder() -> Path:
         Path(cache, "qwen-vl-safe"),
         Path(tempfile.gettempdir(), f"qwen-vl-safe-{user}"),
     ):
+        if folder.parts[0] == "~":  # a user without a home
+            continue
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
