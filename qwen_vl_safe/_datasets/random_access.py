@@ -27,10 +27,10 @@ from qwen_vl_safe._datasets.arrow_rows import Arrow, rows_of
 from qwen_vl_safe._datasets.json_files import AROUND_LINE, TextFile, parsed
 from qwen_vl_safe._datasets.parquet import ParquetFile
 from qwen_vl_safe._datasets.rows import Flaw, Row
-from qwen_vl_safe._datasets.tables import TableFile, open_table
+from qwen_vl_safe._datasets.tables import TableFile, open_table, reading
 from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._runtime.shared_files import SharedFile
-from qwen_vl_safe.errors import RequestError, is_machine_fault, safe_line, summary_of
+from qwen_vl_safe.errors import RequestError, safe_line
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -57,12 +57,8 @@ class _Store(Protocol):
 class FileRows:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        try:
+        with reading(path):
             self._store = _store_for(self.path, open_table(self.path))
-        except (OSError, EOFError, zlib.error) as error:
-            if is_machine_fault(error):
-                raise
-            raise RequestError(f"cannot read {path} ({summary_of(error)})") from error
 
     @property
     def checksum(self) -> int:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from qwen_vl_safe._datasets.rows import Row
 from qwen_vl_safe._datasets.settings_files import YAML_SUFFIXES, read_settings
 from qwen_vl_safe._datasets.shards import files_named_by
-from qwen_vl_safe._datasets.tables import open_table
+from qwen_vl_safe._datasets.tables import open_table, reading
 from qwen_vl_safe._records.reader import Convert, RowReader
 from qwen_vl_safe._records.record import Json
 from qwen_vl_safe._records.roots import Folder, likely_root, named_root
@@ -25,8 +27,10 @@ from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 _LIST_KEY = "datasets"
 _OWN_KEYS = ("path", "root", "repeat", "name")
+_STARTS_A_MIX = re.compile(rb'\A[^{\[]*\{\s*"datasets"\s*:')
 _LARGEST_MIX_BYTES = 1 << 20
 _MOST_REPEATS = 1000
+_ROWS_ALL_READ, _THEN_EVERY, _MOST_ROWS_SEARCHED = 1000, 100, 100_000
 
 
 @dataclass(frozen=True)
@@ -80,15 +84,18 @@ def is_mix_file(path: Path) -> bool:
         return _LIST_KEY in read_settings(path)
     if not (is_small and path.suffix.lower() == ".json"):
         return False
-    table = open_table(path)
-    first = next(table.rows(), Row()).value
+    with reading(path):
+        table = open_table(path)
+        first = next(table.rows(), Row()).value
+    if first is None:  # a mix with a slip in it is told so, and is not called a bad record
+        return _STARTS_A_MIX.search(path.read_bytes()) is not None
     return isinstance(first, Mapping) and _LIST_KEY in first and table.count() == 1
 
 
 def _at(name: str, root: Folder | None) -> list[Source]:
     path = _local(name, Path())
     if is_mix_file(path):
-        return _in_mix(read_settings(path), path.parent, name, root)
+        return _in_mix(read_settings(path, each_key_once=True), path.parent, name, root)
     if path.suffix.lower() in YAML_SUFFIXES and path.is_file():
         raise RequestError(f"{path} is not a mix: it lists no {_LIST_KEY!r}")
     folders = (path, Path.cwd()) if path.is_dir() else (Path.cwd(),)
@@ -123,7 +130,9 @@ def _entry_of_mix(entry: object, folder: Path, root: Folder | None) -> Source:
     if not isinstance(entry, Mapping):
         entry = {"path": entry}
     given = {key: value for key, value in entry.items() if value is not None}
-    for key in given.keys() - {*_OWN_KEYS, *BUDGET_KEYS}:
+    for key in entry.keys() - {*_OWN_KEYS, *BUDGET_KEYS}:
+        if str(key).isdigit():  # in YAML's braces, 0,5 is a 0 and then the key 5
+            raise RequestError("a number has a comma in it; write it as 0.5 or 1000000")
         raise RequestError(
             f"the key {key!r} is not known; a dataset has {', '.join(_OWN_KEYS)} and a part's "
             "keys, such as max_pixels and fps"
@@ -186,5 +195,19 @@ def _reader_for(source: Source, folder: Path, convert: Convert | None) -> RowRea
     rows = (
         row for path in source.files if path.parent == folder for row in open_table(path).rows()
     )
-    written = reader().sources_in(row.value for row in rows if row.error is None)
-    return reader(likely_root([folder, *source.other_folders], written))
+    written = reader().sources_in(_thinned(row.value for row in rows if row.error is None))
+    with reading(source.name):
+        return reader(likely_root([folder, *source.other_folders], written))
+
+
+def _thinned(rows: Iterable[object]) -> Iterator[object]:
+    """The first rows, then some, and each that fills other columns.
+
+    Where there is only text, every rank would otherwise read it all in search of a path.
+    """
+    seen = set()
+    for number, row in enumerate(islice(rows, _MOST_ROWS_SEARCHED)):
+        filled = frozenset(k for k, v in row.items() if v) if isinstance(row, dict) else None
+        if number < _ROWS_ALL_READ or number % _THEN_EVERY == 0 or filled not in seen:
+            seen.add(filled)
+            yield row

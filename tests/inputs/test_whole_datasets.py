@@ -1,9 +1,12 @@
 """``ChatDataset`` on shards and mixes: their roots, the shared count, and packs that last."""
 
+import gzip
 import json
 import logging
 import random
 import shutil
+import signal
+import sys
 import tarfile
 import zipfile
 from collections import Counter
@@ -19,6 +22,7 @@ from qwen_vl_safe._datasets.tables import open_table
 from qwen_vl_safe._inputs import agreement, counting
 from qwen_vl_safe._inputs.packing import pack
 from qwen_vl_safe._loader.loader import Loader
+from qwen_vl_safe._records.reader import RowReader
 from qwen_vl_safe._runtime import process_cache
 from tests.inputs.real_templates import shared_processor, tiny_qwen, transformers
 from tests.inputs.test_chat_dataset import SMALL, length_of, number_of, open_dataset, record, write
@@ -314,3 +318,121 @@ def test_the_trainers_label_smoothing_gets_shifted_labels(folder, tmp_path):
     arguments._n_gpu = 2
     with pytest.raises(safe.RequestError, match="torchrun"):
         trainer.get_train_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("mix.yaml", "datasets:\n  - path: other\n    path: set\n", "'path' is given 2 times"),
+        ("mix.yaml", "datasets: [other]\ndatasets: [set]\n", "'datasets' is given 2 times"),
+        ("mix.yaml", "datasets: [{path: set, repeat: 1,5}]", "has a comma"),
+        ("mix.yaml", "datasets: [{path: set, max_pixels: 200,704}]", "has a comma"),
+        ("mix.yaml", "datasets: [{path: set, repeat:2}]", "'repeat:2' is not known"),
+        ("mix.json", '{"datasets": [{"path": "other", "path": "set"}]}', "given 2 times"),
+        ("mix.json", '// mine\n{"datasets": [{"path": "set"}]}', "cannot read .* line 1"),
+    ],
+)
+def test_a_slip_in_a_mix_is_refused(folder, name, text, cause):
+    pytest.importorskip("yaml")
+    (mix := folder.with_name(name)).write_text(text)
+    with pytest.raises(safe.RequestError, match=cause):
+        open_dataset(mix)
+
+
+@pytest.mark.parametrize("other", ["test.jsonl", "testmini.jsonl", "val/train-0.jsonl"])
+def test_a_test_split_beside_files_that_name_no_split_is_refused(tmp_path, other):
+    (tmp_path / "val").mkdir()
+    write(tmp_path / "charts.jsonl", [record(0)])
+    write(tmp_path / other, [record(1)])
+    with pytest.raises(safe.RequestError, match="several splits"):
+        open_dataset(tmp_path)
+
+
+def test_a_shard_beside_its_own_gzip_is_refused(folder):
+    shard = folder / "data/train-1.jsonl"
+    shard.with_suffix(".jsonl.gz").write_bytes(gzip.compress(shard.read_bytes()))
+    for given in (folder, folder / "data/train-*"):
+        with pytest.raises(safe.RequestError, match="taken twice"):
+            open_dataset(given)
+
+
+def test_linked_folders_of_shards_are_read_once_and_a_broken_link_is_refused(folder, tmp_path):
+    (tmp_path / "more").mkdir()
+    write(tmp_path / "more/train-0.jsonl", [record(6)])
+    for name, target in (("more", tmp_path / "more"), ("again", "data"), ("up", tmp_path)):
+        (folder / name).symlink_to(target)
+    assert numbers(open_dataset(folder)) == list(range(7))
+    (folder / "data/train-3.jsonl").symlink_to("gone")
+    for given in (folder, folder / "data/*.jsonl"):
+        with pytest.raises(safe.RequestError, match="cannot read .*train-3"):
+            open_dataset(given)
+
+
+def test_a_pattern_below_a_folder_with_brackets_in_its_name(folder):
+    folder = folder.rename(folder.with_name("set [v2]"))
+    assert numbers(open_dataset(folder / "data/*.jsonl", root=folder)) == list(range(6))
+
+
+def test_a_folder_that_lacks_some_of_its_shards_says_so(tmp_path, caplog):
+    write(tmp_path / "train-00001-of-00003.jsonl", [record(0)])
+    open_dataset(tmp_path)
+    assert "has only 1 of its 3 shards" in caplog.text
+
+
+def test_the_root_is_found_without_reading_all_the_text(folder, monkeypatch):
+    rows = [record(n) for n in range(5001)] + [record(9, "a.jpg")]
+    reads, read = [], RowReader.read
+    monkeypatch.setattr(RowReader, "read", lambda *a: reads.append(1) or read(*a))
+    monkeypatch.chdir(folder)
+    assert "pixel_values" in open_dataset(write(folder / "data/text.jsonl", rows))[-1]
+    assert len(reads) < 1100
+
+
+@pytest.mark.parametrize("form", ["zip", "tar"])
+def test_a_folder_of_frames_in_an_archive_is_the_folder(tmp_path, jpeg, form):
+    for name in ("clip/10.jpg", "clip/9.jpg", "clip/._9.jpg", "clip/small/1.jpg", "clip2/1.jpg"):
+        (frame := tmp_path / "frames" / name).parent.mkdir(parents=True, exist_ok=True)
+        frame.write_bytes(jpeg(len(name)))
+    archive = shutil.make_archive(tmp_path / "all", form, tmp_path / "frames")  # a tar's have ./
+    rows = [{"query": "Which?", "response": "0", "video": name} for name in ("clip", "clip/")]
+    right = open_dataset(rows, root=tmp_path / "frames")
+    dataset = open_dataset(rows, root=archive)
+    assert dataset.lengths == right.lengths
+    assert all(
+        torch.equal(e["pixel_values_videos"], right[0]["pixel_values_videos"]) for e in dataset
+    )
+
+
+def test_a_folder_of_frames_in_an_archive_that_is_cut_is_refused(tmp_path, jpeg):
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    with tarfile.open(path := tmp_path / "all.tar", "w") as archive:
+        for number in range(6):
+            archive.add(tmp_path / "a.jpg", f"clip/{number}.jpg")
+        cut = archive.offset // 2
+    path.write_bytes(path.read_bytes()[:cut])
+    with pytest.raises(safe.MediaError, match="cannot be read to its end"):
+        safe.fetch_video({"video": f"tar://clip::{path}"})
+
+
+KILLED = """
+import os, signal, sys, time
+import numpy as np
+from qwen_vl_safe._inputs import counting
+from qwen_vl_safe._runtime.shared_files import SharedFile
+
+def read(row):
+    if os.getpid() != first:
+        os.kill(first, signal.SIGKILL)
+    return []
+
+first, counting._WORTH_FORKING_S, counting.usable_cores = os.getpid(), 0, lambda: 2
+counter = counting.Counter(read, lambda records: iter([1]), lambda error: False)
+counting.count_rows(counter, np.arange(2), SharedFile("subject", 1))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="counting forks only there")
+def test_a_run_that_is_killed_while_it_counts_leaves_no_worker():
+    # Its output ends only when the workers, which have inherited it, are gone.
+    assert python("-c", KILLED, timeout=120).returncode == -signal.SIGKILL
