@@ -18,6 +18,14 @@ CHAT_TEMPLATE = (
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+TEMPLATE_WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n<tools>{% for tool in tools %}{{ tool | tojson }}"
+    "{% endfor %}</tools><|im_end|>\n{% endif %}"
+) + CHAT_TEMPLATE.replace(
+    "<|im_end|>",
+    "{% for call in message.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>",
+)
 PATCH_SIZES = {"Qwen2VL": 14, "Qwen2_5_VL": 14, "Qwen3VL": 16}
 
 
@@ -34,14 +42,14 @@ def make_tokenizer(merges=(), **settings):
     )
 
 
-def make_processor(family="Qwen3VL"):
+def make_processor(family="Qwen3VL", chat_template=CHAT_TEMPLATE):
     patch_size = PATCH_SIZES[family]
     videos = "Qwen3VLVideoProcessor" if family == "Qwen3VL" else "Qwen2VLVideoProcessor"
     return getattr(transformers, f"{family}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch_size),
         tokenizer=make_tokenizer(),
         video_processor=getattr(transformers, videos)(patch_size=patch_size),
-        chat_template=CHAT_TEMPLATE,
+        chat_template=chat_template,
     )
 
 

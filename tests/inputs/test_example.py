@@ -1,7 +1,6 @@
 """examples/train.py, on two ranks."""
 
 import json
-import math
 import os
 import re
 import socket
@@ -23,7 +22,9 @@ whole, resumed = Path(sys.argv[2], "whole"), Path(sys.argv[2], "resumed")
 train(whole)
 if torch.__version__ >= "2.6":  # below it, transformers refuses to load an optimizer's state
     if torch.distributed.get_rank() == 0:
-        shutil.copytree(whole / "checkpoint-80", resumed / "checkpoint-80")
+        others = shutil.ignore_patterns("checkpoint-55", "checkpoint-120")
+        shutil.copytree(whole, resumed, ignore=others)
+        (resumed / "model.safetensors").unlink()
     torch.distributed.barrier()
     train(resumed)
 torch.distributed.destroy_process_group()
@@ -32,7 +33,8 @@ torch.distributed.destroy_process_group()
 
 @pytest.mark.slow
 def test_it_learns_past_bad_records_and_resumes_to_the_same_weights(tmp_path):
-    pytest.importorskip("accelerate")
+    for name in ("accelerate", "pyarrow", "yaml"):
+        pytest.importorskip(name)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     (script := tmp_path / "twice.py").write_text(TWICE)
@@ -46,25 +48,28 @@ def test_it_learns_past_bad_records_and_resumes_to_the_same_weights(tmp_path):
 
     whole = tmp_path / "whole"
     outcomes = [json.loads((whole / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    assert [outcome["global_step"] for outcome in outcomes] == [90, 90]
-    losses = [entry["loss"] for entry in outcomes[0]["log_history"] if "loss" in entry]
-    # Blind, a model must guess one of four answers, each of five tokens.
-    assert losses[-1] < math.log(4) / 5 / 2 < losses[0]
+    assert [outcome["global_step"] for outcome in outcomes] == [120, 120]
+    scores = re.findall(r"(\w+): (\d+) of (\d+) right", done.stdout)[:5]
+    assert [name for name, *_ in scores] == ["finevision", "onevision", "video", "frames", "agent"]
+    # Blind, a model must guess one of four answers.
+    assert all(int(right) >= 0.75 * int(asked) for _, right, asked in scores), scores
 
-    lines = (
-        line for file in (whole / "ledger").iterdir() for line in file.read_text().splitlines()
-    )
-    ledger = list(map(json.loads, lines))
-    assert {(e["record"], e["kind"]) for e in ledger if e["kind"] != "frames_replaced"} == {
-        *((2, "EmptyVideoError"), (30, "EmptyVideoError"), (8, "MediaNotFoundError")),
-        *((17, "MediaNotFoundError"), (26, "DecodeError")),
-        *((5, "truncated"), (12, "truncated"), (20, "truncated")),
+    files = (whole / "ledger").glob("*.jsonl")
+    ledger = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    noted = {
+        (e["dataset"], e["record"], e["kind"]) for e in ledger if e["kind"] != "frames_replaced"
     }
-    assert {entry["rank"] for entry in ledger} == {0, 1}
+    assert noted == {
+        ("video", 3, "MediaNotFoundError"),
+        ("video", 8, "DecodeError"),
+        ("frames", 5, "truncated"),
+    }
+    assert all(f"{name}, record {number}: {kind}" in done.stdout for name, number, kind in noted)
+    assert "&lt;tool_call&gt;" in (whole / "check.html").read_text("utf-8")
 
     if torch.__version__ >= "2.6":
         weights = [
             (tmp_path / run / "model.safetensors").read_bytes() for run in ("whole", "resumed")
         ]
         assert weights[0] == weights[1]
-        assert not (tmp_path / "resumed" / "checkpoint-40").exists()  # it did not start anew
+        assert not (tmp_path / "resumed" / "checkpoint-55").exists()  # it did not start anew
