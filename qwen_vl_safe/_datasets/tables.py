@@ -10,9 +10,12 @@ from pathlib import Path
 from qwen_vl_safe._datasets.csv_files import CsvFile, is_csv
 from qwen_vl_safe._datasets.json_files import TextFile
 from qwen_vl_safe._datasets.parquet import MAGIC, ParquetFile
+from qwen_vl_safe._datasets.rows import Row
 from qwen_vl_safe.errors import RequestError, is_machine_fault, summary_of
 
 TableFile = ParquetFile | TextFile
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -28,6 +31,13 @@ def reading(what: object) -> Iterator[None]:
 
 def open_table(path: Path) -> TableFile:
     with path.open("rb") as file:
-        if file.read(4) == MAGIC:
-            return ParquetFile(path)
-    return CsvFile(path) if is_csv(path) else TextFile(path)
+        head = file.read(len(_LFS_POINTER))
+    if head.startswith(MAGIC):
+        return ParquetFile(path)
+    # Among other shards, these would pass for a few bad records, or for none.
+    if head == _LFS_POINTER:
+        raise RequestError(f"{path} is only a Git LFS pointer; fetch it with `git lfs pull`")
+    table = CsvFile(path) if is_csv(path) else TextFile(path)
+    if path.suffix.lower() == ".parquet" and next(table.rows(), Row()).value is None:
+        raise RequestError(f"{path} is not a Parquet file; its download may have failed")
+    return table

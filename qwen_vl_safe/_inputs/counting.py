@@ -15,8 +15,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from itertools import zip_longest
+from contextlib import ExitStack, suppress
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -25,6 +25,7 @@ from tqdm import tqdm
 
 from qwen_vl_safe._datasets.corpus import Numbers
 from qwen_vl_safe._records.cells import as_list
+from qwen_vl_safe._records.parts import kind_named_by
 from qwen_vl_safe._records.record import Record
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._runtime.shared_files import SharedFile
@@ -182,11 +183,11 @@ def _count_chunk(rows: Numbers, counter: Counter) -> _Chunk:
 
 def _count(row: int, counter: Counter) -> Iterator[tuple[int, _Count] | None]:
     """Gives None between its steps, and at last the row with its count."""
-    files, stamp, is_remote_too = "", 0, False
+    records: Sequence[Record] = ()
+    files, stamp = "", 0
     try:
         records = counter.read(row)
-        names = [_file_of(each.source) for record in records for each in record.media]
-        files, is_remote_too = "\0".join(filter(None, names)), None in names
+        files = "\0".join(filter(None, _files_of(records, most_frames=1)))
         stamp = _stamp(files)  # before measuring, so that a change meanwhile is not missed
         yield None
         for tokens in counter.measure(records):
@@ -194,15 +195,29 @@ def _count(row: int, counter: Counter) -> Iterator[tuple[int, _Count] | None]:
     except Exception as error:
         if not counter.blames_the_record(error):
             raise
-        # Loading it will put the cause in the ledger.
-        yield row, (0, files, _UNCERTAIN if is_remote_too or is_passing(error) else stamp)
+        # Loading it will put the cause in the ledger. Mending any of its frames may save it.
+        names = list(_files_of(records, most_frames=None))
+        may_pass = None in names or is_passing(error) or _stamp(files) != stamp
+        files = "\0".join(filter(None, names))
+        yield row, (0, files, _UNCERTAIN if may_pass else _stamp(files))
+
+
+def _files_of(records: Sequence[Record], most_frames: int | None) -> Iterator[str | None]:
+    for medium in (each for record in records for each in record.media):
+        frames = as_list(medium.source)
+        if frames is not None:
+            yield from map(_file_of, islice(frames, most_frames))
+            continue
+        name = _file_of(medium.source)
+        yield name
+        if name and medium.kind == "video":
+            with suppress(OSError, ValueError):  # it is no folder, or measuring will refuse it
+                inside = sorted(each for each in os.listdir(name) if kind_named_by(each))
+                yield from (os.path.join(name, each) for each in inside[:most_frames])
 
 
 def _file_of(source: object) -> str | None:
     """The local file that decides its tokens. Empty if the row holds it; None if it is remote."""
-    frames = as_list(source)
-    if frames is not None:
-        return _file_of(frames[0]) if len(frames) else ""
     name = unwrap(source) if isinstance(source, Mapping) else source
     if not isinstance(name, str) or is_inline(name):
         return ""

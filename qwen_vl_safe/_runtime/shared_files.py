@@ -51,6 +51,8 @@ class SharedFile:
         try:
             with draft.open("wb") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut may leave its name and no content
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)

@@ -436,3 +436,27 @@ counting.count_rows(counter, np.arange(2), SharedFile("subject", 1))
 def test_a_run_that_is_killed_while_it_counts_leaves_no_worker():
     # Its output ends only when the workers, which have inherited it, are gone.
     assert python("-c", KILLED, timeout=120).returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    "content", ["", "<html>403</html>", "version https://git-lfs.github.com/spec/v1\nsize 5\n"]
+)
+def test_a_shard_that_was_not_downloaded_is_refused(tmp_path, content):
+    write_parquet(tmp_path / "train-0.parquet", [record(0)])
+    (tmp_path / "train-1.parquet").write_text(content)
+    with pytest.raises(safe.RequestError, match="train-1.parquet is (not a Parquet|only a Git)"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("video", ["clip", ["clip/0.jpg", "clip/1.jpg"]])
+def test_frames_that_are_written_anew_are_counted_anew(tmp_path, jpeg, video):
+    rows = [{"query": "Which?", "response": "0", "video": video}, record(1)]
+    (tmp_path / "clip").mkdir()
+    small, large = jpeg(size=(64, 64)), jpeg(size=(64, 256))
+    for frames in ((b"", b""), (b"", small), (large, large), (small, small)):
+        for number, data in enumerate(frames):
+            path = tmp_path / f"clip/{number}.jpg"
+            if not path.exists() or path.read_bytes() != data:
+                path.write_bytes(data)
+        dataset = open_dataset(rows, root=tmp_path, max_failure_rate=1)
+        assert dataset.lengths == list(map(length_of, dataset))
