@@ -291,7 +291,8 @@ def differences(item: Item, job: Job) -> list[str]:
                 opened = stream.OpenStream(blob, ReadSettings(job.options, 1, job.deadline))
         except CannotReadError:  # another backend may read it, and shows it as stored
             return []
-        with closing(opened):
+        with closing(opened), stream.translating():
+            opened.settle_display()
             applied = opened.display.differences()
             found = display_properties(opened.video).differences()
             return [reason for reason in found if reason not in applied]

@@ -86,6 +86,25 @@ def test_hdr(tmp_path, transfer, number):
     assert video(path).frames.equal(video(path, DISPLAYED).frames)
 
 
+@pytest.mark.parametrize(
+    ("codec", "settings"),
+    [
+        ("libx265", {"x265-params": "log-level=none:pools=none:atc-sei=18"}),
+        ("libx264", {"x264-params": "alternative-transfer=arib-std-b67"}),
+    ],
+)
+def test_hlg_that_only_the_packets_tell_of(tmp_path, codec, settings):
+    frame = av.VideoFrame.from_ndarray(draw(5), format="rgb24")
+    stated, hidden = (
+        write(tmp_path / f"{number}.mp4", codec, "yuv420p10le", frame, settings, **tags)
+        for number in (18, 14)
+        for tags in [{"color_trc": number, "color_primaries": 9, "colorspace": 9}]
+    )
+    assert video(hidden).frames.equal(video(stated).frames)
+    assert not video(hidden).frames.equal(video(hidden, STORED).frames)
+    assert reasons("video", hidden) == ["HDR"]
+
+
 def profile(primaries, gamma):
     def xyz(values):
         return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(v * 65536) for v in values))
@@ -181,6 +200,8 @@ def test_alpha_is_laid_on_white(tmp_path, name, codec, pixel_format):
         ("a.mkv", "ffv1", "yuva420p", 255),
         ("a.gif", "gif", "rgb8", 255),
         ("a.avi", "rawvideo", "bgra", 0),
+        ("a.mov", "qtrle", "argb", 0),
+        ("a.mkv", "ffv1", "bgra", 0),
     ],
 )
 def test_alpha_that_hides_nothing_changes_no_bit(tmp_path, name, codec, pixel_format, alpha):

@@ -41,10 +41,11 @@ _CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
 # FFmpeg's numbers for transfer functions and primaries.
 _HDR_TRANSFERS: dict[int, Transfer] = {16: "PQ", 18: "HLG"}
-_BT709_PRIMARIES = 1
+_BT709_PRIMARIES, _BT2020_PRIMARIES = 1, 9
 # FFmpeg's own decoders for these pass over the alpha that Matroska keeps beside each packet.
 _DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _PACKED_WITH_ALPHA = ("rgba", "bgra", "argb", "abgr")
+_WITHOUT_ALPHA = ("yuv4", "yuvj")  # how the names of the usual formats start
 _OPAQUE = 255
 _MOST_STRETCH = 4  # a pixel shape beyond this is a broken header
 
@@ -160,7 +161,6 @@ class DisplayProperties:
     pixel_aspect: Fraction = Fraction(1)
     has_alpha: bool = False
     alpha_decoder: str | None = None
-    alpha_may_be_padding: bool = False  # AVI's 32-bit pixels have a spare byte, which is often 0
 
     def size(self, stored: Size) -> Size:
         if self.pixel_aspect == 1:
@@ -201,7 +201,15 @@ def display_properties(video: av.VideoStream) -> DisplayProperties:
         has_alpha=alpha_decoder is not None
         or (_has_alpha(decoder.format) and not is_white_already),
         alpha_decoder=alpha_decoder,
-        alpha_may_be_padding=video.container.format.name == "avi",
+    )
+
+
+def may_hide_its_transfer(decoder: av.VideoCodecContext) -> bool:
+    """Broadcast HLG has an SDR transfer in its header, and the true one in its packets."""
+    return (
+        decoder.codec.canonical_name in ("h264", "hevc")
+        and decoder.color_primaries == _BT2020_PRIMARIES
+        and decoder.color_trc not in _HDR_TRANSFERS
     )
 
 
@@ -230,7 +238,7 @@ class DisplayedConverter(Converter):
         alpha = _alpha_of(frame)
         if alpha is None or alpha.min() == _OPAQUE:
             return rgb
-        if self._display.alpha_may_be_padding and not alpha.any():
+        if not alpha.any():  # 32-bit pixels often have a spare byte of 0, which is labelled alpha
             return rgb
         return np.asarray(to_rgb(Image.fromarray(np.dstack([rgb, alpha]))))
 
@@ -239,6 +247,8 @@ def _alpha_of(frame: av.VideoFrame) -> NDArray[np.uint8] | None:
     """None if the frame cannot have any. The usual formats need no conversion."""
     name = frame.format.name
     pixels: Any
+    if name.startswith(_WITHOUT_ALPHA):
+        return None
     if name in _PACKED_WITH_ALPHA:
         pixels = frame.to_ndarray()
     elif _has_alpha(frame.format) or (frame.format.has_palette and _has_clear_colours(frame)):

@@ -128,6 +128,7 @@ class Streams:
     def _make_index(self) -> Index:
         layout = self._lay_out()
         with self.borrow() as stream:
+            stream.settle_display()
             index = Index(
                 layout,
                 stream.format,

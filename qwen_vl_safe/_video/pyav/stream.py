@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any, cast
 
 import av
@@ -15,12 +17,13 @@ from qwen_vl_safe._request.limits import check_source_size
 from qwen_vl_safe._runtime.signals import InterruptGuard, uninterrupted
 from qwen_vl_safe._sources.blob import Blob, DeferringCursor, MemoryBlob
 from qwen_vl_safe._video.protocol import CannotReadError, ReadSettings
-from qwen_vl_safe._video.pyav.convert import heeded_properties
+from qwen_vl_safe._video.pyav.convert import heeded_properties, may_hide_its_transfer
 from qwen_vl_safe._video.pyav.versions import TAKES_OPTIONS_FOR_ANY_FORMAT, open_container
 from qwen_vl_safe.errors import EmptyVideoError
 
 _PROBE_PIXELS = 1 << 27  # bounds the frame that FFmpeg decodes before any header can be checked
 _READ_BYTES = 1 << 16  # each read is a call back into Python
+_MOST_PACKETS_TO_A_FRAME = 64
 _NO_PARSE = av.container.Flags.no_parse.value
 # The start of a video parameter set. The byte in brackets holds the number of temporal layers.
 _HEVC_PARAMETER_SET = re.compile(rb"\x40\x01.(.)\xff\xff", re.DOTALL)
@@ -121,6 +124,20 @@ class OpenStream:
             raise EmptyVideoError(f"the file has no video stream ({found})")
         best = streams.best("video")
         return next((stream for stream in videos if stream is best), videos[0])
+
+    def settle_display(self) -> None:
+        """Decodes the first frame, if only that can tell whether the video is HDR."""
+        if not may_hide_its_transfer(self.decoder):
+            return
+        self.rewind()
+        self.is_reusable = False
+        with suppress(av.FFmpegError):  # a read finds the damage again, and reports it
+            for packet in islice(self.packets(), _MOST_PACKETS_TO_A_FRAME):
+                if self.decoder.decode(packet):
+                    break
+            else:
+                self.decoder.decode(None)
+        self.display = heeded_properties(self.video, self.settings.options)
 
     def rewind(self) -> None:
         """Back to the first packet. Reopening is the one way that works for every format."""
