@@ -24,7 +24,7 @@ from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe
 from qwen_vl_safe._sources.resolve import open_source
-from qwen_vl_safe._video.files import VideoFile, no_frames
+from qwen_vl_safe._video.files import VideoFile
 from qwen_vl_safe._video.protocol import CannotReadError
 from qwen_vl_safe._video.pyav.stream import translating
 from qwen_vl_safe._video.sampling import counted_from_first_frame
@@ -82,7 +82,7 @@ def load_sound(request: AudioRequest, rate: int, job: Job) -> tuple[Samples, lis
 
 def _timeline_of(video: VideoFile) -> Timeline | None:
     try:
-        return video.inspect(no_frames)[0]
+        return video.timeline()
     except EmptyVideoError:  # there is no picture to keep step with, and loading it will say so
         return None
 

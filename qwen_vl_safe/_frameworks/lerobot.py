@@ -15,7 +15,7 @@ from qwen_vl_safe.options import Options
 
 if TYPE_CHECKING:
     from qwen_vl_safe._loader.open_video import Frames
-    from qwen_vl_safe._request.job import Job
+    from qwen_vl_safe._request.job import Job, Rendering
     from qwen_vl_safe.repairs import Repair
 
 _MODULE = "lerobot.datasets.video_utils"
@@ -48,7 +48,7 @@ def _decode_video_frames(call: Call) -> Any:
 
 
 def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str | None) -> Frames:
-    from qwen_vl_safe._frameworks.media import GreyVideo, load_item, release_of, rendering_of
+    from qwen_vl_safe._frameworks.media import GreyVideo, load_item
     from qwen_vl_safe._loader.open_video import open_video, read_at_times
 
     def load(job: Job, repairs: list[Repair]) -> Frames:
@@ -65,11 +65,17 @@ def _frames_at(path: str, times: list[float], tolerance_s: float, decoder: str |
         with open_video(path, options=Options(max_damage=1.0)) as video:
             return GreyVideo(video.height, video.width).read([0] * len(times))
 
+    return load_item("video", path, load, placeholder, _rendering(decoder))
+
+
+@functools.cache
+def _rendering(decoder: str | None) -> Rendering:
+    from qwen_vl_safe._frameworks.media import release_of, rendering_of
+
     decoder = decoder or ("torchcodec" if release_of("torchcodec") else "pyav")
     # A policy needs the shape that its dataset declares, so we turn frames only as LeRobot does.
     turns = decoder == "torchcodec" and not () < release_of("torchcodec") < _TORCHCODEC_TURNS_FROM
-    rendering = replace(rendering_of(decoder), upright=turns)
-    return load_item("video", path, load, placeholder, rendering)
+    return replace(rendering_of(decoder), upright=turns)
 
 
 @functools.cache

@@ -156,9 +156,11 @@ class Loader:
         same item, which gets ``timeout_s`` anew. Enter ``keeping_interrupts`` first: a generator
         cannot do that safely.
         """
-        first_use, fresh = job is None, self.job(self._threads())
-        job = job or fresh
-        job.deadline.end_with(fresh.deadline)
+        first_use = job is None
+        if job is None:
+            job = self.job(self._threads())
+        else:
+            job.deadline.end_with(self._deadline())
         try:
             with self._loading(item, job) as repairs:
                 yield job, repairs
@@ -191,14 +193,17 @@ class Loader:
         return CachedVideoFile(request)
 
     def job(self, threads: int) -> Job:
-        deadline, rendering = Deadline(self.options.timeout_s), Rendering()
-        if (outer := nesting.open_item()) is not None:
-            deadline, rendering = deadline.within(outer.job.deadline), outer.job.rendering
+        outer = nesting.open_item()
+        rendering = Rendering() if outer is None else outer.job.rendering
         return Job(
-            *(self.options, self.rules, self.factor, threads, deadline, self.backends),
+            *(self.options, self.rules, self.factor, threads, self._deadline(), self.backends),
             hosted=bool(os.environ.get(nesting.HOSTS_VARIABLE)),
             rendering=self.rendering or rendering,
         )
+
+    def _deadline(self) -> Deadline:
+        deadline, outer = Deadline(self.options.timeout_s), nesting.open_item()
+        return deadline if outer is None else deadline.within(outer.job.deadline)
 
     def _threads(self) -> int:
         outer = nesting.open_item()
@@ -302,7 +307,7 @@ class Loader:
             return
         if first_use:
             run_ledger.note_loaded()
-        if nesting.open_record() is None:
+        if repairs and nesting.open_record() is None:
             run_ledger.note_faults("repair", map(Fault.of_repair, repairs))
 
     def _note_refusal(self, item: Item, error: MediaError) -> None:

@@ -23,8 +23,9 @@ from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._video.clip import Canvas, Clip
-from qwen_vl_safe._video.files import VideoFile, no_frames
+from qwen_vl_safe._video.files import VideoFile
 from qwen_vl_safe._video.sampling import by_index, by_time, known_damage, resampled, with_true_times
+from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 from qwen_vl_safe.options import Options
 from qwen_vl_safe.repairs import OnRepair, Repair
@@ -57,6 +58,7 @@ class Video:
         self._loader, self._item = loader, Item("video", {"video": source})
         self._lock, self._closed = threading.RLock(), False
         self._size: Size | None = None
+        self._readers_timeline: Timeline | None = None
         self._by_time = loader.options.sample_by == "time"
         self._is_sampled = is_sampled
         with ExitStack() as on_failure:
@@ -125,9 +127,12 @@ class Video:
 
     def _look(self) -> None:
         """Takes the reader's latest timeline. Decoding can correct the count, or find damage."""
-        self._timeline, _ = self._file.inspect(no_frames)
-        if self._by_time and self._timeline.is_variable_rate:
-            self._timeline, _ = resampled(self._timeline)
+        timeline = self._file.timeline()
+        if timeline is self._readers_timeline:
+            return
+        self._timeline = self._readers_timeline = timeline
+        if self._by_time and timeline.is_variable_rate:
+            self._timeline, _ = resampled(timeline)
 
     def _frame_size(self) -> Size:
         if self._size is None:

@@ -140,7 +140,7 @@ def measure_file(
         if decode_all:
             video.inspect(every_frame)
         source_size = video.stated_size()
-        timeline, _ = video.inspect(no_frames)
+        timeline = video.timeline()
         selection = _evenly(request, job)(timeline)
         frames, notes = len(selection.indices), list(selection.notes)
         size = video_target(request.sizing, source_size, frames, job)
@@ -225,6 +225,15 @@ class VideoFile:
             if indices := sorted({index for index in choose(reader.timeline) if not lost[index]}):
                 reader.read(indices, lambda index, pixels: None)
             return reader.timeline, _size_of(reader, self._upright)
+
+        return self._chain.run(look)
+
+    def timeline(self) -> Timeline:
+        """With the final number of frames, and the damage that is known so far."""
+
+        def look(reader: Reader) -> Timeline:
+            reader.settle()
+            return reader.timeline
 
         return self._chain.run(look)
 
