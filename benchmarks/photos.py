@@ -9,7 +9,6 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from qwen_vl_safe._image.png import SIGNATURE
 from qwen_vl_safe._request.geometry import Size
 
 FURTHEST_AREA = 2  # a photo may be this many times larger or smaller than the one asked for
@@ -52,9 +51,14 @@ def nearest_photo(
 
 
 def pngs_in(folder: Path) -> list[str]:
-    """Every PNG in the folder. Some files by that name are JPEGs."""
-    paths = sorted(folder.rglob("*.png"))
-    found = [str(path.absolute()) for path in paths if path.read_bytes().startswith(SIGNATURE)]
+    """Every PNG in the folder that upstream reads rightly. Some files by that name are JPEGs."""
+    found = []
+    for path in sorted(folder.rglob("*.png")):
+        with Image.open(path) as image:
+            if image.mode != "RGBA" and (image.has_transparency_data or image.mode.startswith("I")):
+                print(f"Passing over {path}: upstream gives other pixels", file=sys.stderr)
+            elif image.format == "PNG":
+                found.append(str(path.absolute()))
     if not found:
         sys.exit(f"{folder} holds no PNG")
     return found

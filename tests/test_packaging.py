@@ -91,7 +91,7 @@ def test_installed_commands(origins, tmp_path, videos):
     assert "1 usable" in run("check", clip, "--report", "report.jsonl")
     assert "1 usable" in run("report", "report.jsonl")
     assert "works" in run("doctor")
-    assert "ours fast" in run("bench", clip, "--rounds", 1)
+    assert "ours fast" in run("bench", clip, "--rounds", 1, "--all")
 
 
 def test_optional_libraries_are_not_imported_until_needed(videos):

@@ -93,7 +93,7 @@ FLAGS = {
     "preview": f"--output --record --dataset --root --convert {PART_FLAGS}",
     "cache": "--clear",
     "doctor": "--help",
-    "bench": f"--threads --rounds --dataloader --output {PART_FLAGS}",
+    "bench": f"--all --threads --rounds --dataloader --output {PART_FLAGS}",
     "check": "--root --report --write-clean --quick --full --shard --workers --ray "
     f"--for --processor --max-tokens --lengths --write-repaired --convert --html {PART_FLAGS}",
     "report": "PATH --all",

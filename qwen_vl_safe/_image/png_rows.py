@@ -1,8 +1,8 @@
 """Decodes a sound PNG to Pillow's pixels, in a little over half of Pillow's time.
 
 A PNG's rows are filtered and then deflated. libdeflate is the quickest to inflate them, and FFmpeg
-the quickest to undo the filters. So FFmpeg gets the inflated rows, in a PNG whose deflate blocks
-are of the "stored" kind. It is told nothing of colours: what the bytes mean is left to Pillow.
+the quickest to undo the filters. So FFmpeg gets the inflated rows, band by band, as PNGs that are
+not compressed. It is told nothing of colours: what the bytes mean is left to Pillow.
 
 Any file that is out of the ordinary is declined. Pillow then decodes it, or says what is wrong.
 """
@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import logging
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import deflate
@@ -24,15 +26,14 @@ from qwen_vl_safe._image.colour import grey_as_rgb
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe.errors import is_machine_fault, summary_of
 
-# The rows are held twice for a moment, and a deadline cannot stop their decoding.
-_MOST_BYTES = 1 << 28
+_MOST_BYTES = 1 << 28  # a deadline cannot stop this way of decoding
 _ANIMATION_CHUNKS = {b"acTL", b"fcTL", b"fdAT"}
-_LAST_FILTER = 4
+_NO_FILTER, _FILTERS = 0, set(range(5))
 # Filters work on whole bytes. For so many of them to a pixel: a bit depth and a colour type.
 _CARRIERS = {1: (8, 0), 2: (8, 4), 3: (8, 2), 4: (8, 6), 6: (16, 2), 8: (16, 6)}
 _PLAIN_LAYOUTS = ("L", "RGB", "RGBA")  # Pillow's names
-_ZLIB_HEADER, _BLOCK_BYTES = b"\x78\x01", 0xFFFF
-_NO_CHECKSUM = bytes(4)  # FFmpeg does not look at a chunk's unless it is asked to
+_BAND_BYTES, _LEAST_BAND_ROWS = 1 << 19, 8  # a band's copies stay in the processor's cache
+_NO_CHECKSUM = bytes(4)
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -54,9 +55,7 @@ class Rows:
         """Has Pillow load the header from these rows. It still reads the other chunks itself."""
         (tile,) = self.header.tile
         raw_tile = ("raw", *tile[1:])
-        count = max(1, _BLOCK_BYTES // self.values.shape[1])
-        tops = range(0, len(self.values), count)
-        bands = (self.values[top : top + count].tobytes() for top in tops)
+        bands = (self.values[band].tobytes() for band in _bands(*self.values.shape))
         attributes = vars(self.header)
         attributes["tile"] = [raw_tile if type(tile) is tuple else type(tile)(*raw_tile)]
         attributes["load_read"] = lambda _: next(bands)
@@ -113,36 +112,45 @@ def _decode(
     if height * stride > _MOST_BYTES:
         return None
     filtered = deflate.zlib_decompress(compressed, height * stride)  # this verifies the checksum
-    if len(filtered) != height * stride or max(filtered[::stride]) > _LAST_FILTER:
+    filters = set(filtered[::stride])
+    if len(filtered) != height * stride or not filters <= _FILTERS:
         return None
-    width = row_bytes // pixel_bytes
-    description = struct.pack(">IIBB3x", width, height, *_CARRIERS[pixel_bytes])
-    packet = _as_stored_png(description, filtered, compressed[-4:])
-    del filtered  # the frame can have its memory
+    if filters == {_NO_FILTER}:  # as is usual with a palette
+        return np.frombuffer(filtered, np.uint8).reshape(height, stride)[:, 1:]
+    return _unfiltered(filtered, row_bytes, pixel_bytes)
 
+
+def _unfiltered(filtered: bytearray, row_bytes: int, pixel_bytes: int) -> NDArray[np.uint8]:
+    stride = 1 + row_bytes
+    height = len(filtered) // stride
+    # The rows take the place of the filtered ones, since fresh memory costs as much as decoding.
+    rows = np.frombuffer(filtered, np.uint8, height * row_bytes).reshape(height, row_bytes)
     decoder = av.CodecContext.create("png", "r")
     decoder.thread_count = 1
-    (frame,) = decoder.decode(packet)
-    plane = frame.planes[0]
-    values: NDArray[np.uint8] = np.frombuffer(plane, np.uint8)  # type: ignore[call-overload]
-    return values.reshape(height, plane.line_size)[:, :row_bytes]
+    above = bytes(row_bytes)  # a filter may refer to the row above, so that leads each band
+    for band in _bands(height, row_bytes):
+        own_rows = memoryview(filtered)[band.start * stride : band.stop * stride]
+        packet = _stored_png(bytes([_NO_FILTER]) + above + own_rows, row_bytes, pixel_bytes)
+        (frame,) = decoder.decode(packet)
+        plane: Any = frame.planes[0]
+        rows[band] = np.frombuffer(plane, np.uint8).reshape(frame.height, -1)[1:, :row_bytes]
+        above = rows[band][-1].tobytes()
+    return rows
 
 
-def _as_stored_png(description: bytes, filtered: bytearray, checksum: bytes) -> av.Packet:  # type: ignore[type-arg]
-    stream: list[bytes | memoryview] = [_ZLIB_HEADER]
-    for start in range(0, len(filtered), _BLOCK_BYTES):
-        block = memoryview(filtered)[start : start + _BLOCK_BYTES]
-        is_last = start + _BLOCK_BYTES >= len(filtered)
-        stream += struct.pack("<?HH", is_last, len(block), len(block) ^ 0xFFFF), block
-    stream.append(checksum)
+def _bands(height: int, row_bytes: int) -> Iterator[slice]:
+    count = max(_LEAST_BAND_ROWS, _BAND_BYTES // row_bytes)
+    return (slice(top, top + count) for top in range(0, height, count))
 
-    pieces: list[bytes | memoryview] = [png.SIGNATURE]
-    for kind, body in ((b"IHDR", [description]), (b"IDAT", stream), (b"IEND", [])):
-        pieces += struct.pack(">I4s", sum(map(len, body)), kind), *body, _NO_CHECKSUM
-    packet = av.Packet(sum(map(len, pieces)))  # filled in place, which saves a copy
-    with memoryview(packet) as room:
-        position = 0
-        for piece in pieces:
-            room[position : position + len(piece)] = piece
-            position += len(piece)
+
+def _stored_png(filtered: bytes, row_bytes: int, pixel_bytes: int) -> Any:
+    """A packet for FFmpeg, which does not look at the chunks' checksums."""
+    size = row_bytes // pixel_bytes, len(filtered) // (1 + row_bytes)
+    description = struct.pack(">IIBB3x", *size, *_CARRIERS[pixel_bytes])
+    stream = deflate.zlib_compress(filtered, 0)
+    pieces: list[bytes | bytearray] = [png.SIGNATURE]
+    for kind, body in ((b"IHDR", description), (b"IDAT", stream), (b"IEND", b"")):
+        pieces += struct.pack(">I4s", len(body), kind), body, _NO_CHECKSUM
+    packet = av.Packet(b"".join(pieces))
+    packet.is_keyframe = True  # or FFmpeg would add the band before to it
     return packet

@@ -11,8 +11,10 @@ from benchmarks.model_inputs import SuiteBench
 from qwen_vl_safe._cli.bench import measure as measuring
 from qwen_vl_safe._cli.bench.measure import measure
 from qwen_vl_safe._cli.bench.results import Run
-from qwen_vl_safe._cli.bench.workload import Workload
+from qwen_vl_safe._cli.bench.synthetic import texture
+from qwen_vl_safe._cli.bench.workload import Workload, options_for
 from qwen_vl_safe._cli.main import main
+from qwen_vl_safe._request.geometry import Size
 from tests.support.calls import ROOT, python
 from tests.support.libraries import backend_works, torchcodec_works
 
@@ -76,6 +78,7 @@ def test_bench(videos, tmp_path, capsys, monkeypatch):
         "-o",
         str(tmp_path),
         "--dataloader",
+        "--all",
     ]
     assert main(["bench", *arguments]) == 0
     run = Run.load(tmp_path / "results.json")
@@ -84,8 +87,37 @@ def test_bench(videos, tmp_path, capsys, monkeypatch):
     assert result.entry("peer pyav") and result.entry("floor") and run.dataloader
     assert set(result.stages_s["exact"]) == {"index", "decode", "convert", "resize"}
     captured = capsys.readouterr()
-    assert run.markdown() in captured.out
+    assert run.markdown() in captured.out and max(map(len, run.markdown().splitlines())) <= 100
     assert (tmp_path / "results.png").exists() or "pip install matplotlib" in captured.err
+
+
+@pytest.mark.slow
+def test_bench_takes_images_and_folders_of_frames(tmp_path, capsys, upstream):
+    (frames := tmp_path / "frames").mkdir()
+    for number in range(4):
+        texture(Size(90, 120), number).save(frames / f"{number}.jpg")
+    texture(Size(90, 120)).save(image := tmp_path / f"$\\a_{'long ' * 30}$.png")
+    output = tmp_path / "out"
+    assert main(["bench", str(image), str(frames), "--rounds", "1", "-o", str(output)]) == 0
+    results = Run.load(output / "results.json").results
+    assert [result.shape[0] for result in results] == [1, 4]
+    for result in results:
+        assert [entry.contender for entry in result.timed()] == ["ours", "upstream"]
+    first, *others, last = capsys.readouterr().out.splitlines()
+    assert first.endswith("times as fast as qwen_vl_utils over 2 paths, with the same pixels.")
+    assert max(map(len, [first, *others])) <= 100
+    assert "results.json" in last and str(output) in last
+
+
+def test_bench_does_not_sample_a_folder(tmp_path, capsys):
+    texture(Size(90, 120)).save(tmp_path / "0.jpg")
+    assert main(["bench", str(tmp_path), "--nframes", "2"]) == 2
+    assert "leave out --nframes" in capsys.readouterr().err
+
+
+def test_bench_reuses_nothing(monkeypatch):
+    monkeypatch.setenv("QWEN_VL_SAFE_REUSE_BYTES", "1000000")
+    assert options_for(1).reuse_bytes == 0
 
 
 @pytest.mark.slow

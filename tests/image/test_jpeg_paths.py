@@ -137,3 +137,19 @@ def test_no_reduced_decode_is_wasted(monkeypatch, shrink, quality):
             )
         assert decoded == ([] if result is None else [result])
         assert result is not None or picture is noise or shrink < 5
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="the kernels are not built")
+def test_a_grey_file_is_resized_from_its_one_plane(monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (90, 130), np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
+    channels, decode_into = [], libjpeg.decode_into
+
+    def noting(data, pixels):
+        channels.append(pixels.shape[2])
+        decode_into(data, pixels)
+
+    monkeypatch.setattr(libjpeg, "decode_into", noting)
+    ours = safe.fetch_image({"image": file.getvalue()})
+    assert ours.tobytes() == Image.open(file).convert("RGB").resize(ours.size).tobytes()
+    assert channels == [1]

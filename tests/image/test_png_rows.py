@@ -60,8 +60,9 @@ def by_pillow_alone(data, **settings):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_reused(monkeypatch):
+def each_load_decodes_in_many_bands(monkeypatch):
     monkeypatch.setenv("QWEN_VL_SAFE_REUSE_BYTES", "0")
+    monkeypatch.setattr(png_rows, "_BAND_BYTES", 1000)
 
 
 @pytest.mark.parametrize(("colour", "depth"), pngs.KINDS)

@@ -39,6 +39,11 @@ def names_for(workload: Workload) -> list[str]:
     return [*names, *readers]
 
 
+def usual_names_for(workload: Workload) -> list[str]:
+    """Our default mode, and upstream with each of its readers."""
+    return [name for name in names_for(workload) if name == OURS or name.startswith("upstream")]
+
+
 def plan_of(workload: Workload, threads: int) -> Plan:
     options = options_for(threads, dtype="uint8")
     source = workload.part[workload.kind]

@@ -163,7 +163,11 @@ def throughputs(workload: Workload, result: Result, cores: int) -> list[Throughp
     Workers and threads go up in powers of two, to twice the cores in all.
     """
     upstream = result.fastest("upstream")
-    names = [contenders.OURS, contenders.FAST_UINT8, *([upstream.contender] if upstream else [])]
+    names = [contenders.OURS]
+    if workload.kind == "video":
+        names.append(contenders.FAST_UINT8)
+    if upstream is not None:
+        names.append(upstream.contender)
     counts = [2**power for power in range(cores.bit_length()) if power < 4]
     plan = contenders.plan_of(workload, 1)
     return [

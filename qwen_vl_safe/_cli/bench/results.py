@@ -6,6 +6,8 @@ import importlib.metadata
 import json
 import platform
 import re
+import statistics
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,18 +17,27 @@ from qwen_vl_safe import __version__
 from qwen_vl_safe._cli.bench.contenders import FAST, OURS
 from qwen_vl_safe._cli.bench.measure import Throughput
 from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Result
+from qwen_vl_safe._cli.terminal import counted
 from qwen_vl_safe._image.resize import describe_resizing
 from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 from qwen_vl_safe.options import Options
 
+_WIDTH = 100  # columns
+# What each of these words in a contender's name means.
+_LEGEND = {
+    "fast": '"fast" is resize="fast".',
+    "tolerant": '"tolerant" adds a frame_tolerance_s of half the sampling interval.',
+    "peer": "A peer is a hand-written loop over that library.",
+    "floor": "The floor only opens the file and decodes it.",
+}
+_COLUMNS_LEGEND = (
+    "Speed-up is in CPU time, over qwen_vl_utils (upstream) with its faster reader. Spread is how "
+    "far the rounds differ. A cold call gets fresh memory. Error is the mean and the largest "
+    "distance from the right pixels, in levels of 255. Photos are not turned by EXIF here, since "
+    "upstream does not turn them."
+)
 # Version 2 adds Result.warm and Entry.cold_cpu_s, whose defaults are true of version 1.
-_LEGEND = """
-"fast" is resize="fast", and "tolerant" adds a frame_tolerance_s of half the sampling interval.
-A peer is a hand-written loop over that library. The floor only opens the file and decodes it.
-Speed-up is over qwen_vl_utils, which the `bench` extra installs. Error is how far the pixels are
-from those of a front-to-back decode, in levels of 255.
-"""
 _FORMAT, _VERSION = "qwen-vl-safe-bench", 2
 _LIBRARIES = (
     "torch",
@@ -95,18 +106,42 @@ class Run:
         resizing = f" Resizing: {machine['resizing']}." if "resizing" in machine else ""
         return f"{machine['cpu']}, {machine['cores']} cores; {versions}.{resizing}"
 
+    def verdict(self) -> str:
+        """One line on the default mode. It speaks only of what both sides loaded rightly."""
+        compared = [result for result in self.results if result.speed_up(OURS)]
+        if not compared:
+            return "No verdict: it needs qwen_vl_utils (the `bench` extra) and matching pixels."
+        gain = statistics.geometric_mean(result.speed_up(OURS) or 1 for result in compared)
+        verdict = f"qwen_vl_safe is {gain:.1f} times as fast as qwen_vl_utils"
+        if len(compared) < len(self.results):
+            verdict += f" on {len(compared)} of {len(self.results)} paths"
+        elif len(compared) > 1:
+            verdict += f" over {len(compared)} paths"
+        ours = [entry for result in compared for entry in result.timed() if entry.contender == OURS]
+        theirs = [result.baseline(OURS) for result in compared]
+        if all(entry and entry.max_error == 0 for entry in (*ours, *theirs)):
+            verdict += ", with the same pixels"
+        return f"{verdict}."
+
     def markdown(self) -> str:
-        lines = [self.setting()]
+        lines = [self.verdict()]
         for result in self.results:
             lines += _result_lines(result)
         if self.dataloader:
-            lines += ["", f"### DataLoader: {self.dataloader[0].workload}", ""]
+            lines += ["", _wrapped(f"### DataLoader: {self.dataloader[0].workload}"), ""]
             rows = [
                 (r.contender, r.workers, r.threads, f"{r.samples_per_s:.2f}")
                 for r in self.dataloader
             ]
             lines += table(("Contender", "Workers", "Threads", "Samples/s"), rows)
-        return "\n".join(lines) + "\n" + _LEGEND
+        names = " ".join(entry.contender for each in self.results for entry in each.timed())
+        notes = [note for word, note in _LEGEND.items() if word in names]
+        lines += ["", _wrapped(" ".join([_COLUMNS_LEGEND, *notes])), "", _wrapped(self.setting())]
+        return "\n".join(lines) + "\n"
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
@@ -118,39 +153,51 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]
 
 def _result_lines(result: Result) -> Iterator[str]:
     frames, _, height, width = result.shape
-    conditions = f"{result.threads} thread(s), {'warm' if result.warm else 'cold'} memory"
-    yield f"\n### {result.workload}: {frames} x {width}x{height}, {conditions}\n"
+    memory = "warm" if result.warm else "cold"
+    conditions = f"{counted(result.threads, 'thread')}, {memory} memory"
+    yield from (
+        "",
+        _wrapped(f"### {result.workload}: {frames} x {width}x{height}, {conditions}"),
+        "",
+    )
     heading = (
         "Contender",
-        "CPU s (range)",
-        "Wall s (range)",
-        "Frames/s",
+        "CPU ms",
+        "Spread",
+        "Wall ms",
         "Speed-up",
-        "Cold CPU s",
+        "Cold ms",
         "Peak MB",
-        "Error mean/max",
+        "Error",
     )
     yield from table(heading, [_row(result, entry) for entry in result.timed()])
-    yield ""
+    notes = [f"{e.contender} is timed as {e.variant!r}" for e in result.timed() if e.variant]
     for mode, stages in result.stages_s.items():
-        yield f"- Stages, {mode}: " + ", ".join(
-            f"{name} {s * 1000:.0f} ms" for name, s in stages.items()
-        )
-    yield from (f"- {e.contender}: no speed; {e.problem}" for e in result.entries if e.problem)
+        if mode == "exact" or result.entry(FAST):
+            times = (f"{name} {_milliseconds(seconds)} ms" for name, seconds in stages.items())
+            notes.append(f"Our stages, {mode}: {', '.join(times)}")
+    notes += [f"{e.contender}: no speed; {e.problem}" for e in result.entries if e.problem]
+    yield ""
+    yield from (_wrapped(f"- {note}", "  ") for note in notes)
 
 
 def _row(result: Result, entry: Entry) -> tuple[str, ...]:
     speed_up = result.speed_up(entry.contender)
     return (
-        entry.contender + (f" ({entry.variant})" if entry.variant else ""),
-        f"{entry.cpu:#.3g} ({min(entry.cpu_s):#.3g}-{max(entry.cpu_s):#.3g})",
-        f"{entry.wall:#.3g} ({min(entry.wall_s):#.3g}-{max(entry.wall_s):#.3g})",
-        f"{result.shape[0] / entry.wall:.1f}",
+        entry.contender,
+        _milliseconds(entry.cpu),
+        f"{(max(entry.cpu_s) - min(entry.cpu_s)) / max(entry.cpu, 1e-9):.0%}",
+        _milliseconds(entry.wall),
         "" if speed_up is None else f"{speed_up:.2f}x",
-        "" if entry.cold_cpu_s is None else f"{entry.cold_cpu_s:#.3g}",
+        "" if entry.cold_cpu_s is None else _milliseconds(entry.cold_cpu_s),
         "" if entry.peak_bytes is None else f"{entry.peak_bytes / 1e6:.0f}",
         "" if entry.mean_error is None else f"{entry.mean_error:.2f} / {entry.max_error:.0f}",
     )
+
+
+def _milliseconds(seconds: float) -> str:
+    decimals = 1 if seconds < 0.1 else 0
+    return f"{seconds * 1000:.{decimals}f}"
 
 
 def draw_chart(results: Sequence[Result], path: Path) -> None:
@@ -174,7 +221,8 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
             drawn = axes.barh(list(bars), list(bars.values()), _BAR, label=label, color=colour)
             axes.bar_label(drawn, fmt=" %.1fx", size=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(results)), [result.workload for result in results])
+    labels = [textwrap.fill(result.workload, 40, max_lines=2) for result in results]
+    axes.set_yticks(range(len(results)), labels, parse_math=False)
     axes.set_ylim(len(results) - 0.5, -0.5)
     axes.margins(x=0.08)
     over = "qwen_vl_utils with its faster reader" if against_upstream else "the default mode"

@@ -152,7 +152,9 @@ class Bench:
         found = differences(frames.reshape(len(expected), *expected[0].shape), expected)
         entry.mean_error, worst_frame, entry.max_error = (levels * each for each in found)
         if worst_frame > _WRONG_FRAME_ERROR:
-            entry.problem = f"wrong frames (one is off by {worst_frame:.1f} on average)"
+            # For an image the reference is upstream, which is not always right.
+            finding = "wrong frames" if self.workload.is_file else "other pixels than upstream's"
+            entry.problem = f"{finding} (one frame is off by {worst_frame:.1f} on average)"
         return entry
 
     def reference(self, name: str, indices: list[int]) -> Reference:

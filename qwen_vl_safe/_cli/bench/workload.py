@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import statistics
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from qwen_vl_safe._records.parts import kind_named_by
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe._request.kinds import Kind
+from qwen_vl_safe._request.kinds import KINDS, Kind
+from qwen_vl_safe._sources.frame_folders import frames_in_folder
+from qwen_vl_safe.errors import RequestError, safe_line
 from qwen_vl_safe.options import Options
 
 INPUTS = "inputs: "  # before a contender's name, if it goes all the way to the model's inputs
@@ -26,6 +30,24 @@ class Workload:
     @property
     def is_file(self) -> bool:
         return isinstance(self.part.get("video"), str)
+
+
+def workload_at(path: Path, settings: dict[str, Any], patch_size: int) -> Workload:
+    """``settings`` are keys of a part. Those that sample are for video files alone."""
+    path = path.absolute()
+    name, source = safe_line(path.name), str(path)
+    budgets = {key: value for key, value in settings.items() if key in KINDS["image"].budget_keys}
+    frames = frames_in_folder(source, Options())
+    if frames is not None:  # as a list, since that is how upstream takes them
+        if settings != budgets:
+            raise RequestError(
+                f"every frame of {name} is timed, since qwen_vl_utils cannot sample a folder; "
+                f"leave out --{min(settings.keys() - budgets).replace('_', '-')}"
+            )
+        return Workload(name, {"video": frames, **budgets}, patch_size)
+    if kind_named_by(path.name) == "image":
+        return Workload(name, {"image": source, **budgets}, patch_size)
+    return Workload(name, {"video": source, **settings}, patch_size)
 
 
 @dataclass(frozen=True)
@@ -96,4 +118,5 @@ def options_for(threads: int, **settings: Any) -> Options:
     defaults: dict[str, Any] = {"resize": "exact", "dtype": "float32", "frame_tolerance_s": 0.0}
     defaults.update(backends="pyav", isolate=False, on_unreadable="raise", kernels=True)
     defaults.update(cache_dir=None, appearance="stored", sample_by="index", frame_list_sizes="pypi")
+    defaults.update(reuse_bytes=0, exif_orientation=False)  # upstream does not turn a photo
     return Options(threads=threads, **(defaults | settings))
