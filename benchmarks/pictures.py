@@ -34,7 +34,7 @@ from qwen_vl_safe._cli.bench.workload import Workload, options_for
 
 FAMILIES = ("Glm4v", "Ernie4_5_VLMoe", "PaddleOCRVL", "HunYuanVL", "Ovis2_5", "VideoLlama3")
 WARM_BYTES = 1 << 30
-LEAST_SAMPLE_S = 0.02  # a shorter call is repeated
+LEAST_SAMPLE_S = 0.03  # a shorter call is repeated
 
 qwen_processor = functools.cache(workloads.make_processor)
 
