@@ -28,6 +28,7 @@ from benchmarks.repeated_media import made
 
 ROOT = Path(__file__).resolve().parents[1]
 MEDIA = ROOT / "build" / "bench-media" / "hosts"
+ENVIRONMENTS = Path(os.environ.get("HOST_ENVS", ".venv-hosts")).absolute()
 IMAGES = ("web", "photos", "screenshots")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
@@ -80,7 +81,7 @@ def digest(value):
     return repr(value)
 
 
-def run_side(row, inputs, adapted, parent):
+def set_up(row, inputs, adapted):
     if adapted:
         import qwen_vl_safe
 
@@ -88,35 +89,48 @@ def run_side(row, inputs, adapted, parent):
         if row.is_cached:
             os.environ["QWEN_VL_SAFE_CACHE_DIR"] = "cache"
         qwen_vl_safe.install(hosts="all")
-    epoch = row.job(inputs)
+    return row.job(inputs)
+
+
+def run_side(make_epoch, last_word, parent):
+    epoch = make_epoch()
     parent.send([digest(batch) for batch in epoch()])
     while parent.recv():
         start = time.process_time()
         for _ in epoch():
             pass
         parent.send(time.process_time() - start)
+    parent.send(last_word())
 
 
-def measure(row, inputs, rounds):
+def take_turns(title, make_epoch, rounds, last_word=lambda: None):
+    """Each round's seconds for ``make_epoch(False)`` and ``(True)``, and each side's last word."""
     forking, sides = multiprocessing.get_context("fork"), []
     for adapted in (False, True):
         ours, theirs = forking.Pipe()
-        forking.Process(target=run_side, args=(row, inputs, adapted, theirs)).start()
+        forking.Process(
+            target=run_side, args=(partial(make_epoch, adapted), last_word, theirs)
+        ).start()
         theirs.close()
         sides.append(ours)
 
-    def time_once(side):
-        side.send(True)
+    def ask(side, goes_on):
+        side.send(goes_on)
         return side.recv()
 
     try:
         if sides[0].recv() != sides[1].recv():
-            sys.exit(f"{row.title}: the batches differ under `run`")
-        times = [[time_once(side) for side in sides] for _ in range(rounds)]
+            sys.exit(f"{title}: the batches differ under `run`")
+        times = [[ask(side, True) for side in sides] for _ in range(rounds)]
+        return times, [ask(side, False) for side in sides]
     finally:
         for process in multiprocessing.active_children():
             process.terminate()
             process.join()
+
+
+def measure(row, inputs, rounds):
+    times, _ = take_turns(row.title, partial(set_up, row, inputs), rounds)
     samples = len(inputs) if row.kinds else host_jobs.ROBOT_SAMPLES
     own, adapted = (1000 * statistics.median(each) / samples for each in zip(*times, strict=True))
     gains = [own / adapted for own, adapted in times]
@@ -126,10 +140,14 @@ def measure(row, inputs, rounds):
     return f"| {row.title}{note} | {own:.1f} | {adapted:.1f} | {gain} |"
 
 
-def measure_here(host, arguments):
-    """In the host's environment, and in an empty folder."""
+def keep_to_one_core():
     if hasattr(os, "sched_setaffinity"):  # as in a DataLoader worker, no library gets a second core
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+
+
+def measure_here(host, arguments):
+    """In the host's environment, and in an empty folder."""
+    keep_to_one_core()
     importlib.import_module(host.module)
     if any(row.kinds for row in host.rows):
         host_media.write_model(host_jobs.MODEL)
@@ -144,22 +162,25 @@ def measure_here(host, arguments):
 
 
 def measure_in_environment(name, photos):
-    environments = Path(os.environ.get("HOST_ENVS", ".venv-hosts")).absolute()
-    paths = [ROOT]
+    paths, flags = [], [*sys.argv[1:], "--here", name]
     if name == "qwen-vl-finetune":
         if "QWEN_VL_FINETUNE" not in os.environ:
             return "| qwen-vl-finetune | | | $QWEN_VL_FINETUNE is not set |\n"
-        paths += [environments / name, Path(os.environ["QWEN_VL_FINETUNE"]).absolute()]
-    python = environments / HOSTS[name].environment / "bin" / "python"
+        paths = [ENVIRONMENTS / name, Path(os.environ["QWEN_VL_FINETUNE"]).absolute()]
+    if photos:  # again, since the child starts in another folder
+        flags += ["--photos", photos.absolute()]
+    return table_from(HOSTS[name].environment, __spec__.name, flags, paths)
+
+
+def table_from(environment, module, flags, more_paths=()):
+    """What the module writes to its ``--table``, run in that environment and an empty folder."""
+    python, paths = ENVIRONMENTS / environment / "bin" / "python", [ROOT, *more_paths]
     with tempfile.TemporaryDirectory() as folder:
         (table := Path(folder, "table.md")).touch()
         variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
         variables |= {"HF_HOME": folder, "MODELSCOPE_CACHE": folder, "CUDA_VISIBLE_DEVICES": ""}
-        flags = ["--here", name, "--table", table]
-        if photos:  # again, since the child starts in another folder
-            flags += ["--photos", photos.absolute()]
         done = subprocess.run(
-            [python, "-m", __spec__.name, *sys.argv[1:], *flags],
+            [python, "-m", module, *flags, "--table", table],
             cwd=folder,
             env={**os.environ, **OFFLINE, **variables},
             capture_output=True,

@@ -35,8 +35,8 @@ FRAMEWORKS = (
     Framework(
         "transformers",
         adapter="transformers",
-        hooks=("transformers.adapter",),
-        packages=(("transformers", "transformers"), ("datasets", "datasets")),
+        hooks=("transformers.adapter", "transformers.metadata", "trl"),
+        packages=(("transformers", "transformers"), ("datasets", "datasets"), ("trl", "trl")),
         rules="transformers.rules:Transformers",
     ),
     Framework(

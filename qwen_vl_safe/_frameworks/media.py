@@ -11,7 +11,7 @@ import functools
 import importlib.metadata
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -27,6 +27,7 @@ from qwen_vl_safe._image.decode import decode_image, image_header_size
 from qwen_vl_safe._image.jpeg import Jpeg, is_thorough
 from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._image.salvage import NEUTRAL_GREY, Salvage
+from qwen_vl_safe._loader.cache.lookup import reused
 from qwen_vl_safe._loader.handlers import PLACEHOLDER_SOURCE, Item
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._loader.open_video import Frames, Video, open_for_sampling
@@ -123,16 +124,27 @@ def load_image(
     name: str | None = None,
     counted: bool = True,
     needs_pixels: bool = True,
+    reuse_as: Hashable | None = None,
 ) -> _Value:
     """What the host's ``decode`` makes of the source. ``name`` is for a source that is bytes.
 
     If ``decode`` raises or returns None, or the file is damaged, it gets a mended file next.
     Unless it ``needs_pixels``, a JPEG's scans are left for the load that does.
+    ``reuse_as`` names what ``decode`` does, if it gives the same for the same file each time.
     """
     label = {"bytes": source, "path": name} if isinstance(source, bytes) else source
 
     def load(job: Job, repairs: list[Repair]) -> _Value:
-        with open_source(source, job.options, job.deadline) as blob:
+        if reuse_as is None:
+            decoded, made = load_from(source, job)
+        else:
+            what = (reuse_as, describe(label), _path_of(source))
+            decoded, made = reused(source, what, job, lambda opened: load_from(opened, job))
+        repairs += made
+        return decoded
+
+    def load_from(opened: object, job: Job) -> tuple[_Value, list[Repair]]:
+        with open_source(opened, job.options, job.deadline) as blob:
             data = blob.read()
         jpeg = Jpeg(data, job, job.threads) if data.startswith(SIGNATURE) else None
         file, failure = WholeImage(data, _path_of(source), jpeg), "it gives no single picture"
@@ -141,15 +153,13 @@ def load_image(
             decoded = decode(file)
             # Some decoders fill in what a file has lost, and say nothing.
             if decoded is not None and not _find_damage(file, needs_pixels or is_thorough(job)):
-                return decoded
+                return decoded, []
         except Exception as error:  # decoders raise most builtin types on bad data
             if is_machine_fault(error) or is_raised_by(error, ("qwen_vl_safe",)):
                 raise  # our own verdict on the file, or our own bug
             failure = summary_of(error)
         mended, repair = _mend(data, job, describe(label), failure)
-        decoded = decode(mended)
-        repairs.append(repair)
-        return decoded
+        return decode(mended), [repair]
 
     return load_item("image", label, load, lambda: decode(_as_png(grey_image())), counted=counted)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from qwen_vl_safe._ledger import run_ledger
 from qwen_vl_safe._ledger.ledger import Fault
-from qwen_vl_safe._loader import nesting
+from qwen_vl_safe._loader import nesting, returned
 from qwen_vl_safe._loader.cache.lookup import (
     CachedFrameList,
     CachedImage,
@@ -100,6 +100,8 @@ class Loader:
                 else:
                     results.append(next(firsts))
             for result in results:
+                if isinstance(result.value, Clip) and os.environ.get(nesting.HOSTS_VARIABLE):
+                    returned.remember(result.value, result.item.source)
                 self._report(result)
             return results
 

@@ -15,7 +15,7 @@ from types import ModuleType
 
 _FRAMEWORKS = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 _SHIM = os.path.join(_FRAMEWORKS, "_shim")
-_SKIPPING_PACKAGES = ("qwenvl", "torch", "trl")
+_SKIPPING_PACKAGES = ("qwenvl", "torch")
 
 
 class _FirstImport:

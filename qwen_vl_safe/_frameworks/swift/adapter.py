@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from qwen_vl_safe._frameworks import groups
 from qwen_vl_safe._frameworks.access import Reads, vetted
 from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import is_data_url, is_http, local_path
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from qwen_vl_safe._frameworks.media import WholeImage
 
 _MODULE, _FORMER_MODULE = "swift.template.vision_utils", "swift.llm.template.vision_utils"
+GRPO_MODULE = "swift.rlhf_trainers.grpo_trainer"
 
 
 def _load_image(call: Call) -> Any:
@@ -29,7 +32,7 @@ def _load_image(call: Call) -> Any:
             image.filename = source  # by which fetch_image names it
         return image
 
-    return load_image(source, decode, counted=False)  # fetch_image counts it
+    return load_image(source, decode, counted=False, reuse_as="swift")  # fetch_image counts it
 
 
 def _resolved(source: object) -> str | bytes | None:
@@ -66,7 +69,24 @@ def _wrap_reader(call: Call) -> Any:
     return PassThroughReader(call()) if wraps_ours else call()
 
 
+def _resample_whole_groups(call: Call) -> Any:
+    """Under ``--truncation_strategy delete``, each copy of a prompt would get another prompt."""
+    trainer, rows = call["self"], []
+    for group in groups.local_groups(trainer, call["inputs"]):
+        (chosen,) = call(inputs=group[:1])
+        rows += [chosen, *(copy.deepcopy(chosen) for _ in group[1:])]
+    return groups.unmixed(trainer, rows)
+
+
 HOOKS = (
+    Hook(
+        GRPO_MODULE,
+        "GRPOTrainer.resample_encode_failed_inputs",
+        ("self", "inputs"),
+        _resample_whole_groups,
+        optional=True,
+        steps_aside=False,
+    ),
     Hook(_MODULE, "load_image", ("image",), _load_image, formerly=_FORMER_MODULE),
     *(
         guard(_MODULE, function, reads, _FORMER_MODULE)

@@ -32,7 +32,7 @@ def _load_image(call: Call) -> Any:
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
     with _with_its_timeout(call):
-        return load_image(call["image"], decode)
+        return load_image(call["image"], decode, reuse_as="load_image")
 
 
 def _load_image_as_tensor(call: Call) -> Any:
@@ -42,7 +42,8 @@ def _load_image_as_tensor(call: Call) -> Any:
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
     with _with_its_timeout(call):
-        return load_image(call["image"], functools.partial(decode_as, call.function))
+        decode = functools.partial(decode_as, call.function)
+        return load_image(call["image"], decode, reuse_as="load_image_as_tensor")
 
 
 def _takes_image(call: Call) -> bool:
@@ -62,6 +63,28 @@ def _with_its_timeout(call: Call) -> AbstractContextManager[None]:
     return stalling_after(call["timeout"])
 
 
+def _load_equal_images_once(call: Call) -> Any:
+    """What a processor loads never reaches its caller, so equal sources may share one tensor."""
+    from qwen_vl_safe.options import Options
+
+    processor, images = call["self"], call["images"]
+    part = getattr(processor, "image_processor", None)
+    are_the_hosts = all(
+        type(each).__module__.startswith("transformers.") for each in (processor, part)
+    )
+    makes_a_grid = "image_grid_thw" in getattr(part, "model_input_names", ())
+    if not (isinstance(images, list) and are_the_hosts and makes_a_grid and Options().reuse_bytes):
+        return call()
+    fetch = functools.cache(processor.image_processor.fetch_images)
+    return call(images=_with_sources_fetched(images, fetch))
+
+
+def _with_sources_fetched(images: object, fetch: Callable[[str], object]) -> object:
+    if isinstance(images, list):
+        return [_with_sources_fetched(each, fetch) for each in images]
+    return fetch(images) if isinstance(images, str) else images
+
+
 def _decode_image_column(call: Call) -> Any:
     """TRL's images are decoded by ``datasets`` before any processor sees them."""
     if not (isinstance(call["value"], dict) and call["self"].decode):
@@ -72,6 +95,8 @@ def _decode_image_column(call: Call) -> Any:
     from PIL import ExifTags, ImageOps
 
     from qwen_vl_safe._frameworks.media import load_image
+
+    mode = getattr(call["self"], "mode", None)
 
     def open_upright(file: WholeImage) -> Any:
         if file.jpeg is not None and ExifTags.Base.Orientation in file.header().getexif():
@@ -86,10 +111,10 @@ def _decode_image_column(call: Call) -> Any:
     def decode(file: WholeImage) -> Any:
         if file.jpeg is None and not file.is_png:
             return call(value={"path": file.path, "bytes": None if file.path else file.data})
-        image, mode = open_upright(file), getattr(call["self"], "mode", None)
+        image = open_upright(file)
         return image if mode in (None, image.mode) else image.convert(mode)
 
-    return load_image(stored[0], decode, name=stored[1])
+    return load_image(stored[0], decode, name=stored[1], reuse_as=("Image column", mode))
 
 
 def _downloaded_cell(call: Call) -> tuple[bytes, str] | None:
@@ -260,6 +285,7 @@ def _preprocess_videos(call: Call) -> Any:
 
     settings = call.by_name()
     part, media = settings.pop("self"), settings.pop("videos", None)
+    media = tensors.in_8_bits(call.function, part, media, settings)
     if not tensors.suits(part, media, settings):
         return call()
     return tensors.in_one_pass(call.function, part, media, settings)
@@ -309,6 +335,15 @@ HOOKS = (
         ("videos", "video_metadata", "do_sample_frames"),
         _decode_and_sample_videos,
         uses=("make_batched_metadata",),
+    ),
+    # It only saves time. What it loads goes through the hooks above, which step aside themselves.
+    Hook(
+        "transformers.processing_utils",
+        "ProcessorMixin.prepare_inputs_layout",
+        ("self", "images"),
+        _load_equal_images_once,
+        optional=True,
+        steps_aside=False,
     ),
     # Optional, since many projects have a package of their own by this name.
     Hook(

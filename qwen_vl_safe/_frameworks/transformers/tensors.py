@@ -23,6 +23,7 @@ from PIL import ExifTags, Image
 from qwen_vl_safe._formats.jpeg import exif_of
 from qwen_vl_safe._frameworks.frame_lists import load_frames
 from qwen_vl_safe._frameworks.media import WholeImage
+from qwen_vl_safe._frameworks.transformers.repeats import resized_once
 from qwen_vl_safe._image import libjpeg
 from qwen_vl_safe._image.jpeg import Jpeg
 from qwen_vl_safe._image.png_rows import read_rows
@@ -50,6 +51,7 @@ _FILTERS = ("bicubic", "bilinear")  # torch's names
 # One that pads a picture to keep its shape might fill the grid with one of these, but not with all.
 _TRIAL_SIZES = (Size(301, 275), Size(41, 333), Size(150, 37))
 _filters: dict[tuple[type, str], str | None] = {}  # by the processor's class and its setting
+_STEP_VALUES = 1 << 16  # stay in the CPU's cache from their conversion to its check
 
 _logger = logging.getLogger("qwen_vl_safe")
 
@@ -209,13 +211,52 @@ def suits(part: object, media: object, settings: Mapping[str, Any]) -> bool:
     )
 
 
+def in_8_bits(stage: HostsStage, part: Any, media: Any, settings: dict[str, Any]) -> Any:
+    """Videos of whole numbers in float32, as ``fetch_video`` gives, in the form for the kernel.
+
+    Anything else is returned as it is. So is what the processor would resize, since it resizes
+    floats without rounding them.
+    """
+    if not (isinstance(media, list) and media and all(map(_is_float_video, media))):
+        return media
+    if not takes_kernels(part) or not settings.get("do_normalize"):
+        return media
+    if settings.get("do_resize"):
+        if _filter_of(stage, part, settings, is_video=True) is None:
+            return media
+        own_sizes = [Size(*video.shape[-2:]) for video in media]
+        if _planned_sizes(stage, part, media, settings) != own_sizes:
+            return media
+    narrowed = [_narrowed(video) for video in media]
+    return media if any(video is None for video in narrowed) else narrowed
+
+
+def _is_float_video(item: object) -> bool:
+    if not isinstance(item, torch.Tensor) or item.requires_grad:
+        return False
+    return item.dtype == torch.float32 and item.is_cpu and item.ndim == 4 and item.shape[1] == 3
+
+
+def _narrowed(video: torch.Tensor) -> torch.Tensor | None:
+    """None unless a byte holds each value."""
+    values = video.numpy().reshape(-1)
+    narrow = np.empty(len(values), np.uint8)
+    with np.errstate(invalid="ignore"):
+        for start in range(0, len(values), _STEP_VALUES):
+            step, out = values[start : start + _STEP_VALUES], narrow[start : start + _STEP_VALUES]
+            np.copyto(out, step, "unsafe")
+            if not np.array_equal(out, step):
+                return None
+    return torch.from_numpy(narrow).view(video.shape)
+
+
 def in_one_pass(stage: HostsStage, part: Any, media: list[Any], settings: dict[str, Any]) -> Any:
     """What ``stage`` returns, bit for bit."""
     if settings.get("do_resize"):
         mode = _filter_of(stage, part, settings, is_video=media[0].ndim == 4)
         if mode is None:
             return stage(part, media, **settings)
-        media = _resized_for(stage, part, media, settings, mode)
+        media = _resized_for(stage, part, media, settings, mode, Options())
     unsampled = {"do_sample_frames": False, "video_metadata": ()}  # that is behind us
 
     def run(items: Any, **_: Any) -> Any:
@@ -245,23 +286,38 @@ def image_grids(part: Any, sizes: Sequence[Size]) -> torch.Tensor | None:
 
 
 def _resized_for(
-    stage: HostsStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any], mode: str
+    stage: HostsStage,
+    part: Any,
+    media: list[torch.Tensor],
+    settings: dict[str, Any],
+    mode: str,
+    options: Options,
 ) -> list[torch.Tensor]:
+    sizes = _planned_sizes(stage, part, media, settings)
+    distinct = {id(item): (item, size) for item, size in zip(media, sizes, strict=True)}
+    resized = {key: _resized(item, size, mode, options) for key, (item, size) in distinct.items()}
+    return [resized[id(item)] for item in media]
+
+
+def _planned_sizes(
+    stage: HostsStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any]
+) -> list[Size]:
     outlines = [_without_pixels(*item.shape[:-3], *item.shape[-2:]) for item in media]
     planned = stage(part, outlines, **{**settings, **_SHAPES_ONLY})
     grids = planned["video_grid_thw" if media[0].ndim == 4 else "image_grid_thw"].tolist()
     side = settings["patch_size"]
-    return [
-        _resized(item, Size(rows * side, columns * side), mode)
-        for item, (_, rows, columns) in zip(media, grids, strict=True)
-    ]
+    return [Size(rows * side, columns * side) for _, rows, columns in grids]
 
 
-def _resized(item: torch.Tensor, size: Size, mode: str) -> torch.Tensor:
+def _resized(item: torch.Tensor, size: Size, mode: str, options: Options) -> torch.Tensor:
     if Size(*item.shape[-2:]) == size:
         return item
     if item.ndim == 4:
         return interpolate(item, size, mode)
+    return resized_once(item, size, mode, _resized_picture, options)
+
+
+def _resized_picture(item: torch.Tensor, size: Size, mode: str) -> torch.Tensor:
     # torch reads RGBX in place. It would copy a view of three of its channels.
     _, height, width = item.shape
     is_rgbx = item.stride() == (1, 4 * width, 4) and item.storage_offset() == 0
@@ -296,7 +352,7 @@ def _try_filters(
         media.append(torch.stack(frames) if is_video else frames[0])
     theirs = stage(part, [item.contiguous() for item in media], **settings)
     for mode in _FILTERS:
-        resized = _resized_for(stage, part, media, settings, mode)
+        resized = _resized_for(stage, part, media, settings, mode, Options(reuse_bytes=0))
         ours = stage(part, resized, **{**settings, "do_resize": False})
         if all(np.array_equal(ours[key], theirs[key]) for key in theirs):
             return mode

@@ -54,7 +54,7 @@ def key_on_disk(job: Job, *what: object) -> str:
     ]
     if job.options.resize == "fast":  # only the exact mode has the same bits without the kernels
         options.append(("kernels", job.options.kernels and not why_unavailable()))
-    facts = (_software(), options, *_settings(job), what)
+    facts = (_software(), options, _settings(job), what)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

@@ -104,8 +104,10 @@ class Visit:
         may_hit: Whether something is held under this hint.
     """
 
-    def __init__(self, hint: Hashable, most_bytes: float, takes_a_chance: bool = True) -> None:
-        self._hint, self._most_bytes = hint, most_bytes
+    def __init__(
+        self, hint: Hashable, most_bytes: float, takes_a_chance: bool = True, key_bytes: int = 0
+    ) -> None:
+        self._hint, self._most_bytes, self._key_bytes = hint, most_bytes, key_bytes
         with _recent.lock:
             slot = _recent.slots.get(hint)
             if slot is None:
@@ -126,7 +128,7 @@ class Visit:
     def load(self, load: Callable[[], Result[_Value]]) -> Result[_Value]:
         """Loads without holding the result."""
         result = load()
-        self._note(copies.held_bytes(result[0]) or 0, None)
+        self._note(self._key_bytes + (copies.held_bytes(result[0]) or 0), None)
         return result
 
     @uninterrupted
@@ -164,6 +166,7 @@ class Visit:
         if size_bytes is None or not lasts:
             self._note(size_bytes or 0, None)
             return
+        size_bytes += self._key_bytes
         is_on_trial = self._is_on_trial and not self._slot.is_repeated
         # A trainer has many workers. Elsewhere one clip of any size is worth a trial.
         is_too_dear = is_on_trial and size_bytes > _TRIAL_BYTES and is_loader_worker()

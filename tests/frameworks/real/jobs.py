@@ -4,12 +4,15 @@ import hashlib
 import os
 import shlex
 import shutil
+from collections import defaultdict
 from importlib.metadata import version
 from typing import NamedTuple
 
 from tests.frameworks import media
 from tests.frameworks.real.recipes import model_inputs, shell
 from tests.support.encoding import encode
+
+MARKERS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 
 
 class Record(NamedTuple):
@@ -117,3 +120,19 @@ def assert_ledger_names(folder, records, by_number=True):
     print(report)
     assert f"0 refusals, {len(planted['skip'])} skip" in report and "placeholder" not in report
     return report
+
+
+def assert_whole_groups(folder, records, is_numbered=True):
+    """The file "groups" has a step and the ids that a rank had in it, on each line."""
+    groups = defaultdict(list)
+    for step, *ids in map(str.split, (folder / "groups").read_text().splitlines()):
+        groups[step] += ids
+    assert len(groups) == len(records)
+    assert all(group == group[:1] * 4 for group in groups.values()), groups
+    trained_on = {group[0] for group in groups.values()}
+    for fate in ("skip", "repair"):
+        planted = {f"r{n}" for n, record in enumerate(records) if record.fate == fate}
+        named = {line["record_id"] for line in media.ledger_lines(folder / "ledger", fate)}
+        assert named - {None} == planted or not is_numbered
+        assert not planted & trained_on if fate == "skip" else planted <= trained_on
+    return trained_on

@@ -3,9 +3,8 @@ import socket
 
 import pytest
 
-from tests.frameworks import media
 from tests.frameworks.real import jobs
-from tests.frameworks.real.recipes import recipe, shell, without_us, write_records
+from tests.frameworks.real.recipes import recipe, without_us, write_records
 
 BATCH = 2
 # JPEGs are decoded by `datasets`, in the dataset. The rest are loaded in the collator.
@@ -67,45 +66,3 @@ def test_sft_trainer(tmp_path, records, model, bare, ranks):
     assert len(calls) == ranks * math.ceil(len(records) / BATCH / ranks)
     jobs.assert_ledger_names(tmp_path / "ours", records)
     jobs.assert_same_bits(calls, bare, records)
-
-
-GRPO = """
-import json, os
-import datasets, trl
-
-files = [json.loads(line) for line in open("train.jsonl")]
-prompt = [{"role": "user", "content": "What is this?"}]
-rows = [{"id": f"r{n}", "prompt": prompt, "image": file} for n, file in enumerate(files)]
-table = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
-
-def reward(completions, id, **_):
-    print("group", *id)
-    return [float(len(str(each))) for each in completions]
-
-settings = trl.GRPOConfig(
-    "output", num_train_epochs=1, per_device_train_batch_size=4, num_generations=4,
-    max_completion_length=2, use_cpu=True, bf16=False, gradient_checkpointing=False,
-    save_strategy="no", report_to="none", disable_tqdm=True,
-    generation_kwargs={"suppress_tokens": json.loads(os.environ["MARKERS"])},
-)
-trl.GRPOTrainer(os.environ["MODEL"], reward, settings, table).train()
-"""
-
-
-def test_grpo_replaces_a_whole_group_and_says_so_once(tmp_path, records, model):
-    import transformers
-
-    images = [record for record in records if record.kind == "image"]
-    write_records(tmp_path / "train.jsonl", [record.source for record in images])
-    (tmp_path / "sft.py").write_text(GRPO)
-    markers = transformers.AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(
-        ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    )
-    lines = shell(COMMAND, tmp_path, MODEL=model, MARKERS=markers).splitlines()
-    groups = [set(line.split()[1:]) for line in lines if line.startswith("group ")]
-    assert len(groups) == len(images) and all(len(group) == 1 for group in groups)
-    for event, word in (("skip", "skipped"), ("repair", "repaired")):
-        planted = [f"r{n}" for n, record in enumerate(images) if record.fate == event]
-        written = media.ledger_lines(tmp_path / "ledger", event)
-        assert sorted(line["record_id"] for line in written) == planted
-        assert sum(line.startswith(word) for line in lines) == len(planted)

@@ -1,0 +1,45 @@
+"""The times of the frames that callers hold, for a processor that is given the frames alone.
+
+A tensor is known by its identity, for as long as it lives. What is made from it, such as a slice,
+is another tensor, whose times nobody knows.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from qwen_vl_safe._video.clip import Clip
+
+
+class Times(NamedTuple):
+    source: str
+    fps: float
+    indices: tuple[float, ...]
+    total_num_frames: float
+    sample_fps: float
+
+    def metadata(self) -> dict[str, object]:
+        indices = list(self.indices)
+        return {
+            "fps": self.fps,
+            "frames_indices": indices,
+            "total_num_frames": self.total_num_frames,
+        }
+
+
+_times = WeakTensorKeyDictionary()
+
+
+def remember(clip: Clip, source: str) -> None:
+    fps, total = clip.metadata["fps"], clip.metadata["total_num_frames"]
+    _times[clip.frames] = Times(source, fps, tuple(clip.timed_indices), total, clip.sample_fps)
+
+
+def times_of(video: object) -> Times | None:
+    if not isinstance(video, torch.Tensor) or video not in _times:
+        return None
+    times: Times = _times[video]
+    return times if video.ndim == 4 and len(video) == len(times.indices) else None
