@@ -98,6 +98,17 @@ def test_a_python_without_this_package_says_so_and_goes_on(site):
     assert "cannot import this package" in under_run("-c", code).stderr
 
 
+def test_threads_may_import_upstream_together():
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "def load(_):\n"
+        "    from qwen_vl_utils import process_vision_info\n"
+        "    return process_vision_info.__module__\n"
+        "print(set(ThreadPoolExecutor(4).map(load, range(4))))"
+    )
+    assert under_run("-c", code).stdout == "{'qwen_vl_safe'}\n"
+
+
 def test_the_table_names_every_package_that_is_hooked():
     hooked = {hook.package for adapter in host_names("all") for hook in hooks_of(adapter)}
     assert set(DISTRIBUTIONS) == hooked

@@ -123,7 +123,8 @@ def _tell(processor: Any, times: Times, samples: bool, assumed_fps: float) -> No
 def _note_the_pair(call: Call) -> None:
     call()
     processor = call["self"]
-    _video_processors[processor.image_processor] = processor.video_processor
+    if _is_named(processor, "Qwen3VLProcessor"):
+        _video_processors[processor.image_processor] = processor.video_processor
 
 
 def _to_the_video_processor(call: Call) -> Any:
@@ -170,5 +171,12 @@ HOOKS = (
         _hook(module, method, ("images", "kwargs"), _to_the_video_processor)
         for module, method in _IMAGE_METHODS.items()
     ),
-    _hook("qwen3_vl.processing_qwen3_vl", "Qwen3VLProcessor.__init__", (), _note_the_pair),
+    # The base class, since transformers 4 reads the parameters of a processor's own from its code.
+    Hook(
+        "transformers.processing_utils",
+        "ProcessorMixin.__init__",
+        ("self",),
+        _note_the_pair,
+        steps_aside=False,
+    ),
 )

@@ -169,12 +169,13 @@ def vision_process_for(name: str) -> ModuleType:
 def become_qwen_vl_utils(shim: ModuleType) -> None:
     package = importlib.import_module("qwen_vl_safe")
     vision_process = vision_process_for(UPSTREAM)
+    # Even a shim that is replaced needs this: a thread that waited for its import is given it.
+    vars(shim)["__getattr__"] = functools.partial(getattr, package)
     if vision_process is package.vision_process:
         sys.modules[UPSTREAM] = package
         return
     vars(shim).update({name: getattr(vision_process, name) for name in _EXPORTED})
     vars(shim).update(vision_process=vision_process)
-    vars(shim)["__getattr__"] = functools.partial(getattr, package)
 
 
 def omni_audio_process() -> ModuleType:
