@@ -14,6 +14,7 @@ import qwen_vl_safe as safe
 from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._image import jpeg_reduced, libjpeg
 from qwen_vl_safe._image.jpeg import Jpeg
+from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._loader.making import make_loader
 from qwen_vl_safe._request.geometry import Size
 from tests.support.calls import forbid, image
