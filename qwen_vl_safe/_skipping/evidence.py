@@ -138,9 +138,14 @@ class Loop:
                 self._credit.repay()
                 self._credit = None
         elif self._credit is not None and not self._credit.may_be_gathering:
-            self.settle()
+            self._settle()
 
-    def settle(self) -> None:
+    def ends(self) -> None:
+        if self._credit is not None and self._is_opening:  # a wrapper has read to the end
+            self._credit.tighten()
+        self._settle()
+
+    def _settle(self) -> None:
         """Ends a credit that the loop has had its chance to repay."""
         if self._credit is None or self._is_opening:
             return
@@ -223,7 +228,7 @@ class _Credit:
         from torch.nn.modules.module import register_module_forward_pre_hook
 
         self._claim, self._models, self._habits, self._began = claim, models, habits, began
-        self._is_first = is_first
+        self._is_lenient = is_first  # a teacher or a rollout may come before the step
         self._was_asked_with_gradients = torch.is_grad_enabled()
         self._has_run = self._has_rolled_out = False
         self._pid = os.getpid()
@@ -236,6 +241,10 @@ class _Credit:
     @property
     def is_for_a_dry_run(self) -> bool:
         return not self._models.may_exist
+
+    def tighten(self) -> None:
+        """For a loop that will not come back, and so could not be told later."""
+        self._is_lenient = False
 
     def forgive(self) -> None:
         self._watch.remove()
@@ -276,10 +285,10 @@ class _Credit:
     def _may_be_a_teacher(self) -> bool:
         """It may also be a moving average that is validated beside the model that learns."""
         is_validation = self._began.follows_training and not self._was_asked_with_gradients
-        return self._is_first and self._models.has_optimizer and not is_validation
+        return self._is_lenient and self._models.has_optimizer and not is_validation
 
     def _may_be_a_rollout(self) -> bool:
         """Reinforcement learning generates first, and then takes a step."""
         is_early = self._began.is_before_training or self._habits.rolls_out
         can_step = self._models.has_optimizer and self._was_asked_with_gradients
-        return self._is_first and is_early and can_step
+        return self._is_lenient and is_early and can_step

@@ -5,6 +5,8 @@ If the collator loads the media, the samples are only names, and any of them can
 If the dataset loads the media, it is nearly always a generator, which its first error ends for
 good. So while it makes a sample, an unreadable item becomes a placeholder, and that sample is then
 thrown away, as is each one after it that has media but loaded none: a second question on an image.
+So is a blank that it hands out later without loading it, as a cache or ``itertools.cycle`` does.
+
 A dataset that reads ahead, as a shuffle buffer of loaded samples does, would hand the placeholder
 out later as a good one. Such a dataset gives itself away by loading more than its sample holds, and
 its errors are raised.
@@ -13,13 +15,11 @@ its errors are raised.
 from __future__ import annotations
 
 import copy
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any, Protocol, TypeVar
-
-from PIL import Image
 
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.nesting import OpenRecord
@@ -29,8 +29,9 @@ from qwen_vl_safe._skipping.copies import duplicate
 from qwen_vl_safe._skipping.entries import Entry, Records
 from qwen_vl_safe._skipping.guard import Guard, Success
 from qwen_vl_safe._skipping.origins import Origin, id_of
+from qwen_vl_safe._skipping.samples import Colour, count_media, flat_colours
 from qwen_vl_safe._skipping.stream import RecentSamples
-from qwen_vl_safe.errors import MediaError, add_advice, source_of
+from qwen_vl_safe.errors import DecodeError, MediaError, add_advice, source_of
 
 _Batch = TypeVar("_Batch")
 
@@ -38,6 +39,9 @@ _CANNOT_GO_ON = (
     "No record can stand in for it, since this iterable dataset loads ahead of what it yields or "
     "cannot go on after an error; load with `safe_map` inside it."
 )
+_KEPT = "the dataset has kept the placeholder of a bad record, and gave it again"
+# How placeholders look in each stream's samples, by its name, since a cache outlasts a pass.
+_blanks: dict[str, set[Colour]] = defaultdict(set)
 
 
 class Fetcher(Protocol):
@@ -153,6 +157,7 @@ class _Reader:
     def __init__(self, fetcher: Fetcher, records: Records) -> None:
         self._fetcher, self._records = fetcher, records
         self._position = 0
+        self._blanks = _blanks[records.origin(0).dataset]
         self._has_loaded = self._reads_ahead = False
         self._last_spared: list[MediaError] = []  # as the dataset last loaded anything
 
@@ -168,13 +173,21 @@ class _Reader:
             if had_loaded:
                 raise error
             sample, opened = self._sample_without_placeholders(error)
-        if opened.calls:
-            self._last_spared = opened.spared
-        elif self._last_spared and _count_media(sample):
-            opened.spared = self._last_spared
+        self._follow_placeholders(sample, opened)
         entry = Entry(sample, self._position, self._records, id_of(sample))
         self._position += 1
         return _Read(entry, opened)
+
+    def _follow_placeholders(self, sample: Any, opened: OpenRecord) -> None:
+        """Marks a sample as bad if it holds a placeholder that was made for an earlier one."""
+        if opened.spared:
+            self._blanks |= flat_colours(sample)
+        if opened.calls:
+            self._last_spared = opened.spared
+        elif self._last_spared and count_media(sample):
+            opened.spared = self._last_spared
+        elif self._blanks and self._blanks & flat_colours(sample):
+            opened.spared = [DecodeError(_KEPT)]
 
     def _sample(self) -> tuple[Any, OpenRecord]:
         with nesting.loading_record(spares_a_generator=not self._reads_ahead) as opened:
@@ -184,7 +197,7 @@ class _Reader:
                 add_advice(error, _CANNOT_GO_ON)
                 raise
         self._has_loaded |= opened.calls > 0
-        self._reads_ahead |= opened.calls > 1 and opened.calls > _count_media(sample)
+        self._reads_ahead |= opened.calls > 1 and opened.calls > count_media(sample)
         opened.may_be_of_others = self._reads_ahead
         return sample, opened
 
@@ -204,14 +217,3 @@ class _Reader:
         if not opened.refused or opened.refused[0].source != source_of(error):
             raise error
         return sample, opened
-
-
-def _count_media(value: object) -> int:
-    """How many images and videos a sample can be seen to hold."""
-    if isinstance(value, Mapping):
-        grids = [grid for key, grid in value.items() if str(key).endswith("_grid_thw")]
-        in_grids = sum(len(grid) for grid in grids if grid is not None)
-        return in_grids or sum(map(_count_media, value.values()))
-    if isinstance(value, (list, tuple)):
-        return sum(map(_count_media, value))
-    return int(isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= 3)

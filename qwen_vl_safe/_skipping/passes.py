@@ -57,7 +57,7 @@ class Passes:
         try:
             batch = take(iterator)
         except StopIteration:
-            self._loop.settle()
+            self._loop.ends()
             self._totals.check()
             raise
         return self._open(batch) if type(batch) is Parcel else batch

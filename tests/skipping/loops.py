@@ -447,6 +447,15 @@ def two_loaders_side_by_side(data):
 
 
 @is_refused
+def a_single_batch_under_accelerate(data):
+    _model, _optimizer = trained(data)
+    encoder = Model().requires_grad_(False)
+    loader = DataLoader(data.dataset(), COUNT, collate_fn=collate, num_workers=data.workers)
+    for batch in accelerate.Accelerator(cpu=True).prepare(loader):
+        data.keep(encoder, batch)
+
+
+@is_refused
 def a_model_behind_an_api(data):
     sys.modules["openai"] = os
     for batch in data.loader():

@@ -1,14 +1,17 @@
 """`run --skip`: DataLoaders that someone else made, over datasets that someone else wrote."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler
 
 import qwen_vl_safe as safe
@@ -227,6 +230,24 @@ def test_a_stream_with_several_questions_on_each_image(ledger, records, workers)
     seen = [(number, question) for number, question, _ in flat(batches)]
     expected = {*itertools.product(GOOD, "abc"), *itertools.product(range(COUNT), ["text"])}
     assert len(seen) == 4 * COUNT and set(seen) == expected
+
+
+@pytest.mark.parametrize("form", ["image", "tensor", "patches"])
+def test_a_stream_that_keeps_what_it_has_loaded(ledger, records, form):
+    Image.new("RGB", (56, 56), (200, 30, 30)).save(records[2]["image"])  # flat, and yet good
+
+    @functools.cache
+    def sample(number):
+        image = safe.fetch_image(records[number])
+        pixels = torch.tensor(np.array(image)) / torch.tensor([1.0, 2.0, 3.0])
+        patches = {"pixel_values": pixels.view(-1, 12), "image_grid_thw": torch.ones(1, 3)}
+        return number, {"image": image, "tensor": pixels, "patches": patches}[form]
+
+    loader = DataLoader(Stream(lambda: map(sample, [*range(COUNT)] * 2)), 4, collate_fn=list)
+    for _ in range(2):
+        seen = [number for number, _ in flat(loader)]
+        assert len(seen) == 2 * COUNT and set(seen) == set(GOOD)
+    assert numbered(ledger, "skip") == {*DEAD, *(COUNT + number for number in DEAD)}
 
 
 def test_helpers_inside_still_do_the_skipping(ledger, records):
