@@ -15,6 +15,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -39,14 +40,22 @@ class _Answer(NamedTuple):
     text: str  # from one to the other, without the first
 
 
+class _SpecialIds(NamedTuple):
+    markers: list[int]
+    header_length: int  # the tokens between an answer's marker and its text
+    pads: list[int]  # those of media
+
+
+_SPECIAL_IDS: WeakKeyDictionary[Processor, _SpecialIds] = WeakKeyDictionary()
+
+
 def assistant_labels(plans: Sequence[Plan], inputs: Inputs) -> object:
     """Like ``inputs["input_ids"]``, with ``IGNORED`` for all but the assistant's turns."""
     model, input_ids = plans[0].model, inputs["input_ids"]
     if len(input_ids) != len(plans):
         raise RequestError("labels cannot go with return_overflowing_tokens")
     tokenizer = model.processor.tokenizer
-    pads = [getattr(model.processor, f"{kind}_token", None) for kind in KINDS]
-    pad_ids = tokenizer.convert_tokens_to_ids([pad for pad in pads if pad])
+    pad_ids = _special_ids(model).pads
     rows = []
     for row, plan in enumerate(plans):
         ids, real = np.asarray(input_ids[row]), real_tokens(inputs, row, tokenizer)
@@ -59,7 +68,7 @@ def assistant_labels(plans: Sequence[Plan], inputs: Inputs) -> object:
                 "are marked or cut off. A batch of such samples has a loss of NaN.",
                 topic="labels",
             )
-        rows.append(np.where(learned & ~np.isin(ids, pad_ids), ids, IGNORED))
+        rows.append(np.where(learned & ~_is_among(ids, pad_ids), ids, IGNORED))
     if isinstance(input_ids, list):
         return [row.tolist() for row in rows]
     labels = np.stack(rows)
@@ -72,6 +81,27 @@ def real_tokens(inputs: Inputs, row: int, tokenizer: Processor) -> NDArray[np.bo
     values, padding = (inputs["input_ids"], tokenizer.pad_token_id) if masks is None else (masks, 0)
     real: NDArray[np.bool_] = np.asarray(values[row]) != padding
     return real
+
+
+def _special_ids(model: Model) -> _SpecialIds:
+    processor, markup = model.processor, model.family.markup
+    if processor.tokenizer not in _SPECIAL_IDS:
+        markers = model.encode(markup.turn_start + markup.turn_end)
+        if len(markers) != 2:
+            raise RequestError(
+                f'labels="assistant" needs a tokenizer that has {markup.turn_start} and '
+                f"{markup.turn_end}"
+            )
+        tokens = filter(None, (getattr(processor, f"{kind}_token", None) for kind in KINDS))
+        pads = processor.tokenizer.convert_tokens_to_ids(list(tokens))
+        header = model.encode(markup.answer_header)
+        _SPECIAL_IDS[processor.tokenizer] = _SpecialIds(markers, len(header), pads)
+    return _SPECIAL_IDS[processor.tokenizer]
+
+
+def _is_among(ids: NDArray[np.int64], few: list[int]) -> NDArray[np.bool_]:
+    """``np.isin``, which takes several times as long for so few."""
+    return np.asarray((ids == np.array(few)[:, None]).any(axis=0))
 
 
 def _markers_in(text: str, markup: Markup) -> list[int]:
@@ -134,15 +164,9 @@ def _without_bars(value: Any) -> Any:
 def _in_answers(
     ids: NDArray[np.int64], answers: Sequence[_Answer], markers_in_text: int, model: Model
 ) -> NDArray[np.bool_]:
-    markup, tokenizer = model.family.markup, model.processor.tokenizer
-    marker_ids = model.encode(markup.turn_start + markup.turn_end)
-    header = len(model.encode(markup.answer_header))
-    if len(marker_ids) != 2:
-        raise RequestError(
-            f'labels="assistant" needs a tokenizer that has {markup.turn_start} and '
-            f"{markup.turn_end}"
-        )
-    places = np.flatnonzero(np.isin(ids, marker_ids))
+    tokenizer = model.processor.tokenizer
+    marker_ids, header, _ = _special_ids(model)
+    places = np.flatnonzero(_is_among(ids, marker_ids))
     cut_off = markers_in_text - len(places) if tokenizer.truncation_side == "left" else 0
     learned = np.zeros(len(ids), bool)
     for turn in answers:

@@ -60,11 +60,19 @@ class Plan:
     text: str  # with one pad token for each medium
 
     @cached_property
+    def short_ids(self) -> list[int]:
+        return self.model.short_ids(self.text, self._seen)
+
+    @property
+    def _seen(self) -> list[Shape]:
+        shapes = [each.shape for each in self.items if each.slot.item.kind != "audio"]
+        return [shape for shape in shapes if shape is not None]
+
+    @cached_property
     def length(self) -> int:
         """The tokens of the whole sample."""
         kept = [(each.slot, each.shape) for each in self.items if each.shape is not None]
-        seen = [shape for slot, shape in kept if slot.item.kind != "audio"]
-        length = self.model.length(self.text, seen)
+        length = len(self.short_ids) + self.model.added_pads(self._seen)
         sounds = [(slot, shape.duration_s) for slot, shape in kept if slot.item.kind == "audio"]
         hearing = self.model.family.hearing
         if hearing is None or not sounds:
@@ -74,15 +82,29 @@ class Plan:
         return length + sum(self.model.sound_tokens([seconds for _, seconds in sounds]))
 
 
-def plans_of(call: Call, measured: Sequence[Loaded[Shape]]) -> list[Plan]:
-    """A plan for each record of the call, from one result for each of its slots."""
+def plans_of(
+    call: Call, measured: Sequence[Loaded[Shape]], foreseen: Sequence[Plan] = ()
+) -> list[Plan]:
+    """A plan for each record of the call, from one result for each of its slots.
+
+    A plan that was ``foreseen`` from headers is kept, if loading has found nothing else.
+    """
     results = iter(measured)
     plans = []
     for number, slots in enumerate(call.slots):
         pairs = zip(slots, results, strict=False)
         items = [Planned(slot, result.value, result.repairs) for slot, result in pairs]
-        plans.append(plan_of(call, number, items))
+        if foreseen and all(map(_is_as_foreseen, items, foreseen[number].items)):
+            plans.append(foreseen[number])
+        else:
+            plans.append(plan_of(call, number, items))
     return plans
+
+
+def _is_as_foreseen(found: Planned, foreseen: Planned) -> bool:
+    if found.repairs or foreseen.repairs or found.shape is None or foreseen.shape is None:
+        return False
+    return found.shape._replace(source_size=None) == foreseen.shape._replace(source_size=None)
 
 
 def plan_of(call: Call, number: int, items: Sequence[Planned]) -> Plan:

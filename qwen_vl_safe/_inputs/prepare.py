@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,11 +11,12 @@ import torch
 from PIL import Image
 
 from qwen_vl_safe._inputs import omni
+from qwen_vl_safe._inputs.assembly import recipe_for
 from qwen_vl_safe._inputs.budget import fitted, plan_from_headers
 from qwen_vl_safe._inputs.call import Call, Keywords, read_call
 from qwen_vl_safe._inputs.chat import blaming_the_record
 from qwen_vl_safe._inputs.labels import Inputs, assistant_labels, real_tokens
-from qwen_vl_safe._inputs.plan import plans_of
+from qwen_vl_safe._inputs.plan import Plan, plans_of
 from qwen_vl_safe._inputs.shortcuts import with_shortcuts
 from qwen_vl_safe._inputs.sizing import SizingMode, require_count, warn_if_outside_limits
 from qwen_vl_safe._inputs.vision_inputs import Media, clips_of, images_of
@@ -102,11 +103,11 @@ def prepare_inputs(
         **processor_kwargs,
     )
     if max_tokens is None:
-        return _inputs(call, labels is not None, transform, compact)
+        return _inputs(call, (), labels is not None, transform, compact)
     plans = plan_from_headers(call, max_tokens)
     while True:
         slots = [[each.slot for each in plan.items] for plan in plans]
-        inputs = _inputs(replace(call, slots=slots), labels is not None, transform, compact)
+        inputs = _inputs(replace(call, slots=slots), plans, labels is not None, transform, compact)
         excess = [length - max_tokens for length in row_lengths(inputs, processor.tokenizer)]
         if max(excess) <= 0:
             return inputs
@@ -120,13 +121,41 @@ def row_lengths(inputs: Inputs, tokenizer: Processor) -> list[int]:
     return [int(real_tokens(inputs, n, tokenizer).sum()) for n in range(len(inputs["input_ids"]))]
 
 
-def _inputs(call: Call, labels: bool, transform: Transform | None, compact: bool) -> BatchFeature:
-    processor, loader, keywords = call.model.processor, call.loader, call.keywords
-    loaded = omni.dropped_together(loader.load(call.items))
-    warn_if_outside_limits(loader.rules.processor, loaded)
-    plans = plans_of(call, [_measured(each) for each in loaded])
+def _inputs(
+    call: Call, foreseen: Sequence[Plan], labels: bool, transform: Transform | None, compact: bool
+) -> BatchFeature:
+    loaded = omni.dropped_together(call.loader.load(call.items))
+    warn_if_outside_limits(call.loader.rules.processor, loaded)
+    plans = plans_of(call, [_measured(each) for each in loaded], foreseen)
     if transform is not None:
         loaded = [_transformed(each, transform) for each in loaded]
+    inputs = _assembled(call, plans, loaded, compact) or _processed(call, plans, loaded, compact)
+    if labels:
+        inputs["labels"] = assistant_labels(plans, inputs)
+    return inputs
+
+
+def _assembled(
+    call: Call, plans: list[Plan], loaded: list[Media], compact: bool
+) -> BatchFeature | None:
+    """For one record with no media but images, where that gives the processor's result."""
+    model, keywords, images = call.model, call.keywords, images_of(loaded)
+    is_simple = len(plans) == 1 and len(images) == len(loaded) and keywords.get("audio") is None
+    if not (is_simple and call.loader.options.kernels):
+        return None
+    if any(side % model.factor for image in images for side in image.size):
+        return None
+
+    def run(processor: Processor, text: str, images: list[Image.Image]) -> BatchFeature:
+        inputs: BatchFeature = processor(text=[text], **_with_media(keywords, images, []))
+        return inputs
+
+    recipe = recipe_for(model, keywords, run)
+    return recipe and recipe.inputs(model, plans[0].short_ids, images, compact)
+
+
+def _processed(call: Call, plans: list[Plan], loaded: list[Media], compact: bool) -> BatchFeature:
+    processor, loader, keywords = call.model.processor, call.loader, call.keywords
     slots = [slot for own in call.slots for slot in own]
     sounds = [
         (s, m.value) for s, m in zip(slots, loaded, strict=True) if isinstance(m.value, Sound)
@@ -134,18 +163,17 @@ def _inputs(call: Call, labels: bool, transform: Transform | None, compact: bool
     run = with_shortcuts(processor, loader.options.kernels, compact)
     seconds = [call.model.frames_per_step / clip.sample_fps for clip in clips_of(loaded)]
     omni.interleave_by(seconds, run)
-    with_media = omni.with_sound(_with_media(keywords, loaded), processor, sounds)
+    with_media = _with_media(keywords, images_of(loaded), clips_of(loaded))
+    with_sound = omni.with_sound(with_media, processor, sounds)
     inputs = blaming_the_record(
         "the processor rejects the record",
-        lambda: run(text=[plan.text for plan in plans], **with_media),
+        lambda: run(text=[plan.text for plan in plans], **with_sound),
         lambda: _run_on_media_alone(run, keywords, loaded),
     )
     _set_grid_seconds(inputs, seconds)
     omni.require_whole_sound(processor, sounds, inputs)
     if any(slot.is_sound_of_video for slot, _ in sounds):
         inputs["use_audio_in_video"] = True  # without it, the model takes the wrong positions
-    if labels:
-        inputs["labels"] = assistant_labels(plans, inputs)
     return inputs
 
 
@@ -173,13 +201,13 @@ def _transformed(media: Media, transform: Transform) -> Media:
     return media
 
 
-def _with_media(keywords: Keywords, loaded: list[Media]) -> Keywords:
+def _with_media(keywords: Keywords, images: list[Image.Image], clips: list[Clip]) -> Keywords:
     # transformers 4 empties the nested dicts that it is given.
     kwargs = {k: dict(v or {}) if k.endswith("_kwargs") else v for k, v in keywords.items()}
-    if images := images_of(loaded):
+    if images:
         kwargs["images"] = images
         kwargs["images_kwargs"]["do_resize"] = False
-    if clips := clips_of(loaded):
+    if clips:
         kwargs["videos"] = [clip.frames for clip in clips]
         kwargs["videos_kwargs"].update(
             do_resize=False, do_sample_frames=False, video_metadata=list(map(_metadata, clips))
@@ -189,7 +217,7 @@ def _with_media(keywords: Keywords, loaded: list[Media]) -> Keywords:
 
 def _run_on_media_alone(processor: Processor, keywords: Keywords, loaded: list[Media]) -> None:
     """Runs the processor without the record's text. Only a wrong keyword can make this fail."""
-    kwargs = _with_media(keywords, loaded)
+    kwargs = _with_media(keywords, images_of(loaded), clips_of(loaded))
     for group in (kwargs, kwargs.get("text_kwargs", {})):
         for name in ("audio", "truncation", "max_length"):  # whether they fit is up to the record
             group.pop(name, None)

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from qwen_vl_safe._inputs import compact, pixel_values
+from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._models.model import holding_the_tokenizer
 
 _CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {
@@ -38,11 +39,17 @@ def with_shortcuts(processor: Any, kernels: bool = True, compact_pixels: bool = 
         "tokenizer": partial(tokenize, pads if kernels else ())
     }
     if kernels or compact_pixels:
-        in_one_pass = partial(_in_one_pass, compact_pixels)
+        in_one_pass = partial(pixels_in_one_pass, compact_pixels)
         shortcuts.update(image_processor=in_one_pass, video_processor=in_one_pass)
+    return diverted(processor, **shortcuts)
+
+
+def diverted(processor: Processor, **shortcuts: Callable[..., object]) -> Processor:
+    """A copy in which a call of each named part goes to ``shortcut(part, ...)``."""
     faster = copy.copy(processor)
     for name, shortcut in shortcuts.items():
-        if (part := vars(faster).get(name)) is not None:
+        part = vars(faster).get(name)
+        if part is not None:
             vars(faster)[name] = _Diverted(part, shortcut)
     return faster
 
@@ -60,7 +67,7 @@ class _Diverted:
         return self._shortcut(self._part, *arguments, **kwargs)
 
 
-def _in_one_pass(compact_pixels: bool, part: Any, *arguments: Any, **kwargs: Any) -> Any:
+def pixels_in_one_pass(compact_pixels: bool, part: Any, *arguments: Any, **kwargs: Any) -> Any:
     named = [kwargs.pop(name) for name in ("images", "videos") if name in kwargs]
     media, *others = *arguments, *named
     if compact_pixels:
@@ -81,12 +88,12 @@ def tokenize(pads: Sequence[str], tokenizer: Any, *arguments: Any, **kwargs: Any
     """
     result = None
     with holding_the_tokenizer():
-        if pads and _is_plain(tokenizer, arguments, kwargs):
+        if pads and is_plain_call(tokenizer, arguments, kwargs):
             result = _by_runs(pads, tokenizer, arguments[0], kwargs)
         return tokenizer(*arguments, **kwargs) if result is None else result
 
 
-def _is_plain(tokenizer: Any, arguments: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def is_plain_call(tokenizer: Any, arguments: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return (
         type(tokenizer).__module__.startswith("transformers.")  # a subclass may do anything
         and tokenizer.pad_token_id is not None

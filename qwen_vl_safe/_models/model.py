@@ -68,12 +68,21 @@ class Model:
 
     def length(self, text: str, shapes: Sequence[Shape]) -> int:
         """The tokens of a rendered text, which has one pad token for each image and video."""
+        return len(self.short_ids(text, shapes)) + self.added_pads(shapes)
+
+    def short_ids(self, text: str, shapes: Sequence[Shape]) -> list[int]:
+        """The ids of that text as the processor writes it out, with each run of pads as one."""
         videos = [shape for shape in shapes if shape.frames is not None]
-        written = len(shapes)
         if videos and self.family.video_text is not None:
             text = self._with_video_text(text, videos)
-            written += sum(self._steps(video) - 1 for video in videos)
-        return len(self.encode(text)) - written + sum(map(self.pad_tokens, shapes))
+        return self.encode(text)
+
+    def added_pads(self, shapes: Sequence[Shape]) -> int:
+        """The pad tokens that ``short_ids`` leaves out."""
+        runs = len(shapes)
+        if self.family.video_text is not None:
+            runs = sum(map(self._steps, shapes))
+        return sum(map(self.pad_tokens, shapes)) - runs
 
     def sound_tokens(self, seconds: Sequence[float]) -> list[int]:
         """The pad tokens of each of the sounds that the processor gets in one call."""
