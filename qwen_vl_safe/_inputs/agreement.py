@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import time
 import zlib
 from collections import Counter
@@ -28,6 +29,15 @@ _WRITING_TAKES_S = 10.0
 _MOST_BYTES_IN_A_VALUE = 4 << 20  # torch's store refuses more than 8 MiB
 
 _times_asked = Counter[str]()
+_unnamed_datasets = Counter[Path]()
+
+
+def remembered_name(records: object, ledger: Path) -> str:
+    """What stays the same when a dataset's content changes: its path, or its turn in the script."""
+    if isinstance(records, (str, os.PathLike)):
+        return os.path.abspath(records)
+    _unnamed_datasets[ledger] += 1
+    return f"dataset {_unnamed_datasets[ledger]} of this script"
 
 
 class Memory:

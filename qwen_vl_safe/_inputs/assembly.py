@@ -65,10 +65,12 @@ _RECIPES: WeakKeyDictionary[Processor, dict[str, Recipe | None]] = WeakKeyDictio
 def recipe_for(model: Model, keywords: Keywords, run: Run) -> Recipe | None:
     """None if the processor has to be called."""
     processor = model.processor
-    # A user's subclass may do what no trial shows.
-    if not type(processor).__module__.startswith("transformers."):
+    call = type(processor).__call__
+    modules = (type(processor).__module__, getattr(call, "__module__", None) or "")
+    # A user's subclass or patch may do what no trial shows.
+    if not all(name.startswith("transformers.") for name in modules):
         return None
-    parts = (id(processor.tokenizer), id(processor.image_processor), model.factor)
+    parts = (id(call), id(processor.tokenizer), id(processor.image_processor), model.factor)
     known, key = _RECIPES.setdefault(processor, {}), repr((keywords, parts))
     if key in known:
         return known[key]

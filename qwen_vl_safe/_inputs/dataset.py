@@ -99,7 +99,7 @@ class ChatDataset(GuardedDataset[Any]):
         offer_lengths_to_the_trainer()
         guard_the_trainer()
         if pack_to is not None:
-            self._make_packs(pack_to, lengths, ledger)
+            self._make_packs(pack_to, records, lengths, ledger)
         elif lengths is not None:
             self._record_lengths = self._measuring().from_file(lengths)
 
@@ -188,13 +188,16 @@ class ChatDataset(GuardedDataset[Any]):
         is_bad = self._guard.blames_the_record
         return Lengths(self._corpus, self._processor, self._keywords, self._read, is_bad)
 
-    def _make_packs(self, capacity: int, lengths: Folder | None, ledger: Folder | None) -> None:
+    def _make_packs(
+        self, capacity: int, given: object, lengths: Folder | None, ledger: Folder | None
+    ) -> None:
         self._is_padded = not family_of(self._processor).packs
         measuring = self._measuring()
         identity = short_hash(measuring.identity, capacity, self._seed, self._is_padded)
         memory = None
         if ledger is not None:
-            memory = agreement.Memory(Path(ledger).absolute(), str(self._name), identity)
+            folder = Path(ledger).absolute()
+            memory = agreement.Memory(folder, agreement.remembered_name(given, folder), identity)
         arrays = None if memory is None else memory.recall()
         if arrays is None:
             counted = measuring.counted() if lengths is None else measuring.from_file(lengths)

@@ -28,6 +28,15 @@ class Cell(NamedTuple):
     def key(self) -> str:
         return str(self.at[-1])
 
+    @property
+    def name(self) -> str:
+        return _name_of(self.at[-1])
+
+
+def _name_of(key: object) -> str:
+    """A key as we spell it. A spreadsheet's header may be "Video Start", or end in a space."""
+    return "_".join(str(key).lower().split())
+
 
 class Fields:
     """The keys of a row, a message or a part, in any case. It notes which have been read."""
@@ -37,8 +46,9 @@ class Fields:
         self._unread: dict[str, str] = {}
         for key, value in given.items():
             if is_filled(value):
-                name = str(key).lower()
-                self._unread[key if name in given else name] = key
+                name = _name_of(key)
+                is_taken = name in self._unread or name in given
+                self._unread[key if is_taken else name] = key
 
     def __bool__(self) -> bool:
         return bool(self._unread)

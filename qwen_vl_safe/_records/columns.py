@@ -42,7 +42,7 @@ def media_in(fields: Fields, reader: PartReader, has_own: bool = False) -> list[
     media: list[Medium] = []
     for kind in KINDS:
         column = _column_of(kind, fields, has_own)
-        if column is not None and column.key == FRAMES:
+        if column is not None and column.name == FRAMES:
             media.append(reader.medium(column._replace(value=decoded(column.value)), kind))
         elif column is not None:
             media += column_media(column, kind, reader)
@@ -86,7 +86,7 @@ def _named_by_suffix(fields: Fields, reader: PartReader) -> list[Medium]:
     kinds = [kind_named_by(entry.value) for entry in entries(column.value, ())]
     if kinds[0] is None or len(set(kinds)) > 1:
         return []
-    fields.take(column.key.lower())
+    fields.take(column.name)
     return column_media(column, kinds[0], reader)
 
 
@@ -120,7 +120,7 @@ def refuse_unread_media(row: Fields, kinds: set[Kind]) -> None:
     video which some frames are from. See Note [A closed reader].
     """
     for column in row.unread():
-        kind, name = kind_held_by(column.value), column.key.lower()
+        kind, name = kind_held_by(column.value), column.name
         if kinds:
             is_spoken = kinds == {"image"} or "question" in name or "query" in name
             is_unheard = kind == "audio" and is_spoken

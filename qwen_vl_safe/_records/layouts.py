@@ -22,6 +22,7 @@ _PART_OF_A_QUESTION = re.compile(
     r"(choice|option|candidate)(s|_?[a-h\d])?|[a-h]|a\d|context|passage|paragraph|hint|"
     + "|".join(_QUESTION_COLUMNS)
 )
+_START_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
 _SYSTEM_COLUMNS = (
     "system",
     "system_prompt",
@@ -92,7 +93,7 @@ def _prompt_and_completion(row: Fields) -> Found | None:
     prompt = row.peek("prompt", "problem", "query")
     if prompt is None or not _holds_turns(prompt):
         return None
-    row.take(prompt.key.lower())
+    row.take(prompt.name)
     context = [message._replace(is_context=True) for message in messages_in(prompt)]
     completion = row.take(*_COMPLETION_COLUMNS)
     if completion is None:
@@ -123,11 +124,11 @@ def _ernie(row: Fields) -> Found | None:
     column = row.take("text_info")
     if column is None:
         return None
-    texts = [Fields(_object(each), each.at) for each in entries(column.value, column.at)]
+    texts = [Fields(_object(each), each.at) for each in entries(decoded(column.value), column.at)]
     parts: list[list[Cell]] = [[] for _ in texts]
     for kind in ("image", "video"):
         listed = row.take(f"{kind}_info")
-        for entry in entries(listed.value, listed.at) if listed else ():
+        for entry in entries(decoded(listed.value), listed.at) if listed else ():
             info = _object(entry)
             index = info.get("matched_text_index")
             if not isinstance(index, int) or not 0 <= index < len(texts):
@@ -166,9 +167,10 @@ LAYOUTS = (
 
 
 def _answered(question: Cell, row: Fields) -> Found:
+    _refuse_broken_turns(question)
     asked = [Message("user", question)]
     # In files for RL, a problem's answer is what the reward looks for.
-    is_problem = question.key.lower() == "problem"
+    is_problem = question.name == "problem"
     answer = row.take(*(_COMPLETION_COLUMNS if is_problem else _ANSWER_COLUMNS))
     empty = [key for key in ("answer", *_COMPLETION_COLUMNS) if _is_empty(row.given.get(key))]
     if answer is None and empty and not is_problem:  # as where nothing is to be found
@@ -178,7 +180,7 @@ def _answered(question: Cell, row: Fields) -> Found:
     if answer is None:
         return Found(asked, if_unanswered=_other_purpose(row))
     _require_whole_question(question, row)
-    if answer.key.lower() == "answers":
+    if answer.name == "answers":
         answer = _only_answer(answer)
     return Found(asked + _answer_in(answer))
 
@@ -190,7 +192,7 @@ def _is_empty(value: object) -> bool:
 def _require_whole_question(question: Cell, row: Fields) -> None:
     """A model cannot learn to answer "B" to a question whose choices it is not shown."""
     for other in row.unread():
-        if not _PART_OF_A_QUESTION.fullmatch(other.key.lower()):
+        if not _PART_OF_A_QUESTION.fullmatch(other.name):
             continue
         value = decoded(other.value)
         if isinstance(value, Mapping):
@@ -222,11 +224,19 @@ def _only_answer(answers: Cell) -> Cell:
 def _answer_in(column: Cell | None) -> list[Message]:
     if column is None:
         return []
-    if column.key.lower() in _COMPLETION_COLUMNS and _holds_turns(column):
+    if column.name in _COMPLETION_COLUMNS and _holds_turns(column):
         messages = messages_in(column)
         if str(messages[0].role).lower() not in _ASKING_KEYS:
             return messages
+    _refuse_broken_turns(column)
     return [Message("assistant", column, is_column=True)]
+
+
+def _refuse_broken_turns(column: Cell) -> None:
+    """A spreadsheet cuts long cells. What is left of a list of messages must not pass for text."""
+    text = column.value
+    if isinstance(text, str) and _START_OF_TURNS.match(text) and decoded(text) is text:
+        raise RefusedError(f"{column.key!r} starts as a list of messages, and is not valid JSON")
 
 
 def _other_purpose(row: Fields) -> Purpose | None:
@@ -291,7 +301,7 @@ def _holds_turns(column: Cell | None) -> bool:
     first = Fields(listed[0])
     if first.peek(*_ROLE_KEYS):
         return any(key in listed[0] for key in (*_CONTENT_KEYS, "tool_calls"))
-    return column is not None and column.key == "texts" and bool(first.peek(*_ASKING_KEYS))
+    return column is not None and column.name == "texts" and bool(first.peek(*_ASKING_KEYS))
 
 
 def messages_in(column: Cell) -> list[Message]:

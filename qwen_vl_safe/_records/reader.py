@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 from qwen_vl_safe._records import boxes, columns, layouts, settings, tags, tools
@@ -28,7 +27,6 @@ from qwen_vl_safe.errors import is_machine_fault
 Convert = Callable[[Any], object]
 
 _ID_COLUMNS = ("id", "uid", "idx")  # the ledger names a record by them
-_MOST_ROWS_TRIED = 100_000
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,8 @@ class RowReader:
         return [settings.with_dataset_defaults(each, self.defaults) for each in records]
 
     def sources_in(self, rows: Iterable[object]) -> Iterator[object]:
-        """The sources that the first readable rows name."""
-        for row in islice(rows, _MOST_ROWS_TRIED):
+        """The sources that the readable rows name."""
+        for row in rows:
             try:
                 records = self.read(row)
             except (
@@ -212,7 +210,7 @@ def _mark_in(row: Fields) -> Cell | None:
     # Any other value of these may be a thing's own weight, and would change nothing.
     weight = row.peek("weight", "sample_weight")
     if mark is None and weight is not None and str(weight.value) in ("0", "0.0"):
-        return row.take(weight.key.lower())
+        return row.take(weight.name)
     return mark
 
 
@@ -227,9 +225,9 @@ def _verdict_in(row: Fields, layout: Layout, answers: int) -> Cell | None:
             f"{label.key!r} may mark which answers to learn, or list classes; give marks as "
             "'loss_mask', or rename the column"
         )
-    is_ktos = label.key == "kto_tag" or layout.name == "prompt and completion"
+    is_ktos = label.name == "kto_tag" or layout.name == "prompt and completion"
     if str(label.value).lower() in ("true", "false", *(("0", "1") if is_ktos else ())):
-        return row.take(label.key.lower())
+        return row.take(label.name)
     return None
 
 
@@ -261,4 +259,4 @@ def _template_keywords(row: Fields) -> tuple[Json, Json]:
 
 
 def _unread(row: Fields) -> tuple[str, ...]:
-    return tuple(cell.key for cell in row.unread() if cell.key not in _ID_COLUMNS)
+    return tuple(cell.key for cell in row.unread() if cell.name not in _ID_COLUMNS)

@@ -175,7 +175,7 @@ def _are_quoted(start: float, end: float, turns: list[Turn]) -> bool:
 def _refuse_doubtful_ranges(fields: Fields, is_supervised: bool) -> None:
     """In data for RL, all but ``start`` and ``end`` are taken for what a reward compares with."""
     for cell in fields.unread():
-        name = cell.key.lower()
+        name = cell.name
         is_doubtful = name in (*_STARTS, *_ENDS) or (is_supervised and _MAY_BE_A_RANGE.search(name))
         is_one_moment = name.startswith(("timestamp", "clip", "segment")) and name.isalpha()
         is_harmless = (is_one_moment and _TIME.fullmatch(str(cell.value))) or (

@@ -198,7 +198,7 @@ def weight_in(mark: Cell) -> float:
 def _refuse_meaningful_keys(fields: Fields) -> None:
     """See Note [A closed reader]."""
     for cell in fields.unread():
-        name = cell.key.lower()
+        name = cell.name
         is_suspect = _MEANINGFUL.search(name) and name not in _HARMLESS_KEYS
         if is_suspect or columns.kind_held_by(cell.value) is not None:
             raise RefusedError(

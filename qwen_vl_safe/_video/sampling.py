@@ -20,6 +20,7 @@ from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.requests import Sampling, VideoFileRequest
 from qwen_vl_safe._runtime.threads import serial_torch
 from qwen_vl_safe._video.timeline import (
+    TOLERATED_ERROR_S,
     Indices,
     Note,
     Timeline,
@@ -35,7 +36,6 @@ from qwen_vl_safe.options import Options
 TIME_SLACK_S = 1e-6  # float error in a timestamp must not move a frame out of a range
 _SMALLEST_FRAME = Size(28, 28)
 _ROUNDING_S = 1e-9
-_TOLERATED_ERROR_S = 0.5  # in a frame's time, up to which upstream's choice of frames is kept
 _USUAL_DELAY_S = 0.1  # encoders start the sound of most files a little before the picture
 
 
@@ -103,10 +103,8 @@ def _is_range(sampling: Sampling) -> bool:
 
 def counted_from_first_frame(sampling: Sampling, timeline: Timeline, options: Options) -> Sampling:
     """Moves a range from a player's clock to ours, which starts at the first frame."""
-    tolerated_s = _TOLERATED_ERROR_S
-    if options.sample_by == "time" or (
-        timeline.is_variable_rate and timeline.drift_s > tolerated_s
-    ):
+    tolerated_s = TOLERATED_ERROR_S
+    if options.sample_by == "time" or timeline.drift_s > tolerated_s:
         tolerated_s = _USUAL_DELAY_S
     if options.sample_by == "index" or timeline.delay_s <= tolerated_s or not _is_range(sampling):
         return sampling
@@ -311,4 +309,4 @@ def with_true_times(plan: Planner, options: Options, timeline: Timeline) -> Sele
         return selection
     indices = np.array(selection.indices)
     error_s = np.abs(indices / timeline.fps - timeline.seconds[indices]).max()
-    return selection if error_s <= _TOLERATED_ERROR_S else planned_by_time(plan, timeline)
+    return selection if error_s <= TOLERATED_ERROR_S else planned_by_time(plan, timeline)

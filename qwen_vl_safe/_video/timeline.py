@@ -31,6 +31,7 @@ Indices = NDArray[np.int64]
 Seconds = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+TOLERATED_ERROR_S = 0.5  # in a frame's time, up to which upstream's choice of frames is kept
 _VARIABLE_RATE_DRIFT_S = 0.1
 _LOST_WITH_A_CUT = 8  # B-frames, which are stored after the frame that they are shown before
 
@@ -59,7 +60,8 @@ class Timeline:
 
     @property
     def is_variable_rate(self) -> bool:
-        return self.drift_s > max(_VARIABLE_RATE_DRIFT_S, 1 / self.fps)
+        one_frame_s = min(1 / self.fps, TOLERATED_ERROR_S)  # a slide may last for many seconds
+        return self.drift_s > max(_VARIABLE_RATE_DRIFT_S, one_frame_s)
 
     def __len__(self) -> int:
         return len(self.seconds)

@@ -55,7 +55,7 @@ def test_truncation_that_the_trial_is_too_short_to_meet_still_holds():
 def test_the_processor_is_called_only_for_the_trial(monkeypatch):
     processor = make_processor("3")
     safe.prepare_inputs(processor, record())
-    forbid(monkeypatch, type(processor), "__call__")
+    forbid(monkeypatch, type(processor), "_merge_kwargs")
     assert safe.prepare_inputs(processor, record((64, 64)))["image_grid_thw"].tolist() == [
         [1, 4, 4]
     ]

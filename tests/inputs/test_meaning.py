@@ -96,6 +96,10 @@ def marked(**mark):
 
 
 SAME = {
+    "a spreadsheet's headers": (
+        chat("<video>What?", **VIDEO, **{"Video Start": 0.5, "max_pixels ": 9000}),
+        clip(video_start=0.5, max_pixels=9000),
+    ),
     "a number": (chat(reply=42), chat(reply="42")),
     "a list": (chat(reply=["猫", 1]), chat(reply='["猫", 1]')),
     "an object": (chat(reply={"sum": None}), chat(reply='{"sum": null}')),
@@ -223,6 +227,7 @@ def test_it_is_read_as_its_plain_form(root, case):
 
 
 REFUSED = {
+    "not valid JSON": {"prompt": "Go.", "completion": '[{"role": "assistant", "content": "Re'},
     "null": chat(reply=None),
     "'narrator'": {"messages": [{"role": "narrator", "content": "Once"}, answer("Red.")]},
     "'pdf'": {"messages": [user([{"type": "pdf", "pdf": "a.pdf"}]), answer("Red.")]},

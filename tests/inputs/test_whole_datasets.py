@@ -206,6 +206,23 @@ def test_a_resumed_run_has_its_packs_and_a_new_run_has_the_mended_record(varied,
         packs("first")
 
 
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_resumed_run_stops_if_its_mix_has_lost_a_dataset(varied, tmp_path, monkeypatch, is_file):
+    def start(*names):
+        monkeypatch.setattr(agreement, "_unnamed_datasets", Counter())  # as in a new process
+        mix = {"datasets": [{"path": str(varied), "name": name} for name in names]}
+        (tmp_path / "mix.json").write_text(json.dumps(mix))
+        given = tmp_path / "mix.json" if is_file else mix
+        open_dataset(given, pack_to=400, ledger=tmp_path / "run")
+        validation = {"datasets": [{"path": str(varied), "name": "a", "repeat": 0.5}]}
+        open_dataset(validation, pack_to=400, ledger=tmp_path / "run")
+
+    start("a", "b")
+    start("a", "b")
+    with pytest.raises(safe.RequestError, match="remembers packs"):
+        start("b")
+
+
 def test_packs_that_a_release_remembered():
     arrays = agreement._read(ROOT / "tests/stored/packs-v1.json")
     assert {key: value.tolist() for key, value in arrays.items()} == {

@@ -93,3 +93,17 @@ def test_a_range_shorter_than_the_mean_step_shows_its_own_frames(tmp_path, start
     loaded = video(path, video_start=start, video_end=end)
     assert set(codes_of(loaded.frames)) == shown
     assert all(abs(index / loaded.metadata["fps"] - start) < 7 for index in loaded.indices)
+
+
+def test_each_slide_is_on_screen_at_the_time_that_the_model_is_told(tmp_path):
+    seconds = [0, 7, 9, 30, 31, 50]
+    encode(path := tmp_path / "slides.mkv", range(6), ms=[1000 * each for each in seconds])
+    loaded = video(path)
+    told = np.array(loaded.indices) / loaded.metadata["fps"]
+    assert codes_of(loaded.frames) == (np.searchsorted(seconds, told + 1e-6, "right") - 1).tolist()
+
+
+@pytest.mark.parametrize("name", ["lapse.mkv", "lapse.mp4"])
+def test_a_slow_even_rate_keeps_every_frame(tmp_path, name):
+    encode(tmp_path / name, range(6), ms=range(0, 30_000, 5000))
+    assert codes_of(video(tmp_path / name).frames) == list(range(6))

@@ -16,7 +16,7 @@ import numpy as np
 
 from qwen_vl_safe._formats import GAP_STEPS
 from qwen_vl_safe._formats.parameter_sets import Preamble
-from qwen_vl_safe._video.timeline import Indices, Mask, Timeline
+from qwen_vl_safe._video.timeline import TOLERATED_ERROR_S, Indices, Mask, Timeline
 
 UNKNOWN = -(2**62)  # in place of a timestamp or position that the container lacks
 MAX_REORDER = 32  # no codec moves a frame further between decode order and display order
@@ -219,7 +219,11 @@ def _timeline(table: PacketTable, pts: Indices, packet_of: Indices, usual_step: 
     present = np.flatnonzero(packet_of != MISSING)
     first, last = packet_of[present[0]], packet_of[-1]
     start = int(pts[first]) - round(present[0] * usual_step)
-    end = int(pts[last]) + (int(table.duration[last]) or usual_step)
+    last_step = int(table.duration[last]) or usual_step
+    if table.seconds(usual_step) > TOLERATED_ERROR_S:
+        # Muxers give a time-lapse's last frame a nominal length, which would skew the mean rate.
+        last_step = max(last_step, usual_step)
+    end = int(pts[last]) + last_step
     since_start = np.interp(np.arange(len(packet_of)), present, pts[packet_of[present]] - start)
     since_start[: present[0]] = np.arange(present[0]) * usual_step
     duration_s = table.seconds(end) - table.seconds(start)
