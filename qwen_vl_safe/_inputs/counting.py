@@ -157,7 +157,7 @@ def _start_worker(counter: Counter) -> None:
 
 
 def _end_with_parent() -> None:
-    """The workers of a killed run would wait for ever, holding the turn that its restart needs."""
+    """The workers of a killed run would wait for ever, and keep its memory."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
