@@ -42,7 +42,7 @@ _MOST_KEPT_OPEN = 128
 _COPY_VERSION = 1
 _TRAILER = struct.Struct("<qI")  # of a copy: its number of rows, and their checksum
 
-_RECENT_GROUPS: BoundedCache[Arrow] = BoundedCache(64, 2 * _MOST_GROUP_BYTES)
+_RECENT_GROUPS: BoundedCache[Arrow] = BoundedCache(64, _MOST_GROUP_BYTES)
 _kept_open: weakref.WeakSet[_File] = weakref.WeakSet()
 
 
@@ -171,7 +171,8 @@ class _RowGroups:
             if not self._path.exists() or state_of(self._path) != self._state:
                 raise _rewritten(self._path)
             rows = self._table.row_group(group)
-            _RECENT_GROUPS.put(key, rows, rows.nbytes)
+            # Repeated values make it larger than it is stored. Its next row must still find it.
+            _RECENT_GROUPS.put(key, rows, min(rows.nbytes, _MOST_GROUP_BYTES))
         return rows_of(rows.slice(number - self._firsts[group], 1))[0]
 
 

@@ -477,3 +477,11 @@ def test_frames_that_are_written_anew_are_counted_anew(tmp_path, jpeg, video):
                 path.write_bytes(data)
         dataset = open_dataset(rows, root=tmp_path, max_failure_rate=1)
         assert dataset.lengths == list(map(length_of, dataset))
+
+
+def test_a_row_group_that_swells_in_memory_is_read_once(tmp_path, monkeypatch):
+    path = write_parquet(tmp_path / "a.parquet", [{"image": bytes(100_000)}] * 900)
+    rows = random_access.FileRows(path)
+    first = rows[0]
+    forbid(monkeypatch, random_access.ParquetFile, "row_group")
+    assert rows[899] == first
