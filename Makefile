@@ -46,7 +46,6 @@ fuzz: .venv/.test
 	$(BIN)/python -m tests.support.fuzz_pixels 20000 1000000
 	$(BIN)/python -m tests.support.fuzz_sounds 10000 1000000
 	$(BIN)/python -m tests.support.fuzz_jpegs 5000 1000000
-	$(BIN)/python -m tests.support.fuzz_sounds 5000
 
 soak: .venv/.test
 	$(BIN)/python -m tests.support.soak 5000
