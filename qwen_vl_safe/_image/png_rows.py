@@ -24,7 +24,7 @@ from PIL import Image, PngImagePlugin
 from qwen_vl_safe._image import png
 from qwen_vl_safe._image.colour import grey_as_rgb
 from qwen_vl_safe._request.orientation import Pixels
-from qwen_vl_safe.errors import is_machine_fault, summary_of
+from qwen_vl_safe.errors import DecodeError, is_machine_fault, summary_of
 
 _MOST_BYTES = 1 << 28  # a deadline cannot stop this way of decoding
 _ANIMATION_CHUNKS = {b"acTL", b"fcTL", b"fdAT"}
@@ -113,8 +113,11 @@ def _decode(
         return None
     filtered = deflate.zlib_decompress(compressed, height * stride)  # this verifies the checksum
     filters = set(filtered[::stride])
-    if len(filtered) != height * stride or not filters <= _FILTERS:
-        return None
+    # The checksums hold, so it was written like this. Pillow may leave the rest black, unnoticed.
+    if len(filtered) < height * stride:
+        raise DecodeError(f"the PNG holds only {len(filtered) // stride} of its {height} rows")
+    if not filters <= _FILTERS:
+        raise DecodeError(f"a row of the PNG has the unknown filter {max(filters)}")
     if filters == {_NO_FILTER}:  # as is usual with a palette
         return np.frombuffer(filtered, np.uint8).reshape(height, stride)[:, 1:]
     return _unfiltered(filtered, row_bytes, pixel_bytes)

@@ -55,7 +55,7 @@ def everything_we_make_of(data, **settings):
 
 
 def by_pillow_alone(data, **settings):
-    with mock.patch.object(png_rows, "_is_one_still", return_value=False):
+    with mock.patch.object(png_rows, "Rows", return_value=None):
         return everything_we_make_of(data, **settings)
 
 
@@ -126,6 +126,19 @@ def test_an_orientation_after_the_pixels_is_applied():
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     ours = safe.fetch_image({"image": data, "min_pixels": 32 * 32}, 16)
     assert (ours.size, ours.tobytes()) == ((32, 64), upright.tobytes())
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [(b"\0white" * 3, "only 3 of its 4 rows"), (b"\0white" * 3 + b"\7white", "unknown filter 7")],
+)
+def test_rows_that_a_writer_left_out_are_not_given_as_black(rows, cause, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # as many trainers set it
+    description = struct.pack(">IIBB3x", 5, 4, 8, 0)
+    data = pngs.assemble([(b"IHDR", description), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")])
+    assert Image.open(io.BytesIO(data)).getpixel((0, 3)) == 0
+    for error_type, message in everything_we_make_of(data):
+        assert issubclass(error_type, safe.MediaError) and cause in message
 
 
 def test_a_stream_that_inflates_to_far_more_than_its_rows_is_not_held():
