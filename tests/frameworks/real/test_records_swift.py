@@ -79,6 +79,11 @@ FOR_BOTH_VISION_MODELS = [
         replacing(r"⟦(<\|im_end\|>)⟧\n\Z", r"\1\n"),
         lambda record: record.get("messages", [{}])[-1].get("loss") is False,
     ),
+    Difference(
+        "its SFT learns the earlier answers of a KTO record, which nobody has judged",
+        replacing(r"⟦([^⟧]*)⟧(?=[^⟦]*⟦)", r"\1"),
+        lambda record: record.get("label") is True,
+    ),
     # Its guide says to set QWENVL_BBOX_FORMAT=new for this record, which then gives our text.
     Difference(
         "by default it puts box tokens into JSON",
