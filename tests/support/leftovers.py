@@ -56,6 +56,12 @@ def load_vision(part, **options):
     safe.load_vision([{"content": [part]}], image_patch_size=14, options=safe.Options(**options))
 
 
+def read_in_order(part, **options):
+    with safe.open_video(part["video"], options=safe.Options(**options)) as video:
+        for first in range(0, video.num_frames - 4, 4):
+            video.read(range(first, first + 4))
+
+
 def load_sound(part, **options):
     safe.fetch_audio(part, options=safe.Options(**options))
 
@@ -68,6 +74,8 @@ def loads(folder, chance):
     for name in names["video"]:
         options = {"threads": chance.choice([1, 3]), "resize": chance.choice(["exact", "fast"])}
         ways.append(("video", name, load_vision, options | {"backends": ("pyav",)}))
+    for name in ("plain.mp4", "raw.h264", "hdr.mkv"):
+        ways.append(("video", name, read_in_order, {"threads": 3, "backends": ("pyav",)}))
     for name in CONVERSIONS:
         for appearance in ("stored", "displayed"):
             options = {"appearance": appearance, "threads": 3, "backends": ("pyav",)}

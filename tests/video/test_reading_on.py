@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import random
 
+import av
 import psutil
 import pytest
 
@@ -40,7 +41,11 @@ def reads(count, chance, most=25):
     return made
 
 
-def history(source, seed, threads):
+def one_by_one(count, chance):
+    return [[index] for index in range(48, 60)]
+
+
+def history(source, seed, threads, plan):
     """All that a caller sees of one video: frames, their times, repairs and errors."""
     seen = []
     options = safe.Options(threads=threads, backends="pyav", max_damage=0.9)
@@ -49,7 +54,7 @@ def history(source, seed, threads):
     except safe.MediaError as error:
         return [str(error)]
     with video:
-        for indices in reads(video.num_frames, random.Random(seed)):
+        for indices in plan(video.num_frames, random.Random(seed)):
             try:
                 frames = video.read(indices)
                 seen.append((frames.indices, frames.seconds, hash(frames.data.numpy().tobytes())))
@@ -58,12 +63,17 @@ def history(source, seed, threads):
     return seen
 
 
-def assert_as_afresh(source, seed, threads=1):
-    going_on = history(source, seed, threads)
+def assert_as_afresh(source, seed, threads=1, plan=reads):
+    going_on = history(source, seed, threads, plan)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Onward, "expects", lambda *_: False)
         patch.setattr(FrameCounter, "reaches", lambda *_: False)
-        assert going_on == history(source, seed, threads), f"seed {seed}"
+        assert going_on == history(source, seed, threads, plan), f"seed {seed}"
+
+
+@pytest.fixture(autouse=True)
+def _no_reuse(monkeypatch):
+    monkeypatch.setenv("QWEN_VL_SAFE_REUSE_BYTES", "0")
 
 
 def test_any_reads_of_any_video(videos):
@@ -81,6 +91,32 @@ def test_any_reads_of_damaged_footage(tmp_path, caplog, codec):
         at = chance.randrange(len(data) * 3 // 4)
         noisy = data[:at] + chance.randbytes(24) + data[at + 24 :]
         assert_as_afresh(noisy if seed % 2 else fuzz.mutate(data, chance), seed)
+
+
+@pytest.mark.parametrize("codec", ["h264", "av1"])
+def test_damage_that_shows_only_in_the_next_packet(tmp_path, codec):
+    footage.film(path := tmp_path / "whole.mp4", codec, count=100, size=(168, 112), gop=24)
+    data, chance = path.read_bytes(), random.Random(0)
+    with av.open(str(path)) as container:
+        spans = [(each.pos, each.size) for each in container.demux(video=0) if each.size]
+    for start, size in spans[49:57]:  # opening inspects the packets at both ends
+        for at in (start + size // 2, start + size - 4):
+            noisy = data[:at] + chance.randbytes(12) + data[at + 12 :]
+            assert_as_afresh(noisy, at, plan=one_by_one)
+
+
+@pytest.mark.parametrize("bad", range(51, 55))
+def test_damage_that_shows_only_when_a_later_frame_comes_out(videos, monkeypatch, bad):
+    """Decoders seldom flag a frame, and each release flags others, so the flag is put in here."""
+    check = RunDecoder._check
+
+    def flagging(decoder, frame, number):
+        if number == bad:
+            decoder.outcome.corrupt.add(number)
+        return check(decoder, frame, number)
+
+    monkeypatch.setattr(RunDecoder, "_check", flagging)
+    assert_as_afresh(videos("b_pyramid.mp4"), bad, plan=one_by_one)
 
 
 @pytest.mark.slow
