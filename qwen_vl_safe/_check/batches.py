@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from qwen_vl_safe._check.exhibits import Exhibit, ExhibitTask
+from qwen_vl_safe._check.reading import NOT_TRAINED_ON
 from qwen_vl_safe._check.settings import CheckSettings
 from qwen_vl_safe._datasets.findings import (
     BatchResult,
@@ -134,7 +135,9 @@ def _add_record(
     totals.unchecked += is_unchecked
     totals.remarks.update(remarks)
     if usable and not is_unchecked:
-        tally.usable, tally.tokens, tally.learned = 1, length or vision_tokens, learned
+        tally.usable = 1
+        if settings.trainer.name is not None or set(remarks).isdisjoint(NOT_TRAINED_ON.values()):
+            tally.tokens, tally.learned = length or vision_tokens, learned
     totals.add_tally(record.dataset, tally)
     for remark in dict.fromkeys(remarks):
         totals.add_examples(remark, [place_of_record((record.dataset, record.number))])

@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from qwen_vl_safe._check.inputs import Inputs, holds_media
 from qwen_vl_safe._datasets.settings_files import YAML_SUFFIXES
+from qwen_vl_safe._datasets.shards import tables_in
 from qwen_vl_safe._datasets.sources import Shard, Source
 from qwen_vl_safe._sources.names import is_remote
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
@@ -22,16 +24,29 @@ _NOT_IN_NAMES = re.compile(r"[^\w-]+")
 _LONGEST_NAME = 40
 
 
+class _Entry(NamedTuple):
+    """A dataset of the clean mix."""
+
+    keys: dict[str, object]
+    shards: list[str | None]
+
+
 @dataclass
 class CleanCopies:
     named: Path | None = None  # what the user is to load afterwards
     targets: dict[str | None, Path] = field(default_factory=dict)  # by the shard's name
     mix_file: Path | None = None
-    mix_text: str = ""
+    entries: list[_Entry] = field(default_factory=list)
 
     @property
     def files(self) -> list[Path]:
         return [*self.targets.values(), *filter(None, [self.mix_file])]
+
+    def mix_text(self, emptied: Collection[str | None] = ()) -> str:
+        """It leaves out a dataset whose shards are all ``emptied``, for which a mix is refused."""
+        assert self.mix_file is not None
+        filled = [each for each in self.entries if any(n not in emptied for n in each.shards)]
+        return _text_of({"datasets": [each.keys for each in filled or self.entries]}, self.mix_file)
 
 
 def clean_copies_of(inputs: Inputs, clean: Path | None) -> CleanCopies:
@@ -54,7 +69,26 @@ def clean_copies_of(inputs: Inputs, clean: Path | None) -> CleanCopies:
         name = next((each.name for each in inputs.mix_files), "mix.json")
         return _as_mix(inputs, clean / name, clean)
     names = _names_of_copies(list(shards.values()))
-    return CleanCopies(clean, {key: clean / name for key, name in zip(shards, names, strict=True)})
+    files = [clean / name for name in names]
+    if clean.is_dir() and any(map(_is_one_of_many, shards.values())):
+        refuse_new_shards(inputs, files)  # or the input's own shards would be called strangers
+        _refuse_strangers(tables_in(clean), files)
+    return CleanCopies(clean, dict(zip(shards, files, strict=True)))
+
+
+def note_on_roots(inputs: Inputs, copies: CleanCopies) -> str | None:
+    """Rows are copied unchanged, so in another folder their paths would name other files."""
+    if copies.mix_file is not None or inputs.root is not None:
+        return None
+    tables = {name: each for name, each in inputs.shards.items() if not holds_media(each.path)}
+    roots = {name: _root_of(shard) for name, shard in tables.items()}
+    if all(root == os.path.realpath(copies.targets[name].parent) for name, root in roots.items()):
+        return None
+    first, *others = set(roots.values())
+    where = "several folders" if others else f"{first}, so give that as the root"
+    return (
+        f"Any relative paths in them start from {where}. A copy named clean.yaml keeps its roots."
+    )
 
 
 def refuse_new_shards(inputs: Inputs, outputs: Sequence[Path]) -> None:
@@ -101,7 +135,7 @@ def _names_of_copies(shards: Sequence[Shard]) -> list[Path]:
 
 
 def _as_mix(inputs: Inputs, mix_file: Path, folder: Path) -> CleanCopies:
-    copies, entries = CleanCopies(mix_file, mix_file=mix_file), []
+    copies = CleanCopies(mix_file, mix_file=mix_file)
     for number, (source, root, names) in enumerate(_entries(inputs)):
         words = _NOT_IN_NAMES.sub("_", source.name).strip("_")[-_LONGEST_NAME:]
         own = folder / f"{number}-{words}"
@@ -109,12 +143,12 @@ def _as_mix(inputs: Inputs, mix_file: Path, folder: Path) -> CleanCopies:
         copies.targets.update(zip(names, files, strict=True))
         path = files[0]
         if len(files) > 1:
-            _refuse_strangers(own, files)
+            _refuse_strangers(filter(Path.is_file, own.rglob("[!.]*")), files)
             path = own / "**" / "*"  # as a folder, it could be refused for having several splits
         written = path.relative_to(mix_file.parent).as_posix()
         entry = {"path": written, "name": source.name, "root": root, "repeat": source.repeat}
-        entries.append({**entry, **source.defaults})
-    copies.mix_text = _text_of({"datasets": entries}, mix_file)
+        copies.entries.append(_Entry({**entry, **source.defaults}, names))
+    copies.mix_text()  # tells of a missing PyYAML before the check, and not after it
     return copies
 
 
@@ -134,10 +168,12 @@ def _root_of(shard: Shard) -> str:
     return os.path.realpath(root)
 
 
-def _refuse_strangers(folder: Path, files: Sequence[Path]) -> None:
-    found = {each for each in folder.rglob("[!.]*") if each.is_file()}
-    for stranger in sorted(found - set(files)):
-        raise RequestError(f"{stranger} would be read as a part of the clean copy; remove it")
+def _refuse_strangers(found: Iterable[Path], files: Sequence[Path]) -> None:
+    for stranger in sorted(set(found) - set(files)):
+        raise RequestError(
+            f"{stranger} would be read as a part of the clean copy; remove it, or write the copy "
+            "somewhere else"
+        )
 
 
 def _text_of(mix: dict[str, list[dict[str, object]]], file: Path) -> str:

@@ -33,6 +33,7 @@ _SAMPLE_SIZE, _MOST_DATASETS_SAMPLED = 24, 36
 _MOST_KINDS, _MOST_CAUSES, _EXAMPLES_OF_A_KIND, _MOST_REMARKS = 24, 50, 2, 10
 _DETAIL = Detail(most_figures=6, most_frames=8, image_side=640, frame_side=280)
 _SEVERITIES = ("error", "unchecked", "repaired")
+_CHARACTERS_SHOWN, _CHARACTERS_SEARCHED = 1500, 20_000
 _FILES_OWN = (MALFORMED_FILE, UNREAD_REST)
 
 
@@ -145,9 +146,16 @@ def _records(dataset: Dataset, numbers: set[int]) -> Iterator[tuple[Workload, Ro
         yield from ((record, Row()) for record in dataset.records(numbers.__contains__))
 
 
+class _Outline(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x[:_CHARACTERS_SEARCHED]), level)
+
+
 def _text_of(row: Row) -> str:
+    """Secrets go before the text is cut, since a part of a URL is not known for one."""
     if row.text or row.value is None:
-        return without_secrets(row.text[:1500].strip())
-    brief = reprlib.Repr()
+        text = row.text[:_CHARACTERS_SEARCHED].replace("\\/", "/")  # as pandas writes a slash
+        return without_secrets(text)[:_CHARACTERS_SHOWN].strip()
+    brief = _Outline()
     brief.maxdict, brief.maxstring = 20, 200
     return without_secrets(brief.repr(row.value))

@@ -36,6 +36,7 @@ class Inputs:
     convert: Convert | None
     # By their names in findings: None for a lone one. A folder that is read whole counts as one.
     shards: Mapping[str | None, Shard]
+    configs: Sequence[Path] = ()  # a training YAML
 
     @property
     def mix_files(self) -> list[Path]:
@@ -63,7 +64,9 @@ class Inputs:
                 yield from _places_in(read_settings(path), path.parent)
 
 
-def inputs_of(given: Given, root: Folder | None, convert: Convert | None) -> Inputs:
+def inputs_of(
+    given: Given, root: Folder | None, convert: Convert | None, configs: Sequence[Path] = ()
+) -> Inputs:
     if convert is not None and not callable(convert):
         raise RequestError(f"convert must be a function of a row, not {convert!r:.60}")
     if root is not None:
@@ -75,7 +78,7 @@ def inputs_of(given: Given, root: Folder | None, convert: Convert | None) -> Inp
         raise RequestError("name one input or more, and each only once")
     if len(shards) == 1:
         by_name = {None: shards[0]}
-    return Inputs(given, root, convert, by_name)
+    return Inputs(given, root, convert, by_name, configs)
 
 
 @contextmanager

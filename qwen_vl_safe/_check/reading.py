@@ -24,6 +24,11 @@ from qwen_vl_safe.errors import MediaError, RequestError, is_machine_fault
 # In preference data and in prompts for reinforcement learning, no answer follows the question.
 _KEYS_OF_UNANSWERED = ("chosen", "prompt", "problem", "solution")
 ANSWERING_ROLES = ("assistant", "function_call", "tool_call", DOCUMENT)
+NOT_TRAINED_ON = {
+    purpose: f"{purpose.value}, which ChatDataset does not train on"
+    for purpose in Purpose
+    if purpose is not Purpose.SUPERVISED
+}
 
 
 class TurnText(NamedTuple):
@@ -109,8 +114,8 @@ def _with_remarks(interpret: Interpreter, row: object) -> Interpretation:
 
 def _remarks_on_purpose(found: Interpretation) -> Iterator[str]:
     for record in found.records:
-        if record.purpose is not Purpose.SUPERVISED:
-            yield f"{record.purpose.value}, which ChatDataset does not train on"
+        if record.purpose in NOT_TRAINED_ON:
+            yield NOT_TRAINED_ON[record.purpose]
         elif any(turn.is_learned and turn.weight != 1 for turn in record.turns):
             yield "records with a weight other than 0 or 1, which counts as 1"
 

@@ -21,7 +21,7 @@ from qwen_vl_safe._check.batches import (
     run_locally,
     run_on_ray,
 )
-from qwen_vl_safe._check.clean_copies import clean_copies_of, refuse_new_shards
+from qwen_vl_safe._check.clean_copies import clean_copies_of, note_on_roots, refuse_new_shards
 from qwen_vl_safe._check.datasets import Table, open_dataset
 from qwen_vl_safe._check.gallery import Gallery, entries_of
 from qwen_vl_safe._check.header import report_header
@@ -114,7 +114,7 @@ def check_dataset(
     """
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise RequestError(f"workers must be 1 or more, not {workers!r}")
-    trainer, given = trainer_and_inputs(host, path)
+    trainer, given, configs = trainer_and_inputs(host, path)
     settings = settings_for(
         options,
         depth,
@@ -126,7 +126,8 @@ def check_dataset(
         part_defaults,
     )
     files = Outputs(report, write_clean, lengths, html)
-    return CheckRun(inputs_of(given, root, convert), settings, files, shard).findings(workers, ray)
+    inputs = inputs_of(given, root, convert, configs)
+    return CheckRun(inputs, settings, files, shard).findings(workers, ray)
 
 
 class Outputs(NamedTuple):
@@ -178,7 +179,12 @@ class CheckRun:
         shards = self._inputs.shards.values()
         paths = [each.path for each in shards]
         roots = {Path(each.source.root) for each in shards if each.source.root is not None}
-        read = [*paths, *self._inputs.mix_files, *filter(os.path.isfile, roots)]
+        read = [
+            *paths,
+            *self._inputs.mix_files,
+            *self._inputs.configs,
+            *filter(os.path.isfile, roots),
+        ]
         replaced = [*self._clean.files, *filter(None, (self._lengths, self._page))]
         outputs.refuse_clashes(read, self._report, replaced)
         refuse_new_shards(self._inputs, [*self._clean.files, *filter(None, [self._page])])
@@ -257,9 +263,13 @@ class CheckRun:
         if unread:
             return
         if self._clean.mix_file is not None:
+            emptied = {n for n, due in self._due.items() if not any(map(selections[n].keeps, due))}
             with self._writing(self._clean.mix_file, self._datasets) as file:
-                file.write(self._clean.mix_text.encode())
+                file.write(self._clean.mix_text(emptied).encode())
         self.clean_copy = self._clean.named
+
+    def note_on_roots(self) -> str | None:
+        return note_on_roots(self._inputs, self._clean)
 
     def _write_page(
         self, target: Path, gallery: Gallery, workers: int | None, ray: bool | str

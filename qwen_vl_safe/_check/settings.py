@@ -44,15 +44,15 @@ def trainer_for(host: str | None) -> Trainer:
 
 def trainer_and_inputs(
     host: str | None, given: PathLike | Sequence[PathLike] | Json, config: PathLike | None = None
-) -> tuple[Trainer, Given]:
-    """The trainer and the datasets to check.
+) -> tuple[Trainer, Given, list[Path]]:
+    """The trainer, the datasets to check, and the training YAML if there is one.
 
     A training YAML may be among the paths. If it is the only one, the datasets that it names are
     checked.
     """
     trainer = trainer_for(host)
     if isinstance(given, Mapping):
-        return trainer, given
+        return trainer, given, []
     inputs, configs = list[str](), [] if config is None else [Path(config)]
     for name in [given] if isinstance(given, (str, os.PathLike)) else given:
         if not isinstance(name, (str, os.PathLike)):
@@ -69,7 +69,7 @@ def trainer_and_inputs(
         inputs = inputs or list(map(str, trainer.configured_datasets()))
         if not inputs:
             raise RequestError(f"{configs[0]} names no dataset's file; name that as well")
-    return trainer, inputs
+    return trainer, inputs, configs
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from qwen_vl_safe._datasets.findings import UNREAD_REST
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    trainer, given = trainer_and_inputs(arguments.host, arguments.paths, arguments.config)
+    trainer, given, configs = trainer_and_inputs(arguments.host, arguments.paths, arguments.config)
     settings = settings_for(
         None,
         arguments.depth or "load",
@@ -129,7 +129,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.write_repaired,
         part_settings(arguments),
     )
-    inputs = inputs_of(given, root_in(arguments), converter_in(arguments))
+    inputs = inputs_of(given, root_in(arguments), converter_in(arguments), configs)
     files = Outputs(arguments.report, arguments.write_clean, arguments.lengths, arguments.html)
     run = CheckRun(inputs, settings, files, arguments.shard)
     progress, causes = Progress(run.record_count(), "records"), Causes()
@@ -155,6 +155,8 @@ def execute(arguments: argparse.Namespace) -> int:
     kept = "usable and unchecked" if run.totals.unchecked else "usable"
     if run.clean_copy is not None:
         print(f"The {kept} records are in {safe_line(str(run.clean_copy))}.")
+        if trainer.name is None and (note := run.note_on_roots()):
+            print(safe_line(note))
     if arguments.html is not None:
         print(f"The page is {safe_line(arguments.html)}.")
     return 1 if run.totals.unusable or run.totals.unchecked or run.flaws else 0

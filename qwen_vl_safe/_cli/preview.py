@@ -57,8 +57,8 @@ def execute(arguments: argparse.Namespace) -> int:
     from qwen_vl_safe._cli.sheets import files_sheet, record_sheet
 
     output, files, number = arguments.output, arguments.files, arguments.record
-    _refuse_to_overwrite(output, files)
-    trainer, given = trainer_and_inputs(arguments.host, files, arguments.config)
+    _refuse_to_overwrite(output, [each for each in files if not os.path.isdir(each)])
+    trainer, given, _ = trainer_and_inputs(arguments.host, files, arguments.config)
     if not trainer.counts_tokens:
         raise RequestError(f"{trainer.title} sizes its media in a way that preview cannot draw")
     if number is not None and number < 0:
@@ -77,11 +77,11 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     settings = settings.for_showing().as_trainer_loads()
     if number is None:
-        sheet = files_sheet(files, settings)
+        sheet, sources = files_sheet(files, settings), files
     else:
         inputs = inputs_of(given, root_in(arguments), converter_in(arguments))
         sheet, sources = record_sheet(inputs, arguments.dataset, number, settings)
-        _refuse_to_overwrite(output, sources)
+    _refuse_to_overwrite(output, sources)
     try:
         sheet.picture.save(output)
     except (OSError, ValueError) as error:
@@ -95,9 +95,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _refuse_to_overwrite(output: Path, sources: list[Any]) -> None:
     from qwen_vl_safe._request.parts import unwrap
+    from qwen_vl_safe._sources.local import path_of
 
-    for source in map(unwrap, sources) if output.exists() else ():
+    for source in map(unwrap, sources):
         if isinstance(source, list):
             _refuse_to_overwrite(output, source)
-        elif isinstance(source, str) and os.path.exists(source) and output.samefile(source):
+        if not isinstance(source, str) or not os.path.exists(path := path_of(source)):
+            continue
+        if output.exists() and output.samefile(path):
             raise RequestError(f"{output} is an input; name another with --output")
+        if output.parent.exists() and output.parent.samefile(path):
+            raise RequestError(f"{output} would be one of the frames; name another with --output")
