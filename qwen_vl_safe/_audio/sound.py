@@ -10,7 +10,6 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from qwen_vl_safe._audio.mixing import Mixdown, Samples, resampled_length, soxr
 from qwen_vl_safe._audio.seeking import SeekInDoubtError
@@ -20,6 +19,7 @@ from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_sound
 from qwen_vl_safe._request.parts import unwrap
 from qwen_vl_safe._request.requests import AudioRequest, VideoFileRequest
+from qwen_vl_safe._runtime.tensors import is_tensor
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe
@@ -185,11 +185,11 @@ def _array_in(source: Any, rate: int) -> tuple[Any, Any] | None:
     if isinstance(source, Mapping) and source.get("array") is not None:  # as ``datasets`` gives
         return source["array"], source.get("sampling_rate") or rate
     source = unwrap(source)
-    return (source, rate) if isinstance(source, (np.ndarray, torch.Tensor, list)) else None
+    return (source, rate) if isinstance(source, (np.ndarray, list)) or is_tensor(source) else None
 
 
 def _from_array(given: Any, own_rate: Any, span: _Range, rate: int, job: Job) -> Samples:
-    if isinstance(given, torch.Tensor):
+    if is_tensor(given):
         given = given.detach().cpu()
         given = given.float() if given.is_floating_point() else given
     try:

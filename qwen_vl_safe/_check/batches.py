@@ -174,10 +174,11 @@ def _replies(
     """
     timeout_s = settings.loader.options.timeout_s
     done, suspect, allowed_s = 0, None, timeout_s + _GRACE_S
+    needs_torch = not all(isinstance(each, MediaTask) and each.kind == "image" for each in tasks)
     while done < len(tasks):
-        child, problem, healthy = _ready_child(settings), None, False
+        child, problem, healthy = _ready_child(settings, needs_torch), None, False
         try:
-            child.send((settings, tasks[done:]), Deadline(allowed_s), "sending work")
+            child.send((settings, tasks[done:], False), Deadline(allowed_s), "sending work")
             while done < len(tasks):
                 reply = child.receive(Deadline(allowed_s), "loading it")
                 if isinstance(reply, VisionError):
@@ -202,16 +203,16 @@ def _replies(
             suspect = done
 
 
-def _ready_child(settings: CheckSettings, tries: int = 2) -> Child:
+def _ready_child(settings: CheckSettings, needs_torch: bool, tries: int = 2) -> Child:
     """A worker that has started. Its start-up time does not count against any item's timeout."""
     child, deadline = WORKERS.take(_POOL_KEY), Deadline(_START_S)
     try:
-        child.send((settings, []), deadline, "starting")
+        child.send((settings, [], needs_torch), deadline, "starting")
         refusal = child.receive(deadline, "starting")
     except (ChildDiedError, MediaTimeoutError) as error:
         child.kill()
         if tries > 1 and isinstance(error, ChildDiedError):
-            return _ready_child(settings, tries - 1)
+            return _ready_child(settings, needs_torch, tries - 1)
         raise BackendUnavailableError(f"a checking worker does not start: {error}") from error
     if refusal is not None:
         child.kill()

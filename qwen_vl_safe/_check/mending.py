@@ -12,11 +12,10 @@ from contextlib import closing, contextmanager
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import av
 import numpy as np
-import torch
 
 from qwen_vl_safe._check.outputs import Draft, stopping_on_faults
 from qwen_vl_safe._datasets.rows import Copy
@@ -36,6 +35,9 @@ from qwen_vl_safe._video.pyav.versions import open_container
 from qwen_vl_safe._video.sampling import by_index, counted_from_first_frame
 from qwen_vl_safe._video.timeline import Timeline
 from qwen_vl_safe.errors import DecodeError, MediaError, is_machine_fault, summary_of
+
+if TYPE_CHECKING:
+    import torch
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_]+")
 _LONGEST_STEM = 40
@@ -184,6 +186,8 @@ def _copy_packets(source: Any, target: Path, frames: int, job: Job) -> None:
 
 
 def _is_intact_start_of(video: files.VideoFile, good: int, target: Path, job: Job) -> bool:
+    import torch
+
     with files.VideoFile(str(target), job) as copy:
         timeline, _ = copy.inspect(files.every_frame)
         if timeline.truncated or timeline.lost.any():

@@ -28,6 +28,7 @@ from qwen_vl_safe._datasets.tasks import (
 from qwen_vl_safe._frameworks.rules import video_header
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._runtime.processes import Parent
+from qwen_vl_safe._runtime.tensors import import_torch
 from qwen_vl_safe._sources.resolve import open_source
 from qwen_vl_safe._video import files
 from qwen_vl_safe._video.timeline import Indices, Seconds, Timeline, nearest_in
@@ -50,10 +51,12 @@ _BLOCKS_ALL = "LeRobot cannot open any episode until this file is mended"
 def serve(parent: Parent) -> None:
     """Answers each task with a verdict. An empty request gets None, to show that it has started."""
     logging.disable(logging.WARNING)  # this process is ours, and findings say the same
-    for (settings, tasks), _ in parent.requests():
+    for (settings, tasks, needs_torch), _ in parent.requests():
         try:
             with stopping_on_faults("loading media", any_os_error=False):
                 settings = settings.as_trainer_loads()
+                if needs_torch:
+                    import_torch()
                 if not tasks:
                     parent.send(None)
                 for task in tasks:

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from qwen_vl_safe._inputs.chat import PLAIN_CONVERSATION
@@ -27,6 +26,7 @@ from qwen_vl_safe._models.family import Markup, Processor
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._request.kinds import KINDS
 from qwen_vl_safe._runtime.logs import warn_once
+from qwen_vl_safe._runtime.tensors import is_tensor
 from qwen_vl_safe.errors import InvalidElementError, RequestError
 
 IGNORED = -100  # the label that torch's cross-entropy leaves out
@@ -51,6 +51,8 @@ _SPECIAL_IDS: WeakKeyDictionary[Processor, _SpecialIds] = WeakKeyDictionary()
 
 def assistant_labels(plans: Sequence[Plan], inputs: Inputs) -> object:
     """Like ``inputs["input_ids"]``, with ``IGNORED`` for all but the assistant's turns."""
+    import torch
+
     model, input_ids = plans[0].model, inputs["input_ids"]
     if len(input_ids) != len(plans):
         raise RequestError("labels cannot go with return_overflowing_tokens")
@@ -72,7 +74,7 @@ def assistant_labels(plans: Sequence[Plan], inputs: Inputs) -> object:
     if isinstance(input_ids, list):
         return [row.tolist() for row in rows]
     labels = np.stack(rows)
-    return torch.from_numpy(labels) if isinstance(input_ids, torch.Tensor) else labels
+    return torch.from_numpy(labels) if is_tensor(input_ids) else labels
 
 
 def real_tokens(inputs: Inputs, row: int, tokenizer: Processor) -> NDArray[np.bool_]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -13,10 +12,15 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._runtime.threads import serial_torch
 
+if TYPE_CHECKING:
+    import torch
+
 Still = Image.Image | Pixels  # an RGB image, or its pixels with a fourth channel or without
 
 
 def interpolate(images: torch.Tensor, size: Size, mode: str = "bicubic") -> torch.Tensor:
+    import torch
+
     resized: torch.Tensor = torch.nn.functional.interpolate(
         images, size=tuple(size), mode=mode, align_corners=False, antialias=True
     )
@@ -25,6 +29,8 @@ def interpolate(images: torch.Tensor, size: Size, mode: str = "bicubic") -> torc
 
 def unrounded(pixels: Pixels, size: Size) -> NDArray[np.float32]:
     """torch's float resize, as channel x height x width."""
+    import torch
+
     planes = torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32, order="C"))
     with serial_torch():
         return interpolate(planes[None], size)[0].numpy()
@@ -64,6 +70,8 @@ class EightBit:
 
     @staticmethod
     def _resized(pixels: Pixels, size: Size) -> Pixels:
+        import torch
+
         if pixels.shape[:2] == size:
             return pixels
         packed = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))

@@ -7,16 +7,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import PurePath
 
 import numpy as np
-import torch
 from PIL import Image
 
 from qwen_vl_safe._loader.cache.copies import copy_of
 from qwen_vl_safe._loader.cache.lookup import hint_of
 from qwen_vl_safe._loader.handlers import Item, Loaded, Media
 from qwen_vl_safe._request.parts import source_in
+from qwen_vl_safe._runtime.tensors import is_tensor
 
 _VALUES = (str, bytes, int, float, PurePath, type(None))
-_DECODED = (Image.Image, np.ndarray, torch.Tensor)
+_DECODED = (Image.Image, np.ndarray)
 _DEEPEST = 4  # a part, its list of frames, a frame's dict, and a value in that
 
 
@@ -60,6 +60,6 @@ def _are_equal(one: object, other: object, depth: int = _DEEPEST) -> bool:
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
         pairs = zip(one, other, strict=False)
         return len(one) == len(other) and all(_are_equal(*pair, depth - 1) for pair in pairs)
-    if isinstance(one, _DECODED):
+    if isinstance(one, _DECODED) or is_tensor(one):
         return one is other
     return isinstance(one, _VALUES) and one == other

@@ -47,6 +47,7 @@ from qwen_vl_safe._request.requests import (
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.logs import is_news
 from qwen_vl_safe._runtime.signals import keeping_interrupts
+from qwen_vl_safe._runtime.tensors import import_torch
 from qwen_vl_safe._runtime.threads import map_in_threads, thread_budget
 from qwen_vl_safe._sources.resolve import downloading_ahead, whole_up_to
 from qwen_vl_safe._video.clip import Clip
@@ -233,6 +234,8 @@ class Loader:
                 'on_unreadable="drop" has to change the conversation, which only load_vision and '
                 'prepare_inputs can do; use one of them, or "placeholder"'
             )
+        if any(item.kind != "image" for item in items):
+            import_torch()
         threads = self._threads()
         by_position: dict[int, Loaded[_Value]] = {}
         for kind, facts in KINDS.items():

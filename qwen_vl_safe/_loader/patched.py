@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from qwen_vl_safe._kernels.reference import interpolate
@@ -37,9 +36,12 @@ from qwen_vl_safe.errors import (
 )
 from qwen_vl_safe.repairs import Repair
 
+if TYPE_CHECKING:
+    import torch
+
 CustomReader = Callable[[dict[str, Any]], Any]
 Fetcher = Callable[[Any], Any]  # from a part to whatever the replacement returns
-ReaderResult = tuple[torch.Tensor, VideoMetadata, float]
+ReaderResult = tuple["torch.Tensor", VideoMetadata, float]
 
 # What the frames will be resized for, while a ``PassThroughReader`` runs.
 _RESIZING_FOR: ContextVar[tuple[Sizing, Job] | None] = ContextVar("resizing_for", default=None)
@@ -122,6 +124,8 @@ def read_for(request: VideoFileRequest, job: Job) -> tuple[ReaderResult | Clip, 
 
 
 def _resized(result: Any, request: VideoFileRequest, job: Job) -> Clip:
+    import torch
+
     video, metadata, sample_fps = _unpack(result, request, job)
     size = video_target(request.sizing, Size(*video.shape[2:]), len(video), job)
     warn_of_overrun(request.sizing, size, len(video), describe(request.source), job)
@@ -159,6 +163,8 @@ def _call(reader: CustomReader, request: VideoFileRequest, job: Job) -> Any:
 
 def _unpack(result: Any, request: VideoFileRequest, job: Job) -> ReaderResult:
     """Over upstream's releases a reader has returned frames, then a rate too, then metadata too."""
+    import torch
+
     frames, *extras = result if isinstance(result, tuple) else (result,)
     if (
         not isinstance(frames, (torch.Tensor, np.ndarray))

@@ -6,11 +6,10 @@ is another tensor, whose times nobody knows.
 
 from __future__ import annotations
 
+import weakref
 from typing import NamedTuple
 
-import torch
-from torch.utils.weak import WeakTensorKeyDictionary
-
+from qwen_vl_safe._runtime.tensors import is_tensor
 from qwen_vl_safe._video.clip import Clip
 
 
@@ -30,16 +29,17 @@ class Times(NamedTuple):
         }
 
 
-_times = WeakTensorKeyDictionary()
+_times: dict[int, Times] = {}  # by the tensor's id
 
 
 def remember(clip: Clip, source: str) -> None:
     fps, total = clip.metadata["fps"], clip.metadata["total_num_frames"]
-    _times[clip.frames] = Times(source, fps, tuple(clip.timed_indices), total, clip.sample_fps)
+    weakref.finalize(clip.frames, _times.pop, id(clip.frames), None)
+    _times[id(clip.frames)] = Times(source, fps, tuple(clip.timed_indices), total, clip.sample_fps)
 
 
 def times_of(video: object) -> Times | None:
-    if not isinstance(video, torch.Tensor) or video not in _times:
+    if not is_tensor(video) or id(video) not in _times:
         return None
-    times: Times = _times[video]
+    times = _times[id(video)]
     return times if video.ndim == 4 and len(video) == len(times.indices) else None

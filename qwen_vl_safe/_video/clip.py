@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from qwen_vl_safe._image.resize import frame_resizer
 from qwen_vl_safe._request.geometry import Shape, Size
@@ -13,6 +13,9 @@ from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_output
 from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe._video.metadata import VideoMetadata
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -95,4 +98,6 @@ class Canvas:
             self.paint(slots, pixels)
 
     def tensor(self) -> torch.Tensor:
+        import torch
+
         return torch.from_numpy(self.array)

@@ -10,7 +10,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from qwen_vl_safe._request import geometry
@@ -18,6 +17,7 @@ from qwen_vl_safe._request.geometry import Shape, Size
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._request.limits import check_source_size, video_target
 from qwen_vl_safe._request.requests import DecodedVideoRequest
+from qwen_vl_safe._runtime.tensors import is_tensor
 from qwen_vl_safe._runtime.threads import map_in_threads, serial_torch
 from qwen_vl_safe._video.clip import Canvas, Clip, Timing
 from qwen_vl_safe._video.metadata import VideoMetadata
@@ -74,7 +74,7 @@ def _padded_timing(request: DecodedVideoRequest, count: int) -> Timing:
 
 def _in_8_bits(frames: Any) -> NDArray[np.uint8]:
     with serial_torch():
-        if isinstance(frames, torch.Tensor):
+        if is_tensor(frames):
             frames = frames.detach().cpu()
             frames = frames.float() if frames.is_floating_point() else frames
         values = np.asarray(frames)

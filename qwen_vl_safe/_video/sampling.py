@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._request.geometry import Rules, Size
@@ -125,6 +124,8 @@ def _spread(
     request: VideoFileRequest, first: int, last: int, fps: float, rules: Rules, options: Options
 ) -> Indices:
     """Indices spread over the range, as the processor or upstream would pick them."""
+    import torch
+
     sampling, total = request.sampling, last - first + 1
     if processor := rules.deciding_processor:
         check_output(int(sampling.nframes or 0), _SMALLEST_FRAME, 1, options)

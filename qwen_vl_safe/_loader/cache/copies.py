@@ -6,15 +6,18 @@ import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike
 from PIL import Image
 
 from qwen_vl_safe._loader.handlers import Sound
+from qwen_vl_safe._runtime.tensors import is_tensor
 from qwen_vl_safe._video.clip import Clip
+
+if TYPE_CHECKING:
+    import torch
 
 # An image in any other format goes on using its decoder or its file once it is loaded.
 _SELF_CONTAINED = ("Image", "JpegImageFile", "PngImageFile")
@@ -27,7 +30,7 @@ def held_bytes(value: object) -> int | None:
         return value.frames.numel()
     if isinstance(value, np.ndarray):
         return value.nbytes
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return value.untyped_storage().nbytes()
     if isinstance(value, Image.Image) and _is_self_contained(value):
         metadata = (each for each in value.info.values() if isinstance(each, (str, bytes)))
@@ -49,7 +52,7 @@ def copy_of(value: Any) -> Any:
         return value._replace(samples=value.samples.copy())
     if isinstance(value, Image.Image):
         return _copy_of_image(value)
-    if isinstance(value, torch.Tensor):  # its layout decides which of torch's routines get it
+    if is_tensor(value):  # its layout decides which of torch's routines get it
         layout = (value.storage_offset(), value.shape, value.stride())
         return value.new_empty(0).set_(_copy_of_storage(value), *layout)
     return value.copy()
@@ -57,11 +60,15 @@ def copy_of(value: Any) -> Any:
 
 def _copy_of_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
     """By NumPy, since torch's threads may hang in a forked process."""
+    import torch
+
     whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     return torch.from_numpy(whole.numpy().copy()).untyped_storage()
 
 
 def _clip_as(clip: Clip, dtype: DTypeLike) -> Clip:
+    import torch
+
     frames = torch.from_numpy(clip.frames.numpy().astype(dtype))
     metadata = copy.deepcopy(clip.metadata)
     return replace(clip, frames=frames, metadata=metadata, seconds=list(clip.seconds))

@@ -16,7 +16,6 @@ from dataclasses import asdict
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from qwen_vl_safe._request.geometry import Size
@@ -55,6 +54,8 @@ def write(file: BinaryIO, key: str, cached: Cached) -> None:
 
 
 def read(file: Any, key: str, dtype: str) -> Cached:
+    import torch
+
     stored = _description(file)
     if (stored["version"], stored["key"]) != (_VERSION, key):
         raise TornEntryError("it belongs to another key")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import PIL
-import torch
 from PIL import Image, ImageFile
 
 from qwen_vl_safe._kernels import why_unavailable
@@ -83,6 +82,8 @@ def _software() -> str:
 
     It takes our code itself and not its version number, since users pin commits.
     """
+    import torch
+
     package, code = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".c", ".h"):
