@@ -13,7 +13,7 @@ from qwen_vl_safe import Options, prepare_inputs
 from qwen_vl_safe._cli.bench import contenders
 from qwen_vl_safe._cli.bench.contenders import OURS
 from qwen_vl_safe._cli.bench.worker import Bench, Reference
-from qwen_vl_safe._cli.bench.workload import INPUTS, Plan, Workload, options_for
+from qwen_vl_safe._cli.bench.workload import INPUTS, FrameChoice, Workload, options_for
 
 TRANSFORMERS = "transformers"
 ONE_THREAD = " (one thread)"  # after any name, for a baseline inside a run with more threads
@@ -83,7 +83,7 @@ def inputs_by_upstream(processor: Any, workload: Workload, upstream: Any) -> tor
     )
 
 
-def inputs_by_transformers(processor: Any, workload: Workload, plan: Plan) -> torch.Tensor:
+def inputs_by_transformers(processor: Any, workload: Workload, plan: FrameChoice) -> torch.Tensor:
     """Lets transformers load and resize, with the budget that gives the other contenders' shape."""
     source, frames = plan.source_size, len(plan.indices)
     scale = max(plan.size.height / source.height, plan.size.width / source.width)

@@ -12,7 +12,7 @@ from benchmarks.model_inputs import ONE_THREAD, TRANSFORMERS
 from benchmarks.workloads import LONG, RANGES
 from qwen_vl_safe._cli.bench.contenders import FAST, OURS, PLAIN, TOLERANT
 from qwen_vl_safe._cli.bench.results import Run, draw_chart, table
-from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Result
+from qwen_vl_safe._cli.bench.workload import INPUTS, Measurement, Result
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "docs/performance.md", ROOT / "benchmarks/README.md")
@@ -92,7 +92,7 @@ def _gain_at_floor(result: Result) -> str:
     return f"{speed_up * sum(stages.values()) / (stages['index'] + stages['decode']):.1f}"
 
 
-def _beyond_output(entry: Entry | None) -> str:
+def _beyond_output(entry: Measurement | None) -> str:
     if entry is None or entry.peak_bytes is None:
         return ""
     return f"{max(0, entry.peak_bytes - entry.output_bytes) / 1e6:.0f}"

@@ -12,14 +12,14 @@ _MOST_PLANES = 6  # 5.1; FFmpeg stores the planes of wider layouts in a way that
 _UNKNOWN_TO_PYAV = ("s64", "s64p")
 
 
-class Shape(NamedTuple):
+class SampleLayout(NamedTuple):
     format: str
     layout: str
     rate: int
 
 
-def _shape_of(frame: av.AudioFrame) -> Shape:
-    return Shape(frame.format.name, frame.layout.name, frame.sample_rate)
+def _shape_of(frame: av.AudioFrame) -> SampleLayout:
+    return SampleLayout(frame.format.name, frame.layout.name, frame.sample_rate)
 
 
 class Conformer:
@@ -54,7 +54,7 @@ class Conformer:
             self._chain.close()
         self._chain, self._current = None, self._target
 
-    def _chain_from(self, shape: Shape) -> FilterChain | None:
+    def _chain_from(self, shape: SampleLayout) -> FilterChain | None:
         if shape == self._target:
             return None
         given = {

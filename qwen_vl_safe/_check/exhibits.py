@@ -20,7 +20,7 @@ from qwen_vl_safe._check.viewing import View, view
 from qwen_vl_safe._datasets.tasks import AudioTask, LengthTask, Measure, MediaTask, Workload
 from qwen_vl_safe._image.decode import MORE_PAGES
 from qwen_vl_safe._loader.handlers import Item, differences
-from qwen_vl_safe._records.boxes import Frame, as_shares, oddities
+from qwen_vl_safe._records.boxes import BoxSpace, as_shares, oddities
 from qwen_vl_safe._records.record import Box
 from qwen_vl_safe._request import geometry
 from qwen_vl_safe._video.clip import Clip
@@ -179,7 +179,7 @@ def _within(picture: Image.Image, side: int | None) -> Image.Image:
     return picture
 
 
-def _mark(box: Box, frame: Frame) -> Mark:
+def _mark(box: Box, frame: BoxSpace) -> Mark:
     inside = [min(max(share, 0.0), 1.0) for share in as_shares(box, frame)]
     xs, ys, label = sorted(inside[::2]), sorted(inside[1::2]), box.label[:80]
     height, width = frame.size

@@ -83,10 +83,6 @@ def length_line(outcome: Outcome, record: object) -> bytes:
     return (json.dumps(entry) + "\n").encode()
 
 
-def read_lengths(path: Path, records: Iterable[object]) -> array[int]:
-    return LengthsFile(path).lengths_of(path.name, records)
-
-
 class LengthsFile:
     """It raises ``RequestError`` if the file cannot be read, or is for other records."""
 

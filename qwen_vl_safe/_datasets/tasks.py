@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from qwen_vl_safe._datasets.rows import Copy
-from qwen_vl_safe._records.boxes import Frame
+from qwen_vl_safe._records.boxes import BoxSpace
 from qwen_vl_safe._records.record import Address, Box, Record
 from qwen_vl_safe._request.geometry import Shape
 from qwen_vl_safe._request.kinds import Kind
@@ -58,7 +58,7 @@ class Measure(NamedTuple):
 
     kind: Kind
     shape: Shape
-    frame: Frame | None = None  # of an image that has boxes
+    frame: BoxSpace | None = None  # of an image that has boxes
     indices: Sequence[int] = ()  # of the frames, if the trainer picks them in a way of its own
 
 

@@ -41,7 +41,7 @@ class Directory(NamedTuple):
     shift: int  # the bytes in front of the zip, which its offsets do not count
 
 
-class Entry(NamedTuple):
+class ZipMember(NamedTuple):
     names: list[str]
     info: ZipInfo  # with all that ``zipfile.ZipExtFile`` needs
     data_start: int
@@ -99,7 +99,7 @@ def local_names(blob: Readable, deadline: Deadline) -> Iterator[tuple[str, int]]
         start = next(occurrences(blob, _LOCAL_MARK, stop, deadline), None)
 
 
-def entry_at(blob: Readable, offset: int, shift: int, deadline: Deadline) -> Entry:
+def entry_at(blob: Readable, offset: int, shift: int, deadline: Deadline) -> ZipMember:
     """Reads a member's central record or local header."""
     is_central = blob.read(offset, 4) == _CENTRAL_MARK
     layout = _CENTRAL if is_central else _LOCAL
@@ -118,7 +118,7 @@ def entry_at(blob: Readable, offset: int, shift: int, deadline: Deadline) -> Ent
         crc, packed, size = _descriptor(blob, data_start, bool(zip64), deadline)
     info = ZipInfo(names[0])
     info.compress_type, info.CRC, info.compress_size, info.file_size = method, crc, packed, size
-    return Entry(names, info, data_start, bool(flags & _ENCRYPTED))
+    return ZipMember(names, info, data_start, bool(flags & _ENCRYPTED))
 
 
 def _data_start(blob: Readable, header: int) -> int:

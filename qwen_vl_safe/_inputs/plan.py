@@ -22,7 +22,7 @@ from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._models.family import Family
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._records.boxes import (
-    Frame,
+    BoxSpace,
     as_shares,
     boxes_of,
     has_object_tags,
@@ -128,7 +128,7 @@ def with_boxes(record: Record, items: Sequence[Planned], family: Family, loader:
     is_capped = family.boxes_are_in_pixels and any(map(_has_own_cap, images))
     if record.objects is None and not is_capped and not any(each.repairs for each in images):
         return record
-    boxes, frames = boxes_of(record), dict[int, Frame]()
+    boxes, frames = boxes_of(record), dict[int, BoxSpace]()
     for number, image in enumerate(images):
         own = [box for box in boxes if box.image == number]
         if not own:
@@ -151,7 +151,7 @@ def _has_own_cap(image: Planned) -> bool:
     return "max_pixels" in image.slot.medium.settings
 
 
-def _require_boxes_inside(boxes: Sequence[Box], frame: Frame) -> None:
+def _require_boxes_inside(boxes: Sequence[Box], frame: BoxSpace) -> None:
     in_pixels = (box for box in boxes if box.units == "model")
     if any(max(as_shares(box, frame)) > _MOST_OUTSIDE for box in in_pixels):
         raise InvalidElementError(
@@ -160,12 +160,12 @@ def _require_boxes_inside(boxes: Sequence[Box], frame: Frame) -> None:
         )
 
 
-def frame_of(image: Item, shape: Shape, family: Family, job: Job) -> Frame:
+def frame_of(image: Item, shape: Shape, family: Family, job: Job) -> BoxSpace:
     turn, upright = image_header(source_in(image.part, "image"), job)
-    return Frame(shape.size, family.box_units(shape.size), turn.size(upright), turn)
+    return BoxSpace(shape.size, family.box_units(shape.size), turn.size(upright), turn)
 
 
-def require_whole_boxes(boxes: Sequence[Box], frame: Frame, repairs: Sequence[Repair]) -> None:
+def require_whole_boxes(boxes: Sequence[Box], frame: BoxSpace, repairs: Sequence[Repair]) -> None:
     """A model that is taught a box in the grey rows of a cut file learns to see things."""
     lost = max((repair.lost for repair in repairs if repair.kind == "truncated"), default=0)
     if lost and any(lowest_stored_row(box, frame) > 1 - lost for box in boxes):

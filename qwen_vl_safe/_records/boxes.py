@@ -34,7 +34,7 @@ _BEARS_ON_BOXES = re.compile(r"b?box_(type|format|mode)|image_(ids|index|indices
 _THOUSANDTHS, _WHOLE = Size(1000, 1000), Size(1, 1)
 
 
-class Frame(NamedTuple):
+class BoxSpace(NamedTuple):
     """What the units of a box depend on."""
 
     size: Size  # as the model gets the image
@@ -181,7 +181,7 @@ def is_well_formed(box: Box) -> bool:
     return len(box.corners) in (2, 4) and all(map(math.isfinite, box.corners))
 
 
-def as_shares(box: Box, frame: Frame) -> list[float]:
+def as_shares(box: Box, frame: BoxSpace) -> list[float]:
     """The box's corners, as fractions of the width and height of the image that the model gets."""
     shares = [value / side for value, side in zip(box.corners, _sides(box, frame), strict=False)]
     if box.units in ("thousandths", "model") or frame.turn == UPRIGHT:
@@ -196,12 +196,12 @@ def as_shares(box: Box, frame: Frame) -> list[float]:
     return [value for corner in zip(xs, ys, strict=True) for value in corner]
 
 
-def in_model_units(box: Box, frame: Frame) -> list[int]:
+def in_model_units(box: Box, frame: BoxSpace) -> list[int]:
     sides = [frame.model_units.width, frame.model_units.height] * 2
     return [round(share * side) for share, side in zip(as_shares(box, frame), sides, strict=False)]
 
 
-def lowest_stored_row(box: Box, frame: Frame) -> float:
+def lowest_stored_row(box: Box, frame: BoxSpace) -> float:
     """How far down the stored image the box reaches, from 0 to 1. A cut file lacks the end."""
     shares = as_shares(box, frame)
     if frame.turn.transpose:
@@ -211,7 +211,7 @@ def lowest_stored_row(box: Box, frame: Frame) -> float:
     return 1 - min(along) if is_flipped else max(along)
 
 
-def oddities(box: Box, frame: Frame) -> Iterator[str]:
+def oddities(box: Box, frame: BoxSpace) -> Iterator[str]:
     """What is wrong with a well-formed box, in phrases such as "reaches outside the image"."""
     slack = 0.0005 if box.units == "shares" else 0.5  # labels are often rounded
     limits = zip(box.corners, _sides(box, frame), strict=False)
@@ -225,7 +225,7 @@ def oddities(box: Box, frame: Frame) -> Iterator[str]:
             yield "has no area"
 
 
-def _sides(box: Box, frame: Frame) -> list[int]:
+def _sides(box: Box, frame: BoxSpace) -> list[int]:
     size = {
         "thousandths": _THOUSANDTHS,
         "shares": _WHOLE,

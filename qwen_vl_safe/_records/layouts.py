@@ -59,7 +59,7 @@ class Found(NamedTuple):
     if_unanswered: Purpose | None = None
 
 
-class Layout(NamedTuple):
+class RecordLayout(NamedTuple):
     name: str
     find: Callable[[Fields], Found | None]
     adds_missing_tags: bool = False  # even if the text has some, as ms-swift does
@@ -157,12 +157,12 @@ def _object(entry: Cell) -> Json:
 
 
 LAYOUTS = (
-    Layout("conversation", _conversation),
-    Layout("chosen and rejected", _implicit_prompt),
-    Layout("prompt and completion", _prompt_and_completion),
-    Layout("ERNIE", _ernie),
-    Layout("Alpaca", _alpaca),
-    Layout("question and answer", _question_and_answer, adds_missing_tags=True),
+    RecordLayout("conversation", _conversation),
+    RecordLayout("chosen and rejected", _implicit_prompt),
+    RecordLayout("prompt and completion", _prompt_and_completion),
+    RecordLayout("ERNIE", _ernie),
+    RecordLayout("Alpaca", _alpaca),
+    RecordLayout("question and answer", _question_and_answer, adds_missing_tags=True),
 )
 
 

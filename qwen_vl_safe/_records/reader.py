@@ -8,7 +8,7 @@ from typing import Any
 
 from qwen_vl_safe._records import boxes, columns, layouts, settings, tags, tools
 from qwen_vl_safe._records.cells import Cell, Fields, as_list, copied, decoded, entries, shape_of
-from qwen_vl_safe._records.layouts import Found, Layout
+from qwen_vl_safe._records.layouts import Found, RecordLayout
 from qwen_vl_safe._records.parts import PartReader
 from qwen_vl_safe._records.record import (
     Address,
@@ -139,7 +139,7 @@ def read_messages(messages: object, roots: Roots) -> Record:
     return Record(tuple(turns), "messages", purpose, is_verbatim=True)
 
 
-def _first_layout(row: Fields) -> tuple[Layout, Found | None]:
+def _first_layout(row: Fields) -> tuple[RecordLayout, Found | None]:
     for layout in layouts.LAYOUTS:
         found = layout.find(row)
         if found is not None:
@@ -182,7 +182,7 @@ def _rejected_media(row: Fields, reader: PartReader) -> Iterator[Medium]:
             yield from columns.column_media(column, kind, reader)
 
 
-def _with_weights(turns: list[Turn], row: Fields, layout: Layout) -> list[Turn]:
+def _with_weights(turns: list[Turn], row: Fields, layout: RecordLayout) -> list[Turn]:
     """Applies a mark that the row has for all its answers, or a list with one for each."""
     answers = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
     if not answers:
@@ -214,7 +214,7 @@ def _mark_in(row: Fields) -> Cell | None:
     return mark
 
 
-def _verdict_in(row: Fields, layout: Layout, answers: int) -> Cell | None:
+def _verdict_in(row: Fields, layout: RecordLayout, answers: int) -> Cell | None:
     """KTO's true or false. Outside its own layout and column, a number is taken for a class."""
     label = row.peek("kto_tag", "label")
     if label is None:

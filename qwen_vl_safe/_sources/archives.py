@@ -180,7 +180,7 @@ class _ZipNames:
             yield from zip_format.local_names(self._blob, self._deadline)
             raise EOFError("it is cut short")
 
-    def entry_at(self, offset: int) -> zip_format.Entry:
+    def entry_at(self, offset: int) -> zip_format.ZipMember:
         shift = self._directory.shift if self._directory else 0
         return zip_format.entry_at(self._blob, offset, shift, self._deadline)
 

@@ -14,11 +14,15 @@ from PIL import Image, ImageCms
 import qwen_vl_safe as safe
 from qwen_vl_safe._check import report
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._datasets.lengths_file import read_lengths
+from qwen_vl_safe._datasets.lengths_file import LengthsFile
 from tests.support.calls import ROOT, chat
 from tests.support.server import reply
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
+
+
+def read_lengths(path, records):
+    return LengthsFile(path).lengths_of(path.name, records)
 
 
 def write(path, records):

@@ -15,7 +15,7 @@ import torch
 from qwen_vl_safe import vision_process
 from qwen_vl_safe._cli.bench import stages
 from qwen_vl_safe._cli.bench.peers import PEERS, Peer
-from qwen_vl_safe._cli.bench.workload import Plan, Workload, options_for
+from qwen_vl_safe._cli.bench.workload import FrameChoice, Workload, options_for
 from qwen_vl_safe._image.decode import image_header_size
 from qwen_vl_safe._kernels.reference import interpolate
 from qwen_vl_safe._loader.making import make_loader
@@ -44,23 +44,25 @@ def usual_names_for(workload: Workload) -> list[str]:
     return [name for name in names_for(workload) if name == OURS or name.startswith("upstream")]
 
 
-def plan_of(workload: Workload, threads: int) -> Plan:
+def plan_of(workload: Workload, threads: int) -> FrameChoice:
     options = options_for(threads, dtype="uint8")
     source = workload.part[workload.kind]
     job = make_loader(workload.patch_size, options).job(1)
     if workload.kind == "image":
         image = vision_process.fetch_image(workload.part, workload.patch_size, options=options)
-        return Plan([0], image_header_size(source, job), Size(image.height, image.width), 1.0)
+        return FrameChoice(
+            [0], image_header_size(source, job), Size(image.height, image.width), 1.0
+        )
     (frames, metadata), sample_fps = vision_process.fetch_video(
         workload.part, workload.patch_size, True, True, options=options
     )
     source_size = (
         stages.frame_size(source) if workload.is_file else image_header_size(source[0], job)
     )
-    return Plan(metadata["frames_indices"], source_size, Size(*frames.shape[2:]), sample_fps)
+    return FrameChoice(metadata["frames_indices"], source_size, Size(*frames.shape[2:]), sample_fps)
 
 
-def variants(name: str, workload: Workload, plan: Plan, threads: int) -> dict[str, Call]:
+def variants(name: str, workload: Workload, plan: FrameChoice, threads: int) -> dict[str, Call]:
     """The ways of writing a contender. The fastest one that gives the right frames is timed."""
     family, _, library = name.partition(" ")
     if family == "peer":
@@ -118,7 +120,7 @@ def upstream_on(reader: str | None, threads: int) -> Iterator[Any]:
 
 
 def _by_hand(
-    peer: Peer, workload: Workload, plan: Plan, threads: int, deadline: Deadline
+    peer: Peer, workload: Workload, plan: FrameChoice, threads: int, deadline: Deadline
 ) -> Output:
     out = torch.empty(len(plan.indices), 3, *plan.size)
     for slot, pixels in enumerate(peer(workload.part["video"], plan.indices, threads, deadline)):

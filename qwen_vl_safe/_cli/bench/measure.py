@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from qwen_vl_safe._cli.bench import contenders
 from qwen_vl_safe._cli.bench.worker import Bench
-from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Plan, Result, Workload
+from qwen_vl_safe._cli.bench.workload import INPUTS, FrameChoice, Measurement, Result, Workload
 from qwen_vl_safe._runtime import process_cache
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Child, ChildDiedError
@@ -102,17 +102,17 @@ def measure(
         runner.close()
 
 
-def _qualified(runner: _Runner, name: str) -> Entry:
+def _qualified(runner: _Runner, name: str) -> Measurement:
     try:
-        entry: Entry = runner.ask("qualify", name)
+        entry: Measurement = runner.ask("qualify", name)
         if entry.problem is None and name.startswith(("ours", "upstream")):
             entry.peak_bytes, entry.cold_cpu_s = runner.ask("cold_call", name, entry.variant)
     except _ContenderError as error:
-        return Entry(name, str(error))
+        return Measurement(name, str(error))
     return entry
 
 
-def _far_behind(entry: Entry, entries: list[Entry]) -> bool:
+def _far_behind(entry: Measurement, entries: list[Measurement]) -> bool:
     """Whether even its best round is far slower than a rival's usual one."""
     return bool(entry.cpu_s) and any(
         min(entry.cpu_s) > _FAR_BEHIND * other.cpu
@@ -122,7 +122,7 @@ def _far_behind(entry: Entry, entries: list[Entry]) -> bool:
     )
 
 
-def _time(runner: _Runner, entry: Entry) -> None:
+def _time(runner: _Runner, entry: Measurement) -> None:
     if entry.problem is not None:
         return
     try:
@@ -147,7 +147,7 @@ class Throughput:
 class _Repeated(Dataset[Any]):
     workload: Workload
     contender: str
-    plan: Plan
+    plan: FrameChoice
     threads: int
 
     def __getitem__(self, _: int) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 from qwen_vl_safe import __version__
 from qwen_vl_safe._cli.bench.contenders import FAST, OURS
 from qwen_vl_safe._cli.bench.measure import Throughput
-from qwen_vl_safe._cli.bench.workload import INPUTS, Entry, Result
+from qwen_vl_safe._cli.bench.workload import INPUTS, Measurement, Result
 from qwen_vl_safe._cli.terminal import counted
 from qwen_vl_safe._image.resize import describe_resizing
 from qwen_vl_safe._runtime.threads import usable_cores
@@ -94,7 +94,7 @@ class Run:
         if stored.get("format") != _FORMAT or stored.get("version") not in range(1, _VERSION + 1):
             raise RequestError(f"{path} is not a benchmark result of version {_VERSION} or earlier")
         results = [
-            Result(**{**each, "entries": [Entry(**entry) for entry in each["entries"]]})
+            Result(**{**each, "entries": [Measurement(**entry) for entry in each["entries"]]})
             for each in stored["results"]
         ]
         rates = [Throughput(**each) for each in stored["dataloader"]]
@@ -181,7 +181,7 @@ def _result_lines(result: Result) -> Iterator[str]:
     yield from (_wrapped(f"- {note}", "  ") for note in notes)
 
 
-def _row(result: Result, entry: Entry) -> tuple[str, ...]:
+def _row(result: Result, entry: Measurement) -> tuple[str, ...]:
     speed_up = result.speed_up(entry.contender)
     return (
         entry.contender,

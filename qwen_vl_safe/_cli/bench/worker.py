@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from qwen_vl_safe._cli.bench import contenders, stages
-from qwen_vl_safe._cli.bench.workload import Entry, Workload
+from qwen_vl_safe._cli.bench.workload import Measurement, Workload
 from qwen_vl_safe._kernels.reference import interpolate
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime import process_cache
@@ -89,9 +89,9 @@ class Bench:
     def shape(self) -> list[int]:
         return [len(self.plan.indices), 3, *self.plan.size]
 
-    def qualify(self, name: str) -> Entry:
+    def qualify(self, name: str) -> Measurement:
         """Warm a contender up, check its frames and pick its best variant."""
-        entry, best_s = Entry(name, "no variant finished"), float("inf")
+        entry, best_s = Measurement(name, "no variant finished"), float("inf")
         for variant, call in self.calls(name).items():
             start = time.monotonic()
             try:
@@ -102,7 +102,7 @@ class Bench:
                 continue
             took_s, judged = (
                 time.monotonic() - start,
-                self._judge(Entry(name, None, variant), output),
+                self._judge(Measurement(name, None, variant), output),
             )
             if took_s < best_s:
                 entry, best_s = judged, took_s if judged.problem is None else best_s
@@ -139,7 +139,7 @@ class Bench:
             for mode in ("exact", "fast")
         }
 
-    def _judge(self, entry: Entry, output: contenders.Output) -> Entry:
+    def _judge(self, entry: Measurement, output: contenders.Output) -> Measurement:
         if output[0] is None:
             return entry
         frames = as_frames(output[0])

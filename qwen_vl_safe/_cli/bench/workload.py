@@ -51,7 +51,7 @@ def workload_at(path: Path, settings: dict[str, Any], patch_size: int) -> Worklo
 
 
 @dataclass(frozen=True)
-class Plan:
+class FrameChoice:
     """The frames and size that the default mode loads. The peers and the floor are given them."""
 
     indices: list[int]
@@ -61,7 +61,7 @@ class Plan:
 
 
 @dataclass
-class Entry:
+class Measurement:
     """One contender on one workload. With a ``problem`` it has no times."""
 
     contender: str
@@ -89,20 +89,20 @@ class Result:
     workload: str
     threads: int
     shape: list[int]
-    entries: list[Entry]
+    entries: list[Measurement]
     stages_s: dict[str, dict[str, float]]  # for our exact and fast modes
     warm: bool = False  # the times include no page faults
 
-    def timed(self, prefix: str = "") -> list[Entry]:
+    def timed(self, prefix: str = "") -> list[Measurement]:
         return [each for each in self.entries if each.cpu_s and each.contender.startswith(prefix)]
 
-    def entry(self, contender: str) -> Entry | None:
+    def entry(self, contender: str) -> Measurement | None:
         return next((each for each in self.timed() if each.contender == contender), None)
 
-    def fastest(self, prefix: str) -> Entry | None:
+    def fastest(self, prefix: str) -> Measurement | None:
         return min(self.timed(prefix), key=lambda each: each.cpu, default=None)
 
-    def baseline(self, contender: str) -> Entry | None:
+    def baseline(self, contender: str) -> Measurement | None:
         """Upstream with its faster reader, doing as much as this contender does."""
         return self.fastest(INPUTS * contender.startswith(INPUTS) + "upstream")
 

@@ -123,13 +123,13 @@ def _sphere(file: Readable) -> Header | None:
     return Header(len(text), end, end)
 
 
-class Family(NamedTuple):
+class HeaderFormat(NamedTuple):
     signature: re.Pattern[bytes]  # it starts with at least four fixed bytes
     header: Callable[[Readable], Header | None]
 
 
 FAMILIES = [
-    Family(re.compile(signature, re.DOTALL), header)
+    HeaderFormat(re.compile(signature, re.DOTALL), header)
     for signature, header in [
         (rb"(RIFF|RIFX|RF64|BW64)....WAVE", _wav),
         (rb"riff\x2e\x91\xcf\x11", _wave64),

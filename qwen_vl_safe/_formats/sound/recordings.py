@@ -84,14 +84,16 @@ def _starts(file: Readable, signature: re.Pattern[bytes], deadline: Deadline) ->
             yield at
 
 
-def _joins_by_header(file: Readable, family: headers.Family, deadline: Deadline) -> Iterable[int]:
+def _joins_by_header(
+    file: Readable, family: headers.HeaderFormat, deadline: Deadline
+) -> Iterable[int]:
     header = family.header(file)
     if header is None or (header.file_end == file.size and header.end > header.start):
         return ()
     return (at for at in _starts(file, family.signature, deadline) if at >= header.start)
 
 
-def _by_header(family: headers.Family, file: Readable) -> Recording | None:
+def _by_header(family: headers.HeaderFormat, file: Readable) -> Recording | None:
     if (header := family.header(file)) is None:
         return Recording(file)
     if header.start == file.size:  # some servers send a header by itself first

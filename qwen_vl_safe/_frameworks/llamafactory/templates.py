@@ -16,19 +16,19 @@ _THOUGHT = re.compile("<think>\n.*?\n</think>\n\n", re.DOTALL)
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 
 
-class Template(NamedTuple):
+class TrainerTemplate(NamedTuple):
     system: str = ""
     thinks: bool = False
     writes_times: bool = True  # before each step of a video
 
 
 TEMPLATES = {
-    "qwen2_vl": Template("You are a helpful assistant.", writes_times=False),
-    "qwen3_vl": Template(thinks=True),
-    "qwen3_vl_nothink": Template(),
-    "qwen3_5": Template(thinks=True),
-    "qwen3_5_nothink": Template(),
-    "qwen3_6": Template(thinks=True),
+    "qwen2_vl": TrainerTemplate("You are a helpful assistant.", writes_times=False),
+    "qwen3_vl": TrainerTemplate(thinks=True),
+    "qwen3_vl_nothink": TrainerTemplate(),
+    "qwen3_5": TrainerTemplate(thinks=True),
+    "qwen3_5_nothink": TrainerTemplate(),
+    "qwen3_6": TrainerTemplate(thinks=True),
 }
 
 
@@ -56,7 +56,7 @@ class Wording(NamedTuple):
     def render(
         self, messages: list[dict[str, Any]], keywords: Mapping[str, Any], model: Model
     ) -> str:
-        template = TEMPLATES.get(self.template or "", Template())
+        template = TEMPLATES.get(self.template or "", TrainerTemplate())
         if template.thinks:
             messages = self._with_thoughts(messages)
         system = template.system if self.default_system is None else self.default_system

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # these import torch, and the hooks are applied before it is
     from qwen_vl_safe._skipping.batches import BatchGuard
     from qwen_vl_safe._skipping.entries import Entry
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 Columns = dict[str, list[Any]]
 
 # Columns of ours, which are gone before the trainer sees the table.
@@ -64,7 +64,7 @@ class _Table:
         self._table, self._name = table, name
         self._is_first_process, self._is_stream = is_first_process, is_stream
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[TableRow]:
         yield from self._table
 
     def map(self, function: Callable[[Columns], Columns], **keywords: Any) -> Any:
@@ -90,7 +90,7 @@ class _Tokeniser:
         self._tokenise, self._table = tokenise, table
         self._name, self._is_stream = name, is_stream
         self._batches: BatchGuard | None = None
-        self._recent: deque[Entry[Row]] = deque(maxlen=_RECENT_ROWS)
+        self._recent: deque[Entry[TableRow]] = deque(maxlen=_RECENT_ROWS)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_batches": None, "_recent": deque(maxlen=_RECENT_ROWS)}
@@ -113,10 +113,12 @@ class _Tokeniser:
         replaced_at = time.time() if any(entry.is_bad for entry in entries) else 0.0
         return {**result, _REPLACED_AT: [replaced_at] * len(next(iter(result.values())))}
 
-    def _tokenise_rows(self, rows: list[Row]) -> Columns:
+    def _tokenise_rows(self, rows: list[TableRow]) -> Columns:
         return self._tokenise({key: [row[key] for row in rows] for key in rows[0]})
 
-    def _stand_ins(self, batch: list[Entry[Row]], bad: Entry[Row]) -> Iterator[Entry[Row]]:
+    def _stand_ins(
+        self, batch: list[Entry[TableRow]], bad: Entry[TableRow]
+    ) -> Iterator[Entry[TableRow]]:
         from qwen_vl_safe._skipping.indexed import stand_in_order
 
         if self._is_stream:  # only this batch's rows and a few earlier ones are at hand
@@ -127,7 +129,7 @@ class _Tokeniser:
             for index in stand_in_order(bad.position, len(self._table)):
                 yield self._entry(self._table[index], index)
 
-    def _entry(self, row: Row, index: int) -> Entry[Row]:
+    def _entry(self, row: TableRow, index: int) -> Entry[TableRow]:
         from qwen_vl_safe._skipping.claims import Need
         from qwen_vl_safe._skipping.entries import Entry, Records
         from qwen_vl_safe._skipping.origins import Origin
