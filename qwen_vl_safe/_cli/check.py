@@ -142,7 +142,8 @@ def execute(arguments: argparse.Namespace) -> int:
     rows = dataset_rows(inputs, run.totals)
     table = [headings(settings), *(cells_of(row, settings) for row in rows)]
     print(*causes.lines(with_examples=True), *table_lines(table), sep="\n")
-    print(*totals_lines(run.totals, list(advice(rows, run.totals))), sep="\n")
+    columns_shown = {column for row in rows for column in row.tally.unread}
+    print(*totals_lines(run.totals, list(advice(rows, run.totals)), columns_shown), sep="\n")
     if trainer.name is not None:
         print(safe_line(trainer.basis()))
     if run.totals.tokens and arguments.processor is None:

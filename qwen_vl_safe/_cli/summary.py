@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
 from qwen_vl_safe._check.overview import (
@@ -75,7 +75,9 @@ def table_lines(table: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join([*aligned, name.ljust(widths[0]), unread]).rstrip()
 
 
-def totals_lines(totals: Totals, advice: Sequence[str] = ()) -> Iterator[str]:
+def totals_lines(
+    totals: Totals, advice: Sequence[str] = (), columns_shown: Collection[str] = ()
+) -> Iterator[str]:
     usable = totals.records - totals.unusable - totals.unchecked
     unchecked = f", {totals.unchecked:,} unchecked" if totals.unchecked else ""
     yield (
@@ -90,8 +92,8 @@ def totals_lines(totals: Totals, advice: Sequence[str] = ()) -> Iterator[str]:
         examples = totals.examples.get(remark, [])
         where = f" ({', '.join(examples)}{', ...' * (count > len(examples))})" if examples else ""
         yield safe_line(f"{remark[:1].upper()}{remark[1:]}: {count:,}{where}")
-    if totals.unread:
-        yield safe_line(f"Columns that are not read: {', '.join(c[:60] for c in totals.unread)}")
+    if unread := [column[:60] for column in totals.unread if column not in columns_shown]:
+        yield safe_line(f"Columns that are not read: {', '.join(unread)}")
     yield from map(safe_line, advice)
     if not advice and totals.items and totals.missing >= _NEARLY_ALL * totals.items:
         yield (

@@ -95,3 +95,10 @@ def test_a_refused_row_is_shown_without_its_credentials():
         found(name, html="page.html")
         page = Path("page.html").read_text()
         assert "127.0.0.1/1.png" in page and page.count("hunter2") == 0, name
+
+
+def test_an_unread_column_is_named_once(capsys):
+    write("a/train.jsonl", [asking("1.png", provenance="web")])
+    assert check(capsys, "a", "--report", "report.jsonl")[1].count("provenance") == 1
+    assert main(["report", "report.jsonl"]) == 0
+    assert capsys.readouterr().out.count("provenance") == 1
