@@ -9,6 +9,7 @@ prove equal.
 """
 
 import argparse
+import gc
 import hashlib
 import importlib
 import multiprocessing
@@ -95,6 +96,7 @@ def set_up(row, inputs, adapted):
 def run_side(make_epoch, last_word, parent):
     epoch = make_epoch()
     parent.send([digest(batch) for batch in epoch()])
+    gc.freeze()  # or a full collection, which walks all of transformers, lands in some round
     while parent.recv():
         start = time.process_time()
         for _ in epoch():

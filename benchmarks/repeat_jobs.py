@@ -13,12 +13,15 @@ from benchmarks.host_jobs import ANSWER, MODEL, QUESTION, batches
 GENERATIONS = 8
 PHOTO_TOKENS = 256  # rollouts are short of memory, so RL gives an image few tokens
 PATCH_SIZE = 16
+RELEASED_VIDEO_PIXELS = 25_165_824  # Qwen3-VL's limit for a clip; the class has a far lower one
 
 
 def load_processor():
     import transformers
 
-    return transformers.AutoProcessor.from_pretrained(MODEL)
+    processor = transformers.AutoProcessor.from_pretrained(MODEL)
+    processor.video_processor.size["longest_edge"] = RELEASED_VIDEO_PIXELS
+    return processor
 
 
 def asking(kind, path, question=QUESTION):

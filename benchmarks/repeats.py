@@ -4,7 +4,8 @@
 
 It uses the environments of TRL and ms-swift that `make hosts` leaves in $HOST_ENVS. As in
 ``benchmarks.hosts``, the two sides take turns on one core, once their tensors have proved equal.
-Each round begins with nothing held, so its first load of each file counts.
+Each round begins with nothing held, so its first load of each file counts. Memory is warm, as in
+`make bench`, unless $GLIBC_TUNABLES is set.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime import process_cache
 
 MOST_SLOWER, MOST_MORE_MB = 0.03, 64
+WARM_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000"
 IMPORTS = {"trl": "trl.trainer.grpo_trainer", "swift": "swift.template"}
 
 
@@ -141,6 +143,7 @@ def main():
         ]
         arguments.table.write_text("".join(f"{line}\n" for line in lines))
         return
+    os.environ.setdefault("GLIBC_TUNABLES", WARM_MEMORY)
     hosts.MEDIA.mkdir(parents=True, exist_ok=True)
     for row in rows:
         row.files()

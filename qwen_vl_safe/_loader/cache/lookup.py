@@ -104,13 +104,13 @@ def read_by_index(
     if not visit.needs_a_key:
         return visit.load(load)
     # Decoding may teach the open video of damage or a wrong count, which a hit would not.
-    timeline, _ = video.inspect(files.no_frames)
+    timeline = video.timeline()
     if timeline.lost.any():
         return visit.load(load)
     video.blob.check_unchanged()
 
     def has_learnt_nothing() -> bool:
-        return video.inspect(files.no_frames)[0] is timeline
+        return video.timeline() is timeline
 
     what = (video.name, what, len(timeline), timeline.numbering)
     return _from_memory(visit, video.blob, what, job, load, has_learnt_nothing)
