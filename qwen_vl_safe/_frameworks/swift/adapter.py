@@ -79,14 +79,6 @@ def _resample_whole_groups(call: Call) -> Any:
 
 
 HOOKS = (
-    Hook(
-        GRPO_MODULE,
-        "GRPOTrainer.resample_encode_failed_inputs",
-        ("self", "inputs"),
-        _resample_whole_groups,
-        optional=True,
-        steps_aside=False,
-    ),
     Hook(_MODULE, "load_image", ("image",), _load_image, formerly=_FORMER_MODULE),
     *(
         guard(_MODULE, function, reads, _FORMER_MODULE)
@@ -106,5 +98,13 @@ HOOKS = (
         ("read_video_func",),
         _wrap_reader,
         optional=True,
+    ),
+    Hook(
+        GRPO_MODULE,
+        "GRPOTrainer.resample_encode_failed_inputs",
+        ("self", "inputs"),
+        _resample_whole_groups,
+        optional=True,
+        steps_aside=False,
     ),
 )

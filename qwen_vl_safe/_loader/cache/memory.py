@@ -30,7 +30,7 @@ from qwen_vl_safe.repairs import Repair
 _Value = TypeVar("_Value")
 
 _FIRST_CREDIT, _MOST_CREDIT, _CREDIT_FOR_A_REPEAT = 8, 64, 2
-_TRIAL_BYTES = 40 << 20  # held until repeats have shown that more is worth it
+_TRIAL_BYTES = 34 << 20  # held until repeats have shown that more is worth it
 _MOST_SLOTS = 256
 
 

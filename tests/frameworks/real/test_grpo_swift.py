@@ -27,6 +27,7 @@ GRPO = (
 def train(folder, model, records, flags, too_long=()):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     markers = tokenizer.convert_tokens_to_ids(jobs.MARKERS)
+    unsaid = list(tokenizer.added_tokens_decoder)  # ms-swift fails on an empty completion
     rows = [{"id": f"r{n}", **jobs.tagged(record)} for n, record in enumerate(records)]
     for number, row in enumerate(rows):
         row["messages"].pop()
@@ -37,7 +38,7 @@ def train(folder, model, records, flags, too_long=()):
     shell(f"cp -r {model} model", folder)
     generation = folder / "model" / "generation_config.json"
     generation.write_text(
-        json.dumps(json.loads(generation.read_text()) | {"suppress_tokens": markers})
+        json.dumps(json.loads(generation.read_text()) | {"suppress_tokens": unsaid})
     )
     command = recipe("ms-swift").replace("swift sft", "swift rlhf --rlhf_type grpo")
     shell(f"{command} {FLAGS} {GRPO} {flags}", folder, MODEL="model", VIDEO_MIN_TOKEN_NUM=4)
