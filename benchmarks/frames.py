@@ -5,7 +5,6 @@ Each figure is CPU time on one thread. Run it with warm memory, as ``make bench`
 
 from __future__ import annotations
 
-import argparse
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -17,12 +16,12 @@ import torch
 
 import qwen_vl_safe as safe
 from benchmarks.repeated_media import made
-from benchmarks.repeated_work import Row, cpu_seconds, print_rows
+from benchmarks.repeated_work import Row, cpu_seconds, parse_arguments, print_rows
 from qwen_vl_safe._cli.bench import synthetic
 from qwen_vl_safe._request.geometry import Size
 
 MEDIA = Path("build/bench-media/frames")
-SETTINGS = {"threads": 1, "cache_dir": None, "reuse_bytes": 0}
+SETTINGS = {"threads": 1, "cache_dir": None}
 CLIP_FRAMES, FIRST_READ, FRAMES_READ = 100, 20, 64
 X264 = {"preset": "veryfast", "g": "250"}
 CLIPS = {
@@ -118,11 +117,7 @@ def hdr_rows(folder: Path, footage: Path | None, rounds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--footage", type=Path, help="encode the clips from this video")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", default="", help="just the groups whose name matches this")
-    arguments, _ = parser.parse_known_args()
+    arguments = parse_arguments(__doc__, rounds=9)
     os.environ["SVT_LOG"] = "0"
     torch.set_num_threads(1)
     folder = MEDIA / (arguments.footage.stem if arguments.footage else "generated")

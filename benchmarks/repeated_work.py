@@ -249,12 +249,16 @@ def print_rows(groups: dict[str, Iterator[Row]], only: str) -> None:
     print(*table(("Work", "Target", "Measured", "From", "Met"), rows), sep="\n")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str | None, rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--footage", type=Path, help="encode the clips from this video")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--only", default="", help="just the groups whose name matches this")
-    arguments, _ = parser.parse_known_args()
+    return parser.parse_known_args()[0]
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, rounds=5)
     os.environ.update(SVT_LOG="0", no_proxy="127.0.0.1")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)

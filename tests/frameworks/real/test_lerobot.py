@@ -46,6 +46,28 @@ result["placeholders"] = list(samples(None))
 torch.save(result, "result.pt")
 """
 
+HELD_TO_A_LIST = """
+import os, pathlib, pytest, qwen_vl_safe
+qwen_vl_safe.install(hosts="all")
+from lerobot.datasets import video_utils
+
+for path in pathlib.Path(os.environ["ROOT"]).rglob("*.mp4"):
+    if "depth" in str(path):
+        reads = [lambda: video_utils.decode_video_frames(path, [0.0], 1e-4, "pyav", is_depth=True)]
+    else:
+        reads = [
+            lambda: video_utils.decode_video_frames(path, [0.0], 1e-4, "torchcodec"),
+            lambda: video_utils.decode_video_frames_torchcodec(path, [0.0], 1e-4),
+        ]
+    for read in reads:
+        os.environ["QWEN_VL_SAFE_ALLOWED_FOLDERS"] = os.environ["ROOT"]
+        assert len(read()) == 1
+        os.environ["QWEN_VL_SAFE_ALLOWED_FOLDERS"] = os.getcwd()
+        with pytest.raises(qwen_vl_safe.LimitError):
+            read()
+        pathlib.Path("checked").touch()
+"""
+
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
@@ -89,3 +111,9 @@ def test_a_dataset_with_a_cut_video_is_read_through(recorded, tmp_path):
     lines = media.ledger_lines(tmp_path / "ledger", "repair", "refusal", "skip")
     assert {tmp_path / line["source"] for line in lines} == {planted}
     assert {line["event"] for line in lines} == {"repair", "refusal", "skip"}
+
+
+def test_each_of_its_readers_is_held_to_the_allowed_folders(recorded, tmp_path):
+    (tmp_path / "read.py").write_text(HELD_TO_A_LIST)
+    shell("python read.py", tmp_path, ROOT=str(recorded))
+    assert (tmp_path / "checked").exists()
