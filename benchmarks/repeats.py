@@ -26,7 +26,10 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._runtime import process_cache
 
 MOST_SLOWER, MOST_MORE_MB = 0.03, 64
-WARM_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000"
+# With one arena, since those of threads give large blocks back to the system whatever is set.
+WARM_MEMORY = ":".join(
+    f"glibc.malloc.{each}" for each in ("mmap_max=0", "trim_threshold=8000000000", "arena_max=1")
+)
 IMPORTS = {"trl": "trl.trainer.grpo_trainer", "swift": "swift.template"}
 
 
