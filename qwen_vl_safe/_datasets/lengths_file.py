@@ -88,6 +88,7 @@ class LengthsFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._taken: set[str | None] = set()
         if not path.is_file():
             raise RequestError(f"cannot read {path}: no such file")
 
@@ -104,17 +105,22 @@ class LengthsFile:
 
         The records are a checked file or its clean copy, which may have another name by now. So if
         several files were checked, the records are gone through once for each that is tried.
+        Files with the same rows, but other roots or budgets, are taken in their order.
         """
         refusals = []
-        for dataset in sorted(self._starts, key=lambda each: each != name):
+        for dataset in sorted(self._starts, key=lambda each: (each != name, each in self._taken)):
             lines = partial(self._lines_of, dataset)
             has_digests = all(line.digests for line in islice(lines(), 1))
             try:
                 if has_digests:
-                    return _matched_by_digest(lines(), records)
-                return _matched_by_count(lines, records)
+                    lengths = _matched_by_digest(lines(), records)
+                else:
+                    lengths = _matched_by_count(lines, records)
             except _OtherRecordsError as refusal:
                 refusals.append(str(refusal))
+            else:
+                self._taken.add(dataset)
+                return lengths
         raise RequestError(
             f"{self.path} is for other data: in {name}, {refusals[0]}; write it anew with "
             "`check --lengths`"

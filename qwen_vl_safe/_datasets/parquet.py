@@ -16,7 +16,8 @@ from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 MAGIC = b"PAR1"
 _BATCH_ROWS = 64
 _READ_BUFFER_BYTES = 1 << 20
-_ROW_GROUP_BYTES = 64 << 20
+# Within what ChatDataset reads where it lies, with room for one more batch.
+_ROW_GROUP_BYTES, _ROW_GROUP_ROWS = 16 << 20, 1000
 
 
 def _pyarrow() -> Any:
@@ -102,7 +103,7 @@ class ParquetFile:
                 kept = [selection.keeps(first + row) for row in range(len(batch))]
                 held.append(self._with_copies(batch, first, selection).filter(kept))
                 first, held_bytes = first + len(batch), held_bytes + held[-1].nbytes
-                if held_bytes > _ROW_GROUP_BYTES:
+                if held_bytes > _ROW_GROUP_BYTES or sum(map(len, held)) >= _ROW_GROUP_ROWS:
                     writer.write_table(self._arrow.Table.from_batches(held, schema))
                     held, held_bytes = [], 0
             writer.write_table(self._arrow.Table.from_batches(held, schema))

@@ -29,6 +29,7 @@ _LIST_KEY = "datasets"
 _OWN_KEYS = ("path", "root", "repeat", "name")
 _STARTS_A_MIX = re.compile(rb'\A[^{\[]*\{\s*"datasets"\s*:')
 _LARGEST_MIX_BYTES = 1 << 20
+_START_BYTES = 4096
 _MOST_REPEATS = 1000
 _ROWS_ALL_READ, _THEN_EVERY, _MOST_ROWS_SEARCHED = 1000, 100, 100_000
 
@@ -98,8 +99,24 @@ def _at(name: str, root: Folder | None) -> list[Source]:
         return _in_mix(read_settings(path, each_key_once=True), path.parent, name, root)
     if path.suffix.lower() in YAML_SUFFIXES and path.is_file():
         raise RequestError(f"{path} is not a mix: it lists no {_LIST_KEY!r}")
-    folders = (path, Path.cwd()) if path.is_dir() else (Path.cwd(),)
-    return [Source(name, tuple(files_named_by(path)), root, other_folders=folders)]
+    folders = [Path.cwd()]
+    if path.is_dir():
+        _refuse_folder_of_a_mix(path)
+        folders.insert(0, path)
+    return [Source(name, tuple(files_named_by(path)), root, other_folders=tuple(folders))]
+
+
+def _refuse_folder_of_a_mix(folder: Path) -> None:
+    """Read as plain shards, its files would lose their roots, repeats and budgets."""
+    for suffix in (".json", *YAML_SUFFIXES):
+        for path in filter(Path.is_file, folder.glob(f"*{suffix}")):
+            with path.open("rb") as file:
+                may_be_a_mix = _LIST_KEY.encode() in file.read(_START_BYTES)
+            if may_be_a_mix and is_mix_file(path):
+                raise RequestError(
+                    f"{folder} holds the mix {path.name}; name that file, or name the shards by "
+                    "a pattern"
+                )
 
 
 def _local(name: str, folder: Path) -> Path:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from qwen_vl_safe.errors import RequestError
 
 _NOT_FOR_IDENTITY = ("transform", "compact", "options", "on_repair")
 _RECOUNTED = 16  # records of a lengths file that are counted again, to find other settings
+_RECOUNTED_OF_EACH = 3  # the least, of each dataset of a mix
 _PROBE = "A probe: 3.14 猫\n\n<think> <|vision_start|>"
 
 
@@ -119,10 +121,8 @@ class Lengths:
     def _matched(self, file: LengthsFile) -> Numbers:
         pieces = [file.lengths_of(each.name, each) for each in self.corpus.segments]
         stored = np.concatenate([np.array(each, np.int64) for each in pieces]).clip(0)
-        by_length = np.argsort(stored, kind="stable")[np.count_nonzero(stored == 0) :]
-        places = np.linspace(0, len(by_length) - 1, min(_RECOUNTED, len(by_length)))
         differing = {}
-        for row in by_length[places.round().astype(int)].tolist():
+        for row in self._rows_to_recount(stored):
             counted = self._recount(row, int(stored[row]))
             if counted != self._truncated(int(stored[row])):
                 differing[row] = counted
@@ -136,6 +136,18 @@ class Lengths:
                     "limits."
                 )
         return stored
+
+    def _rows_to_recount(self, stored: Numbers) -> Iterator[int]:
+        """Short and long ones of each dataset, since each has its own root and budgets."""
+        datasets = groupby(self.corpus.segments, lambda each: id(each.reader))
+        counts = [sum(len(each.rows) for each in segments) for _, segments in datasets]
+        wanted, first = max(_RECOUNTED // len(counts), _RECOUNTED_OF_EACH), 0
+        for count in counts:
+            own = stored[first : first + count]
+            by_length = first + np.argsort(own, kind="stable")[np.count_nonzero(own == 0) :]
+            places = np.linspace(0, len(by_length) - 1, min(wanted, len(by_length)))
+            yield from by_length[places.round().astype(int)].tolist()
+            first += count
 
     def _has_media_newer_than(self, file: LengthsFile, row: int) -> bool:
         """A file that was mended after the check explains another length."""

@@ -321,6 +321,31 @@ def test_lengths_from_check_are_not_counted_again_for_max_tokens(varied, tmp_pat
     assert open_dataset(varied, lengths=lengths, pack_to=120).lengths == first.lengths
 
 
+def test_lengths_are_refused_if_a_small_dataset_has_another_budget(tmp_path, jpeg):
+    def mix(pixels):
+        datasets = ["text.jsonl", {"path": "photo.jsonl", "max_pixels": pixels}]
+        (tmp_path / "mix.json").write_text(json.dumps({"datasets": datasets}))
+        return tmp_path / "mix.json"
+
+    texts = [{"query": "?" * (n + 1), "response": "!"} for n in range(60)]
+    (tmp_path / "text.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    (tmp_path / "photo.jsonl").write_text(json.dumps({**texts[9], "images": ["a.jpg"]}))
+    (tmp_path / "a.jpg").write_bytes(jpeg(1, (400, 400)))
+    processor, lengths = shared_processor("3"), tmp_path / "lengths.jsonl"
+    processor.save_pretrained(tmp_path / "model")
+    list(safe.check_dataset(mix(10_000), processor=tmp_path / "model", lengths=lengths))
+    assert len(safe.ChatDataset(mix(10_000), processor, lengths=lengths)) == 61
+    with pytest.raises(safe.RequestError, match=r"lengths\.jsonl"):
+        safe.ChatDataset(mix(160_000), processor, lengths=lengths)
+
+
+def test_a_folder_that_holds_a_mix_is_not_read_as_shards(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"query": "Hi", "response": "Ho"}')
+    (tmp_path / "mine.yaml").write_text("datasets: [{path: a.jsonl, repeat: 2}]")
+    with pytest.raises(safe.RequestError, match=r"holds the mix mine\.yaml"):
+        open_dataset(tmp_path)
+
+
 def test_the_trainers_label_smoothing_gets_shifted_labels(folder, tmp_path):
     pytest.importorskip("accelerate")
     processor, dataset = shared_processor("3"), open_dataset(folder)
