@@ -105,6 +105,14 @@ def test_hlg_that_only_the_packets_tell_of(tmp_path, codec, settings):
     assert reasons("video", hidden) == ["HDR"]
 
 
+def test_a_frame_that_has_faded_out_is_white(tmp_path):
+    clear = np.dstack([draw(5), np.zeros(draw(5).shape[:2], np.uint8)])
+    path = write(
+        tmp_path / "a.mov", "png", "rgba", av.VideoFrame.from_ndarray(clear, format="rgba")
+    )
+    assert video(path).frames.min() == 255
+
+
 def profile(primaries, gamma):
     def xyz(values):
         return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(v * 65536) for v in values))

@@ -46,6 +46,8 @@ _BT709_PRIMARIES, _BT2020_PRIMARIES = 1, 9
 _DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _PACKED_WITH_ALPHA = ("rgba", "bgra", "argb", "abgr")
 _WITHOUT_ALPHA = ("yuv4", "yuvj")  # how the names of the usual formats start
+# In other codecs, 32-bit pixels often have a spare byte of 0, which is labelled alpha.
+_ALPHA_IS_MEANT = ("vp8", "vp9", "hevc", "prores", "png", "apng", "webp")
 _OPAQUE = 255
 _MOST_STRETCH = 4  # a pixel shape beyond this is a broken header
 
@@ -161,6 +163,7 @@ class DisplayProperties:
     pixel_aspect: Fraction = Fraction(1)
     has_alpha: bool = False
     alpha_decoder: str | None = None
+    alpha_may_be_padding: bool = False
 
     def size(self, stored: Size) -> Size:
         if self.pixel_aspect == 1:
@@ -201,6 +204,7 @@ def display_properties(video: av.VideoStream) -> DisplayProperties:
         has_alpha=alpha_decoder is not None
         or (_has_alpha(decoder.format) and not is_white_already),
         alpha_decoder=alpha_decoder,
+        alpha_may_be_padding=decoder.codec.canonical_name not in _ALPHA_IS_MEANT,
     )
 
 
@@ -238,7 +242,7 @@ class DisplayedConverter(Converter):
         alpha = _alpha_of(frame)
         if alpha is None or alpha.min() == _OPAQUE:
             return rgb
-        if not alpha.any():  # 32-bit pixels often have a spare byte of 0, which is labelled alpha
+        if self._display.alpha_may_be_padding and not alpha.any():
             return rgb
         return np.asarray(to_rgb(Image.fromarray(np.dstack([rgb, alpha]))))
 
