@@ -26,8 +26,8 @@ SIGNATURES = {
     "prepare_inputs": f"processor, conversations, {LOADING}, add_generation_prompt=False, "
     "sizing='upstream', labels=None, root=None, max_tokens=None, transform=None, compact=False, "
     "**processor_kwargs",
-    "ChatDataset": "records, processor, *, root=None, lengths=None, pack_to=None, ledger=None, "
-    "**keywords",
+    "ChatDataset": "records, processor, *, root=None, convert=None, lengths=None, pack_to=None, "
+    "ledger=None, **keywords",
     "Collator": "processor, *, config=None, padding_free=False, pad_to_multiple_of=None, "
     "blank_image=False",
     "accept_compact": "model, processor",

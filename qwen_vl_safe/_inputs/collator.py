@@ -23,7 +23,7 @@ from qwen_vl_safe._inputs.positions import (
     separators,
 )
 from qwen_vl_safe._inputs.sizing import require_count
-from qwen_vl_safe._models.known import family_of
+from qwen_vl_safe._models.known import family_if_known, family_of
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe.errors import RequestError
@@ -185,8 +185,10 @@ class Collator:
 
     def _awaits_an_answer(self, row: TokenRow) -> bool:
         """Whether its last turn is open, for ``generate`` to go on with."""
-        markup = family_of(self.processor).markup
-        start, end = self.processor.tokenizer.convert_tokens_to_ids([*markup[:2]])
+        family = family_if_known(self.processor)
+        if family is None:  # plain padding needs only a tokenizer, which then names the side
+            return False
+        start, end = self.processor.tokenizer.convert_tokens_to_ids([*family.markup[:2]])
         ids = _without_padding(row)["input_ids"]
         markers = ids[(ids == start) | (ids == end)]
         return len(markers) > 0 and bool(markers[-1] == start)

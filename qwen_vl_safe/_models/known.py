@@ -18,7 +18,7 @@ FAMILIES = (
 )
 
 
-def family_of(processor: Processor) -> Family:
+def family_if_known(processor: Processor) -> Family | None:
     """Other processors look like Qwen's and count otherwise, so only the class is believed."""
     for each in type(processor).__mro__:
         alike = [family for family in FAMILIES if family.processor_class == each.__name__]
@@ -26,6 +26,13 @@ def family_of(processor: Processor) -> Family:
             template = str(getattr(processor, "chat_template", ""))
             marked = (one for one in alike if one.template_mark and one.template_mark in template)
             return next(marked, alike[0])
+    return None
+
+
+def family_of(processor: Processor) -> Family:
+    family = family_if_known(processor)
+    if family is not None:
+        return family
     names = ", ".join(sorted(family.name for family in FAMILIES))
     raise RequestError(
         f"this needs a Qwen-VL processor, as AutoProcessor.from_pretrained gives for {names} "

@@ -19,7 +19,7 @@ from qwen_vl_safe.errors import without_secrets
 from tests.support.calls import chat, image, python, video
 
 UNDER_A_CAP = """
-import base64, resource, sys, psutil, qwen_vl_safe as s
+import base64, resource, sys, psutil, torch, qwen_vl_safe as s
 s.fetch_image({"image": sys.argv[1]})
 cap = psutil.Process().memory_info().data + (1 << 30)
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))

@@ -198,6 +198,7 @@ def test_no_child_outlives_a_killed_parent(videos):
 
 
 def test_a_child_near_the_end_of_its_idle_life_is_not_reused(videos, monkeypatch):
+    monkeypatch.setenv("QWEN_VL_SAFE_REUSE_BYTES", "0")
     isolated._POOL.clear()
     video(videos("plain.mp4"), {"isolate": True})
     before = processes.child_pids()
