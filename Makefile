@@ -37,6 +37,7 @@ bench: .venv/.test
 	$(WARM_MEMORY) $(BIN)/python -m benchmarks.frames $(ARGS)
 	$(BIN)/python -m benchmarks.to_trainer $(ARGS)
 	$(BIN)/python -m benchmarks.pictures $(ARGS)
+	$(BIN)/python -m benchmarks.small_record $(ARGS)
 	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.dataset_check

@@ -12,7 +12,16 @@ from qwen_vl_safe import __version__
 from qwen_vl_safe._cli import bench, cache, check, doctor, preview, report, run
 from qwen_vl_safe.errors import MediaError, VisionError
 
-_COMMANDS = (run, check, report, preview, doctor, bench, cache)
+# Each command, with the arguments of an example.
+_COMMANDS = {
+    run: "--skip --ledger ledger -- python train.py",
+    check: "train.jsonl --html train.html --write-clean clean.jsonl",
+    report: "ledger",
+    preview: "train.jsonl --record 3",
+    doctor: "",
+    bench: "clip.mp4 photo.jpg",
+    cache: "--clear /scratch/clips",
+}
 _INTERRUPTED = 130
 
 
@@ -24,9 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in _COMMANDS:
+    for command, example in _COMMANDS.items():
         name = command.__name__.rpartition(".")[2]
-        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser = subparsers.add_parser(
+            name,
+            help=command.__doc__,
+            description=command.__doc__,
+            epilog=f"Example: qwen-vl-safe {name} {example}",
+        )
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
     _outlive_readers()

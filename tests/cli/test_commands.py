@@ -169,3 +169,13 @@ def test_bench_never_times_a_cache_hit(videos, tmp_path, monkeypatch):
     monkeypatch.setenv("QWEN_VL_SAFE_CACHE_DIR", str(tmp_path))
     result = measure(Workload("clip", {"video": videos("plain.mp4")}), 1, 1, ["ours"])
     assert result.entry("ours").cpu_s and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["run", "check", "report", "preview", "doctor", "bench", "cache"])
+def test_the_example_in_a_commands_help_is_accepted(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(f"qwen_vl_safe._cli.{name}.execute", lambda _: 7)
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    example = capsys.readouterr().out.partition("Example: qwen-vl-safe ")[2]
+    assert main(example.split()) == 7
