@@ -70,8 +70,10 @@ def recipe_for(model: Model, keywords: Keywords, run: Run) -> Recipe | None:
     # A user's subclass or patch may do what no trial shows.
     if not all(name.startswith("transformers.") for name in modules):
         return None
-    parts = (id(call), id(processor.tokenizer), id(processor.image_processor), model.factor)
-    known, key = _RECIPES.setdefault(processor, {}), repr((keywords, parts))
+    tokenizer = processor.tokenizer
+    parts = (id(call), id(tokenizer), id(processor.image_processor), model.factor)
+    settings = (tokenizer.num_special_tokens_to_add(), tokenizer.model_input_names)  # may be edited
+    known, key = _RECIPES.setdefault(processor, {}), repr((keywords, parts, settings))
     if key in known:
         return known[key]
     if len(known) >= _MOST_RECIPES:

@@ -61,6 +61,22 @@ def test_the_processor_is_called_only_for_the_trial(monkeypatch):
     ]
 
 
+@pytest.mark.parametrize("edit", ["an end token", "no mask"])
+def test_a_tokenizer_that_is_edited_later_is_followed(edit):
+    from tokenizers.processors import TemplateProcessing
+
+    processor = make_processor("3")
+    safe.prepare_inputs(processor, record((64, 64)))
+    tokenizer = processor.tokenizer
+    if edit == "no mask":
+        tokenizer.model_input_names = ["input_ids"]
+    else:
+        end = ("<|im_end|>", tokenizer.convert_tokens_to_ids("<|im_end|>"))
+        ending = TemplateProcessing(single="$A <|im_end|>", special_tokens=[end])
+        tokenizer.backend_tokenizer.post_processor = ending
+    assert_same(processor, record((64, 64)))
+
+
 def test_a_setting_that_changes_later_is_followed():
     processor = make_processor("3")
     safe.prepare_inputs(processor, record((64, 64)))
