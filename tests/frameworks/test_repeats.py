@@ -8,6 +8,7 @@ import torch
 import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks.transformers import adapter, metadata, tensors
 from qwen_vl_safe._kernels import why_unavailable
+from qwen_vl_safe._loader import returned
 from tests.frameworks import media
 from tests.frameworks.adapting import applied
 from tests.support.calls import chat
@@ -70,6 +71,27 @@ def test_qwen2_5_gets_the_rate(under_run, part, with_keywords):
     assert list(map(float, inputs["second_per_grid_ts"])) == pytest.approx([2, 1])
 
 
+@pytest.mark.parametrize(
+    "copied", [torch.clone, torch.Tensor.byte, lambda video: video[torch.arange(20) * 7 % 20]]
+)
+def test_a_copy_is_laid_on_the_same_times_even_if_it_is_shuffled(under_run, part, copied):
+    processor, frames = make_processor(), safe.fetch_video(part, 16)
+    original, copy = (processor(text=[VIDEO], videos=[each]) for each in (frames, copied(frames)))
+    assert stamps(processor, copy) == stamps(processor, original)
+    assert stamps(processor, copy)[-1] > 19
+
+
+def test_frames_of_unknown_or_doubtful_times_get_none(under_run):
+    pictures = [media.picture(number) for number in range(4)]
+    slow = safe.fetch_video({"video": pictures, "sample_fps": 1})
+    assert returned.times_of(slow.clone()).sample_fps == 1
+    for other in (slow[:2], slow[[0, 0, 1, 2]], 255 - slow):
+        assert returned.times_of(other) is None
+    quick = safe.fetch_video({"video": pictures, "sample_fps": 8})
+    assert returned.times_of(quick).sample_fps == 8
+    assert returned.times_of(quick.clone()) is None
+
+
 def test_upstreams_keywords_may_come_with_no_video(under_run):
     images, videos, keywords = safe.process_vision_info(chat({"image": media.picture(1)}), True)
     processor = make_processor("Qwen2_5_VL")
@@ -105,7 +127,7 @@ def test_the_callers_own_word_stands(under_run, part):
         {"video_metadata": [own], "do_sample_frames": False},
     ):
         ours, unknown = (
-            processor(text=[VIDEO], videos=[each], **keywords) for each in (frames, frames.clone())
+            processor(text=[VIDEO], videos=[each], **keywords) for each in (frames, 255 - frames)
         )
         assert ours["input_ids"] == unknown["input_ids"]
     assert not media.ledger_lines(under_run, "repair")

@@ -59,10 +59,12 @@ def _changes(processor: Any, videos: list[object], given: dict[str, Any]) -> dic
     lists_rates = isinstance(given["fps"], (list, tuple))
     if not videos:
         return {"fps": None} if lists_rates and not is_release_4 else {}
-    known = [times for times in map(times_of, videos) if times is not None]
     samples = _samples(processor, given)
     asks_for_a_sample = given["do_sample_frames"] or (samples and _names_a_sample(given))
-    if len(known) < len(videos) or given["video_metadata"] is not None or asks_for_a_sample:
+    if given["video_metadata"] is not None or asks_for_a_sample:
+        return {}
+    known = [times for times in map(times_of, videos) if times is not None]
+    if len(known) < len(videos):
         return {}
 
     changes = {"video_metadata": [times.metadata() for times in known], "do_sample_frames": False}
