@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.origins import Origin
 
 _Record = TypeVar("_Record")
+Outcome = Literal["loaded", "failed"]
 
 
 class Records(NamedTuple):
@@ -35,7 +36,16 @@ class Entry(Generic[_Record]):
     among: Records
     record_id: object = None
     is_bad: bool = False  # it has failed, and has been counted and noted
-    is_counted: bool = False  # as a stream made it; to be collated is no second success
+    # In a stream, a record counts once as loaded and once as failed. Its copies share this set.
+    counted_as: set[Outcome] = field(default_factory=set)
+
+    def take_count(self, outcome: Outcome) -> bool:
+        """Whether this outcome is to be counted. A budget knows other records by position."""
+        if self.among.size:
+            return True
+        is_news = outcome not in self.counted_as
+        self.counted_as.add(outcome)
+        return is_news
 
     def origin(self) -> Origin:
         return self.among.origin(self.position).with_id(self.record_id)

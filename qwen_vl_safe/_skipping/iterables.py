@@ -16,17 +16,18 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._loader.nesting import OpenRecord
 from qwen_vl_safe._skipping.batches import BatchGuard
 from qwen_vl_safe._skipping.claims import Need
 from qwen_vl_safe._skipping.copies import duplicate
-from qwen_vl_safe._skipping.entries import Entry, Records
+from qwen_vl_safe._skipping.entries import Entry, Outcome, Records
 from qwen_vl_safe._skipping.guard import Guard, Success
 from qwen_vl_safe._skipping.origins import Origin, id_of
 from qwen_vl_safe._skipping.samples import Colour, count_media, flat_colours
@@ -40,6 +41,7 @@ _CANNOT_GO_ON = (
     "cannot go on after an error; load with `safe_map` inside it."
 )
 _KEPT = "the dataset has kept the placeholder of a bad record, and gave it again"
+_SAMPLES_COMPARED = 4096  # then copies count anew, so an endless stream of one bad record stops
 # How placeholders look in each stream's samples, by its name, since a cache outlasts a pass.
 _blanks: dict[str, set[Colour]] = defaultdict(set)
 
@@ -49,6 +51,14 @@ class Fetcher(Protocol):
 
     dataset: Any
     dataset_iter: Iterator[Any]
+
+
+@runtime_checkable
+class KnowsCopies(Protocol):
+    """The collator of a stream that repeats its records, as GRPO's does."""
+
+    def identity_of(self, sample: Any) -> Hashable | None:
+        """What a record's copies have in common, and no other record. None if it is not known."""
 
 
 def unsharded(dataset: Any) -> Any:
@@ -85,6 +95,8 @@ class GuardedStream:
         self._spares: RecentSamples[Any] = RecentSamples()
         self._records = records
         self._row_guard, self._row_numbers = copy.copy(guard), count()
+        self._outcomes: dict[Hashable, set[Outcome]] = {}  # of recent records, by their identity
+        self._samples_compared = 0
 
     def __iter__(self) -> GuardedStream:
         return self
@@ -93,7 +105,8 @@ class GuardedStream:
         return self._waiting.popleft() if self._waiting else next(self._reads)
 
     def collate(self, collate: Callable[[list[Any]], _Batch], reads: list[_Read]) -> _Batch:
-        entries = [self._settled(read) for read in reads]
+        settled = partial(self._settled, collate)
+        entries = [settled(read) for read in reads]
 
         def stand_ins(bad: Entry[Any]) -> Iterator[Entry[Any]]:
             # First its own batch, which is the same after a resume.
@@ -102,12 +115,12 @@ class GuardedStream:
                 yield _twin(entry)
             for _ in range(len(self._spares)):
                 sample, position, record_id = self._spares.take()
-                yield Entry(sample, position, self._records, record_id)
+                yield Entry(sample, position, self._records, record_id, counted_as={"loaded"})
             for read in list(self._waiting):
-                yield _twin(self._settled(read))
+                yield _twin(settled(read))
             for read in self._reads:
                 self._waiting.append(read)
-                yield _twin(self._settled(read))
+                yield _twin(settled(read))
 
         batch = self._batches.load(collate, entries, stand_ins)
         for entry in entries:
@@ -121,16 +134,26 @@ class GuardedStream:
         loaded = self._row_guard.attempt(load, entry)
         return None if loaded is None else loaded.sample
 
-    def _settled(self, read: _Read) -> Entry[Any]:
+    def _settled(self, collate: object, read: _Read) -> Entry[Any]:
         entry, opened, read.opened = read.entry, read.opened, None
         if opened is None:
             return entry
+        if isinstance(collate, KnowsCopies):
+            self._count_with_its_copies(entry, collate.identity_of(entry.record))
         if opened.spared:
             self._guard.settle(entry, opened.spared[0], opened)
         elif opened.has_media or opened.heard:
             self._guard.settle(entry, Success(entry.record), opened)
-            entry.is_counted = True
+            entry.counted_as.add("loaded")  # to be collated is no second success
         return entry
+
+    def _count_with_its_copies(self, entry: Entry[Any], identity: Hashable | None) -> None:
+        if identity is None:
+            return
+        if self._samples_compared % _SAMPLES_COMPARED == 0:
+            self._outcomes.clear()
+        self._samples_compared += 1
+        entry.counted_as = self._outcomes.setdefault(identity, entry.counted_as)
 
 
 def _twin(entry: Entry[Any]) -> Entry[Any]:

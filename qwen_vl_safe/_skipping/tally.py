@@ -89,7 +89,7 @@ class Tally:
                 self._with_media.canaries[candidate.media_slot] = candidate.canary
 
     def count(self, entry: Entry[Any], opened: OpenRecord, failure: Fault | None) -> None:
-        if failure is None and entry.is_counted:
+        if not entry.take_count("loaded" if failure is None else "failed"):
             return
         with self._lock:
             is_new = self._every.count(entry, failure is not None)
@@ -107,7 +107,7 @@ class Tally:
         first = entries[0]
         with self._lock:
             for entry in entries:
-                if not entry.is_counted:
+                if entry.take_count("loaded"):
                     self._every.count(entry, False)
             self._every.budget.follow_stretch(False)
             slot = self._every.free_slot()

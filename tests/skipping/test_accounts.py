@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._cli.main import main
-from qwen_vl_safe._frameworks.skipping import trainers
+from qwen_vl_safe._frameworks.skipping import rollouts, trainers
 from qwen_vl_safe._loader import nesting
-from qwen_vl_safe._skipping import evidence
+from qwen_vl_safe._skipping import evidence, iterables
 from tests.frameworks import media
 from tests.skipping.loads import Loads
 
@@ -196,6 +196,45 @@ def test_a_stream_that_loads_ahead_blames_no_record_for_anothers_file(ledger, fi
 
     list(DataLoader(Ahead(), collate_fn=list))
     assert [line["record"] for line in media.ledger_lines(ledger, "repair")] == [None]
+
+
+class Rows(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def grpo_batches(files, prompts, is_dead):
+    """TRL's order: two prompts, 8 copies of each, and all that twice."""
+    pairs = zip(*[iter(prompts)] * 2, strict=True)
+    numbers = (n for pair in pairs for n in pair * 2 for _ in range(8))
+    rows = ({"id": n, "image": files("gone" if is_dead(n) else "good")} for n in numbers)
+    return DataLoader(Rows(rows), 16, collate_fn=rollouts._LoadingCollator(list, safe.fetch_image))
+
+
+def test_a_streamed_prompts_copies_count_as_one_record(ledger, files):
+    batches = list(grpo_batches(files, range(8), lambda n: n < 3))
+    assert len(batches) == 8
+    assert {row["id"] for batch in batches for row in batch} == {3, 4, 5, 6, 7}
+
+
+def test_good_copies_do_not_hide_a_bad_share_of_prompts(ledger, files):
+    with pytest.raises(safe.TooManyFailuresError, match=r"20 of (58|59|60) records"):
+        list(grpo_batches(files, range(200), lambda n: n % 3 == 0))
+
+
+def test_an_endless_stream_of_one_dead_prompt_stops(ledger, files, monkeypatch):
+    monkeypatch.setattr(iterables, "_SAMPLES_COMPARED", 8)
+    with pytest.raises(safe.TooManyFailuresError):
+        list(grpo_batches(files, itertools.repeat(0), lambda n: True))
+
+
+def test_a_streams_record_that_is_tried_as_a_stand_in_counts_once(ledger, files):
+    rows = [{"image": files("gone" if n < 7 else "good")} for n in range(16)]
+    loader = DataLoader(Rows(rows), 8, collate_fn=lambda batch: list(map(safe.fetch_image, batch)))
+    assert list(map(len, loader)) == [8, 8]
 
 
 def test_a_refused_stand_in_is_no_skip(ledger, files, caplog):

@@ -9,6 +9,7 @@ group, and the step mends that.
 from __future__ import annotations
 
 import copy
+import json
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -38,6 +39,13 @@ class _LoadingCollator:
             if not (position and _is_a_copy(row, rows[position - 1])):
                 self.load(row)
         return self.collate(rows, **keywords)
+
+    def identity_of(self, row: Row) -> int | None:
+        """By this, the budget of a stream counts a prompt's copies as one record."""
+        try:
+            return hash(json.dumps(row, default=bytes.hex))
+        except TypeError:  # it holds an object, such as a decoded image
+            return None
 
 
 def _is_a_copy(row: object, other: object) -> bool:

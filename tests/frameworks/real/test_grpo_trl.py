@@ -52,8 +52,6 @@ def test_a_dead_record_is_replaced_for_its_whole_group(tmp_path, model, form, ra
         port = free.getsockname()[1]
     launcher = f"torchrun --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
     command = COMMAND if ranks == 1 else COMMAND.replace(" python ", f" {launcher} ")
-    if form == "stream":  # where each copy of a prompt counts as a record
-        command = command.replace(" --skip", " --skip --max-failure-rate 1")
     log = train(tmp_path, model, rows, form, command)
     jobs.assert_whole_groups(tmp_path, records, is_numbered=form != "stream")
     if form == "column":
