@@ -57,7 +57,7 @@ def test_contract_right_frames_or_a_refusal(videos, only):
     read = 0
     for name in videos.named("valid") + videos.named("damaged"):
         try:
-            loaded = video(videos(name), only)
+            loaded = video(videos(name), {**only, "sample_by": "index"})
         except safe.DecodeError as error:
             assert f"{only['backends'][0]}: " in str(error)
         else:
