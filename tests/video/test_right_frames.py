@@ -125,6 +125,7 @@ def test_mp4_whose_tables_mislead(videos, box):
 @pytest.mark.slow
 def test_public_files_agree_with_a_front_to_back_decode(public_media, monkeypatch):
     monkeypatch.setenv("QWEN_VL_SAFE_SAMPLE_BY", "index")  # so that an index names its own frame
+    monkeypatch.setenv("QWEN_VL_SAFE_APPEARANCE", "stored")
     turned = {"decord_video_90.mov", "decord_video_180.mov", "ax_sample_rotate_and_reflect.mp4"}
     for path in [*sorted((public_media / "videos").iterdir()), public_media / "decord_hangs.mp4"]:
         frames, metadata, _ = safe.vision_process._read_video_decord({"video": path, "nframes": 8})
