@@ -29,7 +29,7 @@ class Markup(NamedTuple):
 class VideoText(NamedTuple):
     """What a processor writes into the text for a video, besides its pad tokens."""
 
-    slot: str  # what the template writes for a video, all of which is replaced
+    slot: str  # what the template writes for a video
     step: Callable[[Sequence[float]], str]  # from its frames' times; with one pad token
 
 

@@ -101,9 +101,19 @@ class Model:
     def _with_video_text(self, text: str, videos: Sequence[Shape]) -> str:
         video_text, size = self.family.video_text, self.frames_per_step
         assert video_text is not None
-        slots = re.compile(f"{re.escape(video_text.slot)}|{re.escape(self.processor.video_token)}")
-        pieces = slots.split(text, len(videos))
+        slots = [self.processor.video_token]
+        if self._replaces_all_of(video_text.slot):
+            slots.insert(0, video_text.slot)
+        pieces = re.split("|".join(map(re.escape, slots)), text, maxsplit=len(videos))
         for number, video in enumerate(videos[: len(pieces) - 1]):
             steps = [video.times[at : at + size] for at in range(0, len(video.times), size)]
             pieces[number] += "".join(map(video_text.step, steps))
         return "".join(pieces)
+
+    def _replaces_all_of(self, slot: str) -> bool:
+        """Some releases of transformers 5, such as 5.19, keep the markers around the pad token."""
+        kinds = [each for each in type(self.processor).__mro__ if each.__name__ != "ProcessorMixin"]
+        if not any("replace_video_token" in vars(each) for each in kinds):
+            return True  # its own ``__call__`` does the replacing
+        (text,), _ = self.processor.get_text_with_replacements([slot], [], ["video"], [])
+        return bool(text == "video")

@@ -169,3 +169,13 @@ def test_counting_refuses_wrong_arguments(keywords):
         safe.count_vision_tokens([], **keywords)
     with pytest.raises(safe.RequestError, match="the processor's is 16"):
         safe.count_vision_tokens([], image_patch_size=14, processor=shared_processor("3"))
+
+
+def test_lengths_where_the_processor_keeps_a_videos_markers(short_clips, monkeypatch):
+    """As transformers 5.19 does."""
+    processor = make_processor("3")
+    if "get_text_with_replacements" in vars(type(processor)):
+        monkeypatch.delattr(type(processor), "get_text_with_replacements")
+    record = {"query": "What?", "response": "A clip.", "videos": [str(short_clips[2])]}
+    dataset = safe.ChatDataset([record], processor)
+    assert dataset.lengths == [dataset[0]["input_ids"].numel()]
