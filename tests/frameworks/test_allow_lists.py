@@ -55,7 +55,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("name", LOADERS)
 def test_transformers_and_datasets(name, files, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
-    if name.startswith(("an Audio", "a Video")) and not torchcodec_works():
+    if name.startswith(("an Audio", "a Video", "load_audio")) and not torchcodec_works():
         pytest.skip("needs torchcodec")
     (downloads := tmp_path / "downloads").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(downloads))

@@ -173,6 +173,7 @@ def test_a_repeated_image_is_decoded_and_resized_once(tmp_path, monkeypatch, suf
         )
         ours = values()
         assert ours[0] == facts and torch.equal(ours[1], pixels)
-        assert len(resized) == 4  # as loaded, as edited, as loaded again, and by path
+        if not transformers.__version__.startswith("4."):  # where Pillow does the resizing
+            assert len(resized) == 4  # as loaded, as edited, as loaded again, and by path
         monkeypatch.setattr("qwen_vl_safe._frameworks.media._hold_to_limits", None)
         assert torch.equal(values()[1], pixels)
