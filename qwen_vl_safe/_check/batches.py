@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from qwen_vl_safe._check.exhibits import Exhibit, ExhibitTask
 from qwen_vl_safe._check.reading import NOT_TRAINED_ON
 from qwen_vl_safe._check.settings import CheckSettings
+from qwen_vl_safe._check.worker import Request
 from qwen_vl_safe._datasets.findings import (
     BatchResult,
     Finding,
@@ -171,20 +172,24 @@ def _replies(
     """Runs the tasks in a worker.
 
     A worker may be killed because of another task, so a task is blamed only on its second try.
+    Reading a header costs less than sending its verdict, so those come in bunches, until a failure
+    makes it matter which task was running.
     """
     timeout_s = settings.loader.options.timeout_s
     done, suspect, allowed_s = 0, None, timeout_s + _GRACE_S
     needs_torch = not all(isinstance(each, MediaTask) and each.kind == "image" for each in tasks)
+    in_bunches = settings.depth == "quick" and not needs_torch
     while done < len(tasks):
         child, problem, healthy = _ready_child(settings, needs_torch), None, False
         try:
-            child.send((settings, tasks[done:], False), Deadline(allowed_s), "sending work")
+            request = Request(settings, tasks[done:], in_bunches=in_bunches)
+            child.send(request, Deadline(allowed_s), "sending work")
             while done < len(tasks):
-                reply = child.receive(Deadline(allowed_s), "loading it")
-                if isinstance(reply, VisionError):
-                    raise reply
-                done += 1
-                yield reply
+                replies = child.receive(Deadline(allowed_s), "loading it")
+                if isinstance(replies, VisionError):
+                    raise replies
+                done += len(replies)
+                yield from replies
             healthy = True
         except MediaTimeoutError:
             detail = f"timeout_s ({timeout_s:g} s) ran out twice"
@@ -196,7 +201,9 @@ def _replies(
                 WORKERS.give_back(_POOL_KEY, child)
             else:
                 child.kill()
-        if problem is not None and suspect == done:
+        if in_bunches:
+            in_bunches = False
+        elif problem is not None and suspect == done:
             done += 1
             yield Verdict([problem])
         else:
@@ -207,7 +214,7 @@ def _ready_child(settings: CheckSettings, needs_torch: bool, tries: int = 2) -> 
     """A worker that has started. Its start-up time does not count against any item's timeout."""
     child, deadline = WORKERS.take(_POOL_KEY), Deadline(_START_S)
     try:
-        child.send((settings, [], needs_torch), deadline, "starting")
+        child.send(Request(settings, [], needs_torch), deadline, "starting")
         refusal = child.receive(deadline, "starting")
     except (ChildDiedError, MediaTimeoutError) as error:
         child.kill()

@@ -105,9 +105,10 @@ def _with_remarks(interpret: Interpreter, row: object) -> Interpretation:
     remarks = list(_remarks_on_purpose(found))
     is_unanswered = any(columns.get(key) is not None for key in _KEYS_OF_UNANSWERED)
     for chat in (found.chat, *found.chat.packed_with):
-        remarks += _remarks_on_answers(chat, is_unanswered)
+        turns = list(turn_texts(chat))
+        remarks += _remarks_on_answers(chat, turns, is_unanswered)
     if not found.chat.packed_with:
-        remarks += _attach_boxes(found, turn_texts(found.chat), columns.get("objects"))
+        remarks += _attach_boxes(found, turns, columns.get("objects"))
     found.remarks += dict.fromkeys(remarks)
     return found
 
@@ -120,8 +121,7 @@ def _remarks_on_purpose(found: Interpretation) -> Iterator[str]:
             yield "records with a weight other than 0 or 1, which counts as 1"
 
 
-def _remarks_on_answers(chat: Chat, is_unanswered: bool) -> Iterator[str]:
-    turns = list(turn_texts(chat))
+def _remarks_on_answers(chat: Chat, turns: list[TurnText], is_unanswered: bool) -> Iterator[str]:
     for turn, message in zip(turns, chat.messages, strict=True):
         if turn.role == "assistant" and not turn.text.strip() and not message.get("tool_calls"):
             yield "records with an empty answer"

@@ -42,15 +42,18 @@ from qwen_vl_safe._datasets.findings import (
 )
 from qwen_vl_safe._datasets.lengths_file import length_line
 from qwen_vl_safe._datasets.lerobot import LeRobotFolder
-from qwen_vl_safe._datasets.tasks import Workload
+from qwen_vl_safe._datasets.tasks import MediaTask, Workload
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._runtime.threads import usable_cores
+from qwen_vl_safe._sources.names import is_inline
 from qwen_vl_safe.errors import RequestError
 from qwen_vl_safe.options import Options
 
 Wanted = Callable[[str | None, int, int], bool]  # asked of an input's name and offset, and a record
 
 _BATCH_RECORDS = {"quick": 64, "load": 4, "full": 1}
+# Handing a batch over costs as much as reading several headers, so a long list goes in larger ones.
+_MANY_RECORDS, _LIGHT_BATCH_RECORDS = 4096, 256
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
 
@@ -354,12 +357,24 @@ class CheckRun:
     def _batches(self, wanted: Wanted) -> Iterator[list[Workload]]:
         for (name, dataset), offset in zip(self._datasets.items(), self._offsets, strict=True):
             records = dataset.records(partial(wanted, name, offset))
+            size, read = _BATCH_RECORDS[self._settings.depth], 0
             while True:
                 with self._reading_inputs([name]):
-                    batch = list(islice(records, _BATCH_RECORDS[self._settings.depth]))
+                    batch = list(islice(records, size))
                 if not batch:
                     break
+                read += len(batch)
+                size = _BATCH_RECORDS[self._settings.depth]
+                if self._settings.depth == "quick" and read >= _MANY_RECORDS and _is_light(batch):
+                    size = _LIGHT_BATCH_RECORDS
                 yield batch if name is None else [replace(each, dataset=name) for each in batch]
+
+
+def _is_light(batch: list[Workload]) -> bool:
+    """Whether its media are all images that are named, and not held."""
+    tasks = (task for record in batch for task in record.tasks)
+    sources = (isinstance(task, MediaTask) and task.part.get("image") for task in tasks)
+    return all(isinstance(source, str) and not is_inline(source) for source in sources)
 
 
 def _run(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from qwen_vl_safe._check.counting import count_tokens
-from qwen_vl_safe._check.exhibits import ExhibitTask, exhibit_of
+from qwen_vl_safe._check.exhibits import Exhibit, ExhibitTask, exhibit_of
 from qwen_vl_safe._check.media import examine_audio, examine_media
 from qwen_vl_safe._check.outputs import stopping_on_faults
 from qwen_vl_safe._check.settings import CheckSettings
@@ -44,29 +46,47 @@ from qwen_vl_safe.errors import (
 )
 
 _TOLERANCE_S = 1e-4  # LeRobot's default
+_LONGEST_BUNCH_S = 0.05
 _ROUNDING_S = 1e-6
 _BLOCKS_ALL = "LeRobot cannot open any episode until this file is mended"
 
 
+class Request(NamedTuple):
+    settings: CheckSettings
+    tasks: Sequence[Task | ExhibitTask]
+    needs_torch: bool = False
+    in_bunches: bool = False
+
+
 def serve(parent: Parent) -> None:
-    """Answers each task with a verdict. An empty request gets None, to show that it has started."""
+    """Answers with lists of verdicts. An empty request gets None, to show that it has started."""
     logging.disable(logging.WARNING)  # this process is ours, and findings say the same
-    for (settings, tasks, needs_torch), _ in parent.requests():
+    for request, _ in parent.requests():
         try:
             with stopping_on_faults("loading media", any_os_error=False):
-                settings = settings.as_trainer_loads()
-                if needs_torch:
-                    import_torch()
-                if not tasks:
-                    parent.send(None)
-                for task in tasks:
-                    parent.renew_time()
-                    if isinstance(task, ExhibitTask):
-                        parent.send(exhibit_of(task, settings))
-                    else:
-                        parent.send(examine(task, settings))
+                _answer(request, parent)
         except VisionError as error:  # not the record's fault, so it ends the check
             parent.send(error)
+
+
+def _answer(request: Request, parent: Parent) -> None:
+    settings = request.settings.as_trainer_loads()
+    if request.needs_torch:
+        import_torch()
+    if not request.tasks:
+        parent.send(None)
+    replies: list[Verdict | Exhibit] = []
+    sent_at = time.monotonic()
+    for number, task in enumerate(request.tasks, 1):
+        parent.renew_time()
+        if isinstance(task, ExhibitTask):
+            replies.append(exhibit_of(task, settings))
+        else:
+            replies.append(examine(task, settings))
+        may_wait = request.in_bunches and time.monotonic() - sent_at < _LONGEST_BUNCH_S
+        if not may_wait or number == len(request.tasks):
+            parent.send(replies)
+            replies, sent_at = [], time.monotonic()
 
 
 def examine(task: Task, settings: CheckSettings) -> Verdict:
@@ -98,7 +118,7 @@ def _examine(task: Task, settings: CheckSettings) -> Verdict:
 def _examine_episodes(task: EpisodesTask, settings: CheckSettings, job: Job) -> Verdict:
     def ends(timeline: Timeline) -> Iterable[int]:
         asked = [_times(episode, task.fps) for episode in task.episodes if episode.length]
-        times = np.array([time for each in asked for time in (each[0], each[-1])])
+        times = np.array([end for each in asked for end in (each[0], each[-1])])
         return [] if settings.depth == "quick" else nearest_in(timeline.seconds, times).tolist()
 
     with files.VideoFile(task.path, job) as video:

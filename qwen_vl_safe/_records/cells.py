@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -33,7 +34,8 @@ class Cell(NamedTuple):
         return _name_of(self.at[-1])
 
 
-def _name_of(key: object) -> str:
+@lru_cache(maxsize=1024)
+def _name_of(key: Hashable) -> str:
     """A key as we spell it. A spreadsheet's header may be "Video Start", or end in a space."""
     return "_".join(str(key).lower().split())
 
@@ -87,6 +89,8 @@ def is_filled(value: object) -> bool:
 
 def as_list(value: object) -> Sequence[object] | None:
     """The value if it is a list of entries. A ``(video, metadata)`` pair is one entry."""
+    if isinstance(value, str):  # the usual case, which the test for any sequence is slow to tell
+        return None
     if is_sequence(value) and not is_pair(value):
         return cast("Sequence[object]", value)
     return None

@@ -90,7 +90,7 @@ def _continues(earlier: Turn, turn: Turn) -> bool:
 
 
 def _turns_of(message: Message, reader: PartReader) -> Iterator[Turn]:
-    fields = message.fields or Fields({})
+    fields = message.fields
     role = _role(message.role, reader)
     if role == _CALL:
         role, content = "assistant", _call_as_turn(message.content, reader)
