@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from qwen_vl_safe._inputs.call import Call, read_call
 from qwen_vl_safe._inputs.labels import IGNORED, assistant_labels
 from qwen_vl_safe._inputs.plan import Plan, plans_of
 from qwen_vl_safe._loader.handlers import Loaded
-from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._models.model import Model
 from qwen_vl_safe.errors import LimitError, RequestError
 
@@ -25,22 +23,6 @@ class Counted(NamedTuple):
     prompt: str  # with one pad token for each medium
     verdict: Verdict
     labelled: list[tuple[int, bool]] | None = None  # each token of the prompt, and if it is learned
-
-
-class _RememberingModel(Model):
-    """A record's length and its labels need the same text's tokens, which are then made once."""
-
-    def __init__(self, processor: Processor) -> None:
-        super().__init__(processor)
-        self._encode = lru_cache(maxsize=64)(super().encode)
-
-    def encode(self, text: str) -> list[int]:
-        return self._encode(text)
-
-
-@lru_cache(maxsize=1)
-def _remembering(model: Model) -> Model:
-    return _RememberingModel(model.processor)
 
 
 def count_tokens(task: LengthTask, settings: CheckSettings) -> Counted:
@@ -77,7 +59,7 @@ def count_tokens(task: LengthTask, settings: CheckSettings) -> Counted:
 
 def _labelled(plan: Plan) -> Iterable[tuple[int, bool]]:
     """By the code that labels a sample. Pad tokens get no label, so one may stand for them all."""
-    ids = plan.model.encode(plan.text)
+    ids = plan.ids
     if not any(turn.is_learned for turn in plan.record.turns):
         return ((token, False) for token in ids)
     row = np.array([ids])
@@ -95,7 +77,7 @@ def _call_for(task: LengthTask, model: Model, settings: CheckSettings) -> Call:
         videos_kwargs=settings.defaults["video"],
     )
     # That loader has the constants of the main process.
-    return replace(call, model=_remembering(model), loader=settings.loader)
+    return replace(call, loader=settings.loader)
 
 
 def _what_shrinking_does(plans: list[Plan], limit: int, call: Call) -> str:

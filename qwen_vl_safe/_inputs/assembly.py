@@ -7,8 +7,8 @@ learn what it asks of its parts, and a trial must show that the same calls give 
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,14 +18,14 @@ from PIL import Image
 
 from qwen_vl_safe._inputs.call import Keywords
 from qwen_vl_safe._inputs.shortcuts import diverted, is_plain_call, pixels_in_one_pass
+from qwen_vl_safe._loader.handlers import shape_of
 from qwen_vl_safe._models.family import Processor
 from qwen_vl_safe._models.model import Model
-from qwen_vl_safe.errors import is_machine_fault, summary_of
+from qwen_vl_safe._runtime.trials import result_of_trial
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
 
-_logger = logging.getLogger("qwen_vl_safe")
 
 _TOKEN_TYPES = "mm_token_type_ids"
 _MOST_RECIPES = 8  # for one processor
@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
         short = np.array(ids, np.int64)
         is_pad = short == processor.tokenizer.convert_tokens_to_ids(processor.image_token)
         repeats = np.ones_like(short)
-        repeats[is_pad] = [each.width * each.height // model.factor**2 for each in images]
+        repeats[is_pad] = [model.pad_tokens(shape_of(each)) for each in images]
         row = short.repeat(repeats)
         text = {"input_ids": row, "attention_mask": np.ones_like(row)}
         if self.has_token_types:
@@ -78,13 +78,8 @@ def recipe_for(model: Model, keywords: Keywords, run: Run) -> Recipe | None:
         return known[key]
     if len(known) >= _MOST_RECIPES:
         return None
-    try:
-        known[key] = _learned(model, run)
-    except Exception as error:  # if the fault is the caller's, the real call raises it again
-        if is_machine_fault(error):
-            raise
-        _logger.info("the processor is called for each record: %s", summary_of(error))
-        known[key] = None
+    trial = partial(_learned, model, run)
+    known[key] = result_of_trial(trial, "the processor is called for each record")
     return known[key]
 
 

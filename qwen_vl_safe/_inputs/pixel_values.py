@@ -8,10 +8,9 @@ table then matches the processor on noise, it stands in for the processor under 
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -20,12 +19,11 @@ from PIL import Image
 
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._runtime.threads import serial_torch, thread_budget
-from qwen_vl_safe.errors import is_machine_fault, summary_of
+from qwen_vl_safe._runtime.trials import result_of_trial
 
 if TYPE_CHECKING:
     from qwen_vl_safe._kernels.patches import Floats, Frames, PatchShape, Visual
 
-_logger = logging.getLogger("qwen_vl_safe")
 
 Form = Literal["PIL image", "image tensor", "video tensor"]
 _SHAPE_SETTINGS = ("patch_size", "merge_size", "temporal_patch_size")
@@ -199,29 +197,27 @@ class Usage:
 
 @lru_cache(maxsize=32)
 def _confirmed(usage: Usage) -> _StandIn | None:
+    return result_of_trial(partial(_learned, usage), "the processor makes its own pixel_values")
+
+
+def _learned(usage: Usage) -> _StandIn | None:
     from qwen_vl_safe._kernels.patches import PatchShape
 
-    try:
-        table, result = usage.learn()
-        values = result[usage.names[0]]
-        for merge in (usage.merge, 1):  # the patches come block by block, or else row by row
-            stand_in = _StandIn(
-                PatchShape(usage.side, merge, usage.depth),
-                table,
-                usage.names,
-                row_shape=tuple(values.shape[1:]),
-                gives_tensors=isinstance(values, torch.Tensor),
-                result_type=type(result),
-                has_other_keys=set(result) != set(usage.names),
-            )
-            if _matches_on_noise(usage, stand_in):
-                return stand_in
-        return None
-    except Exception as error:  # if the fault is the caller's, the real call raises it again
-        if is_machine_fault(error):
-            raise
-        _logger.info("the processor makes its own pixel_values: %s", summary_of(error))
-        return None
+    table, result = usage.learn()
+    values = result[usage.names[0]]
+    for merge in (usage.merge, 1):  # the patches come block by block, or else row by row
+        stand_in = _StandIn(
+            PatchShape(usage.side, merge, usage.depth),
+            table,
+            usage.names,
+            row_shape=tuple(values.shape[1:]),
+            gives_tensors=isinstance(values, torch.Tensor),
+            result_type=type(result),
+            has_other_keys=set(result) != set(usage.names),
+        )
+        if _matches_on_noise(usage, stand_in):
+            return stand_in
+    return None
 
 
 def _matches_on_noise(usage: Usage, stand_in: _StandIn) -> bool:

@@ -60,19 +60,18 @@ class Plan:
     text: str  # with one pad token for each medium
 
     @cached_property
-    def short_ids(self) -> list[int]:
-        return self.model.short_ids(self.text, self._seen)
-
-    @property
-    def _seen(self) -> list[Shape]:
-        shapes = [each.shape for each in self.items if each.slot.item.kind != "audio"]
-        return [shape for shape in shapes if shape is not None]
+    def ids(self) -> list[int]:
+        """Those of ``text``."""
+        return self.model.encode(self.text)
 
     @cached_property
     def length(self) -> int:
         """The tokens of the whole sample."""
         kept = [(each.slot, each.shape) for each in self.items if each.shape is not None]
-        length = len(self.short_ids) + self.model.added_pads(self._seen)
+        seen = [shape for slot, shape in kept if slot.item.kind != "audio"]
+        written = self.model.written_out(self.text, seen)
+        ids = self.ids if written == self.text else self.model.encode(written)
+        length = len(ids) + self.model.added_pads(seen)
         sounds = [(slot, shape.duration_s) for slot, shape in kept if slot.item.kind == "audio"]
         hearing = self.model.family.hearing
         if hearing is None or not sounds:

@@ -151,7 +151,7 @@ def _assembled(
         return inputs
 
     recipe = recipe_for(model, keywords, run)
-    return recipe and recipe.inputs(model, plans[0].short_ids, images, compact)
+    return recipe and recipe.inputs(model, plans[0].ids, images, compact)
 
 
 def _processed(call: Call, plans: list[Plan], loaded: list[Media], compact: bool) -> BatchFeature:

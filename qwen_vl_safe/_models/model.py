@@ -68,17 +68,17 @@ class Model:
 
     def length(self, text: str, shapes: Sequence[Shape]) -> int:
         """The tokens of a rendered text, which has one pad token for each image and video."""
-        return len(self.short_ids(text, shapes)) + self.added_pads(shapes)
+        return len(self.encode(self.written_out(text, shapes))) + self.added_pads(shapes)
 
-    def short_ids(self, text: str, shapes: Sequence[Shape]) -> list[int]:
-        """The ids of that text as the processor writes it out, with each run of pads as one."""
+    def written_out(self, text: str, shapes: Sequence[Shape]) -> str:
+        """That text as the processor writes it out, with each run of pads as one."""
         videos = [shape for shape in shapes if shape.frames is not None]
         if videos and self.family.video_text is not None:
-            text = self._with_video_text(text, videos)
-        return self.encode(text)
+            return self._with_video_text(text, videos)
+        return text
 
     def added_pads(self, shapes: Sequence[Shape]) -> int:
-        """The pad tokens that ``short_ids`` leaves out."""
+        """The pad tokens that ``written_out`` leaves out."""
         runs = len(shapes)
         if self.family.video_text is not None:
             runs = sum(map(self._steps, shapes))

@@ -14,6 +14,7 @@ import io
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -32,7 +33,8 @@ from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._kernels.reference import interpolate
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
-from qwen_vl_safe.errors import is_machine_fault, summary_of
+from qwen_vl_safe._runtime.trials import result_of_trial
+from qwen_vl_safe.errors import summary_of
 from qwen_vl_safe.options import Options
 
 Decoder = Callable[[str], torch.Tensor]  # from a path or base64 text to upright RGB, channels first
@@ -333,13 +335,8 @@ def _filter_of(
     """The filter with which we resize as this processor does, if there is one."""
     usage = type(part), repr(settings.get("resample", settings.get("interpolation")))
     if usage not in _filters:
-        try:
-            _filters[usage] = _try_filters(stage, part, settings, is_video)
-        except Exception as error:  # if the fault is the caller's, the real call raises it again
-            if is_machine_fault(error):
-                raise
-            _logger.info("the processor resizes by itself: %s", summary_of(error))
-            _filters[usage] = None
+        trial = partial(_try_filters, stage, part, settings, is_video)
+        _filters[usage] = result_of_trial(trial, "the processor resizes by itself")
     return _filters[usage]
 
 
