@@ -20,7 +20,7 @@ from qwen_vl_safe._inputs.call import Keywords
 from qwen_vl_safe._inputs.shortcuts import diverted, is_plain_call, pixels_in_one_pass
 from qwen_vl_safe._loader.handlers import shape_of
 from qwen_vl_safe._models.family import Processor
-from qwen_vl_safe._models.model import Model
+from qwen_vl_safe._models.model import Model, holding_the_tokenizer
 from qwen_vl_safe._runtime.trials import result_of_trial
 
 if TYPE_CHECKING:
@@ -89,7 +89,8 @@ def _learned(model: Model, run: Run) -> Recipe | None:
 
     def watch_text(tokenizer: Processor, *arguments: object, **kwargs: object) -> object:
         are_plain.append(is_plain_call(tokenizer, arguments, kwargs))
-        return tokenizer(*arguments, **kwargs)
+        with holding_the_tokenizer():
+            return tokenizer(*arguments, **kwargs)
 
     def watch_images(part: Processor, *arguments: object, **kwargs: object) -> object:
         for_images.update({key: value for key, value in kwargs.items() if key != "images"})

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._models.model import holding_the_tokenizer
 from tests.inputs.real_templates import make_processor, transformers
 from tests.support.calls import forbid
 
@@ -98,3 +99,17 @@ def test_a_subclass_is_called_for_each_record():
     for _ in range(3):
         safe.prepare_inputs(processor, record((64, 64)))
     assert Counting.calls == 3
+
+
+def test_the_trial_keeps_other_threads_from_the_tokenizer(monkeypatch):
+    """Its truncation would otherwise cut the text of a call that asked for none."""
+    processor, were_held = make_processor("3"), []
+    tokenize = type(processor.tokenizer).__call__
+
+    def noting(*arguments, **keywords):
+        were_held.append(holding_the_tokenizer()._is_owned())
+        return tokenize(*arguments, **keywords)
+
+    monkeypatch.setattr(type(processor.tokenizer), "__call__", noting)
+    safe.prepare_inputs(processor, record(), truncation=True, max_length=40)
+    assert len(were_held) > 1 and all(were_held)
