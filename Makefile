@@ -51,7 +51,7 @@ fuzz: .venv/.test
 soak: .venv/.test
 	$(BIN)/python -m tests.support.soak 5000
 	$(BIN)/python -m tests.support.races 2000
-	$(BIN)/python -m tests.support.passing_faults 10000
+	$(BIN)/python -m tests.support.temporary_faults 10000
 
 matrix:
 	.ci/matrix oldest newest bare

@@ -44,7 +44,7 @@ _MACHINE_ERRNOS = (
     errno.EROFS,
 )
 # What a disk, a network mount or a connection reports when it falters.
-_PASSING_ERRNOS = (
+_TEMPORARY_ERRNOS = (
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
     *(errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
     *(errno.ENETDOWN, errno.ENETUNREACH),
@@ -78,10 +78,10 @@ class MediaError(VisionError):
     # Kept apart from the message for the ledger and the dataset check.
     _source: str | None = None
     _cause: str | None = None
-    _passing = False  # see ``is_passing``
+    _passing = False  # see ``is_temporary``
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        if is_passing(self):  # a pickle leaves out the error's causes
+        if is_temporary(self):  # a pickle leaves out the error's causes
             self._passing = True
         return super().__reduce__()
 
@@ -123,11 +123,11 @@ class MediaTimeoutError(MediaError, TimeoutError):
 
 _Error = TypeVar("_Error", bound=MediaError)
 _NOTED_FAULTS: ContextVar[tuple[list[MediaError], ...]] = ContextVar(
-    "qwen_vl_safe_passing_faults", default=()
+    "qwen_vl_safe_temporary_faults", default=()
 )
 
 
-def mark_passing(error: _Error) -> _Error:
+def mark_temporary(error: _Error) -> _Error:
     """Says that the error's cause may go away by itself, so that the record may well be good."""
     error._passing = True
     for faults in _NOTED_FAULTS.get():
@@ -135,24 +135,24 @@ def mark_passing(error: _Error) -> _Error:
     return error
 
 
-def may_pass(error: BaseException) -> bool:
+def is_temporary_os_error(error: BaseException) -> bool:
     """Whether the system reports a fault of a disk, a mount or a connection."""
-    has_errno = isinstance(error, OSError) and error.errno in _PASSING_ERRNOS
+    has_errno = isinstance(error, OSError) and error.errno in _TEMPORARY_ERRNOS
     return has_errno or isinstance(error, ConnectionError)
 
 
 def with_cause_weighed(error: _Error, cause: BaseException) -> _Error:
     """The error, marked as passing if the system's error behind it may pass."""
-    return mark_passing(error) if may_pass(cause) else error
+    return mark_temporary(error) if is_temporary_os_error(cause) else error
 
 
-def is_passing(error: BaseException) -> bool:
+def is_temporary(error: BaseException) -> bool:
     """Whether it, or an error behind it, came of a busy server, a reset or a failed read."""
     return any(isinstance(link, MediaError) and link._passing for link in error_chain(error))
 
 
 @contextmanager
-def noting_passing_faults() -> Iterator[list[MediaError]]:
+def noting_temporary_faults() -> Iterator[list[MediaError]]:
     """Lists the passing errors of the block, even those that it caught and repaired.
 
     If there are any, the block's result says nothing lasting about its source and must not be kept.

@@ -30,7 +30,7 @@ from qwen_vl_safe.errors import (
     MediaError,
     MediaNotFoundError,
     is_machine_fault,
-    noting_passing_faults,
+    noting_temporary_faults,
     summary_of,
 )
 from qwen_vl_safe.repairs import Repair
@@ -50,7 +50,7 @@ def examine_media(
     """The verdict on one image or video. Pass ``load`` to get hold of the pixels too."""
     if defaults := settings.defaults[task.kind]:
         task = task._replace(part=with_defaults(task.part, defaults))
-    with noting_passing_faults() as faults:
+    with noting_temporary_faults() as faults:
         measure, repairs = _measure(task, settings, job, load or _load)
     if faults and repairs:  # this is no damage, and must not be put into a repaired copy
         raise faults[-1]

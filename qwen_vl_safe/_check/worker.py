@@ -42,7 +42,7 @@ from qwen_vl_safe.errors import (
     VisionError,
     cause_of,
     is_machine_fault,
-    noting_passing_faults,
+    noting_temporary_faults,
 )
 
 _TOLERANCE_S = 1e-4  # LeRobot's default
@@ -90,7 +90,7 @@ def _answer(request: Request, parent: Parent) -> None:
 
 
 def examine(task: Task, settings: CheckSettings) -> Verdict:
-    with noting_passing_faults() as faults:
+    with noting_temporary_faults() as faults:
         verdict = _examine(task, settings)
     # Even a repair, such as a list's replaced frame, then says nothing about the record.
     if faults and verdict.problems:

@@ -118,7 +118,9 @@ def execute(arguments: argparse.Namespace) -> int:
     from qwen_vl_safe._datasets.findings import UNREAD_REST
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    trainer, given, configs = trainer_and_inputs(arguments.host, arguments.paths, arguments.config)
+    trainer, given, configs = trainer_and_inputs(
+        arguments.trainer, arguments.paths, arguments.config
+    )
     settings = settings_for(
         None,
         arguments.depth or "load",

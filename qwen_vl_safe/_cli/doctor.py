@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from qwen_vl_safe import __version__
 from qwen_vl_safe._frameworks.hooks import locate
-from qwen_vl_safe._frameworks.install import hooks_of, host_names
+from qwen_vl_safe._frameworks.install import framework_names, hooks_of
 from qwen_vl_safe._frameworks.known import DISTRIBUTIONS, OMNI, UPSTREAM
 from qwen_vl_safe._frameworks.upstream import copies
 from qwen_vl_safe._frameworks.vllm import plugin
@@ -45,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     libraries = ", ".join(f"{name} {_version(name)}" for name in ("torch", "pillow", "numpy"))
     print(f"qwen-vl-safe {__version__} on Python {platform.python_version()}, {libraries}")
     options, healthy = Options(), True
-    for section in (_processing, _backends, _hosts, _upstreams, _serving, _extras):
+    for section in (_processing, _backends, _frameworks, _upstreams, _serving, _extras):
         try:
             healthy &= section(options)
         except Exception as error:  # a broken installation is what this command is for
@@ -87,9 +87,9 @@ def _backends(options: Options) -> bool:
     return bool(set(working) & set(options.backends or BACKEND_NAMES))
 
 
-def _hosts(options: Options) -> bool:
+def _frameworks(options: Options) -> bool:
     print("\nInstalled frameworks that `run` adapts:")
-    hooks = [hook for adapter in host_names("all") for hook in hooks_of(adapter)]
+    hooks = [hook for adapter in framework_names("all") for hook in hooks_of(adapter)]
     installed = [package for package in DISTRIBUTIONS if locate(package) is not None]
     for package in installed:
         try:

@@ -58,7 +58,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     output, files, number = arguments.output, arguments.files, arguments.record
     _refuse_to_overwrite(output, [each for each in files if not os.path.isdir(each)])
-    trainer, given, _ = trainer_and_inputs(arguments.host, files, arguments.config)
+    trainer, given, _ = trainer_and_inputs(arguments.trainer, files, arguments.config)
     if not trainer.counts_tokens:
         raise RequestError(f"{trainer.title} sizes its media in a way that preview cannot draw")
     if number is not None and number < 0:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 
-from qwen_vl_safe._frameworks.install import host_names, set_skipping, variables_for
+from qwen_vl_safe._frameworks.install import framework_names, set_skipping, variables_for
 from qwen_vl_safe._frameworks.known import ADAPTERS
 from qwen_vl_safe._ledger.run_ledger import LEDGER_VARIABLE, note_start
 from qwen_vl_safe._loader.nesting import SKIP_VARIABLE
@@ -60,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise RequestError("name a command, as in: qwen-vl-safe run -- torchrun train.py")
-    hosts = host_names(name.strip() for name in arguments.hosts.split(","))
+    hosts = framework_names(name.strip() for name in arguments.hosts.split(","))
     environment = {**os.environ, **variables_for(hosts, os.environ)}
     if arguments.max_failure_rate is not None:
         environment[RATE_VARIABLE] = arguments.max_failure_rate

@@ -48,7 +48,7 @@ def add_trainer_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
         "--for",
         "--hosts",
-        dest="host",
+        dest="trainer",
         choices=RULES,
         metavar="TRAINER",
         help=f"{purpose}: {', '.join(RULES)}",

@@ -44,7 +44,7 @@ class Call:
     ) -> None:
         self.module, self.function, self._bound = module, function, bound
         self._reads = reads
-        self.hosts_own_error: Exception | None = None  # what it raised with nothing changed
+        self.their_own_error: Exception | None = None  # what it raised with nothing changed
 
     def __call__(self, /, **changes: Any) -> Any:
         arguments = self._bound.arguments | changes
@@ -57,7 +57,7 @@ class Call:
                 return self._call(arguments)
         except Exception as error:
             if not changes:
-                self.hosts_own_error = error
+                self.their_own_error = error
             raise
 
     def _call(self, arguments: dict[str, Any]) -> Any:
@@ -194,7 +194,7 @@ class Hook:
             return self.adapter(call)
         except Exception as error:
             stands = isinstance(error, VisionError) or is_machine_fault(error)
-            if stands or error is call.hosts_own_error or not self.steps_aside:
+            if stands or error is call.their_own_error or not self.steps_aside:
                 raise
             if self.reads is None and has_allow_list():  # the host's function may read anything
                 raise
@@ -202,7 +202,7 @@ class Hook:
             _warn_of_misfit(self.module, f"{self.function} gave {summary_of(error)}")
             return result
         finally:
-            call.hosts_own_error = None  # its traceback leads back here, and would pin the media
+            call.their_own_error = None  # its traceback leads back here, and would pin the media
 
 
 def guard(module: str, function: str, reads: Reads, formerly: str | None = None) -> Hook:

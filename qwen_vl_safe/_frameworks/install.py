@@ -13,7 +13,7 @@ from qwen_vl_safe._frameworks.known import ADAPTERS, FRAMEWORKS, UPSTREAM
 from qwen_vl_safe._frameworks.skipping import switch
 from qwen_vl_safe._frameworks.upstream import takeover
 from qwen_vl_safe._frameworks.upstream.copies import SHIM
-from qwen_vl_safe._loader.nesting import HOSTS_VARIABLE, SKIP_VARIABLE
+from qwen_vl_safe._loader.nesting import FRAMEWORKS_VARIABLE, SKIP_VARIABLE
 from qwen_vl_safe._pickling import public
 from qwen_vl_safe._skipping import settings
 from qwen_vl_safe.errors import RequestError
@@ -44,21 +44,21 @@ def install(
     Raises:
         RequestError: A host is unknown, none is named, or a setting for skipping is wrong.
     """
-    asked = host_names(hosts)
+    asked = framework_names(hosts)
     set_skipping(os.environ, skip)
-    in_force = list(dict.fromkeys([*_hosts_in_environment(), *asked]))
-    os.environ[HOSTS_VARIABLE] = ",".join(in_force)
+    in_force = list(dict.fromkeys([*_frameworks_in_environment(), *asked]))
+    os.environ[FRAMEWORKS_VARIABLE] = ",".join(in_force)
     if asked != [UPSTREAM] or SKIP_VARIABLE in os.environ:
         os.environ.update(variables_for(in_force, os.environ))
     _adapt(asked)
 
 
-def adapt_hosts_in_environment() -> None:
+def adapt_frameworks_in_environment() -> None:
     """What a process under ``run`` does when it first imports a host."""
-    _adapt(_hosts_in_environment())
+    _adapt(_frameworks_in_environment())
 
 
-def host_names(hosts: str | Iterable[str]) -> list[str]:
+def framework_names(hosts: str | Iterable[str]) -> list[str]:
     given = list(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else [hosts]
     known = ("all", *ADAPTERS)
     if not given or any(name not in known for name in given):
@@ -90,11 +90,11 @@ def variables_for(hosts: list[str], environment: Mapping[str, str]) -> dict[str,
     earlier = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     ours = [_STARTUP, SHIM] if UPSTREAM in hosts else [_STARTUP]
     paths = [*ours, *(path for path in earlier if path not in (_STARTUP, SHIM))]
-    return {"PYTHONPATH": os.pathsep.join(paths), HOSTS_VARIABLE: ",".join(hosts)}
+    return {"PYTHONPATH": os.pathsep.join(paths), FRAMEWORKS_VARIABLE: ",".join(hosts)}
 
 
-def _hosts_in_environment() -> list[str]:
-    names = os.environ.get(HOSTS_VARIABLE, "").split(",")
+def _frameworks_in_environment() -> list[str]:
+    names = os.environ.get(FRAMEWORKS_VARIABLE, "").split(",")
     return [name for name in names if name in ADAPTERS.values()]
 
 

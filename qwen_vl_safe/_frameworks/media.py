@@ -70,7 +70,7 @@ def load_item(
         except MediaError as error:
             if not takes_placeholder:
                 raise
-            repairs[:] = [loader.stand_in_repair(item, error)]
+            repairs[:] = [loader.unreadable_repair(item, error)]
             return placeholder()
 
 
@@ -195,7 +195,7 @@ def _hold_to_limits(file: WholeImage, job: Job) -> None:
         image_header_size(data, job)
 
 
-def _mend(data: bytes, job: Job, name: str, hosts_failure: str) -> tuple[WholeImage, Repair]:
+def _mend(data: bytes, job: Job, name: str, their_failure: str) -> tuple[WholeImage, Repair]:
     """Makes an intact file.
 
     It keeps the stored orientation and the EXIF tag, so that the host turns it exactly as it would
@@ -205,7 +205,7 @@ def _mend(data: bytes, job: Job, name: str, hosts_failure: str) -> tuple[WholeIm
     job = replace(job, options=as_stored, verifies_jpegs=True)
     picture = decode_image(data, job, lambda size: size)
     if picture.salvage is None:
-        detail = f"decoded by this package, since the host could not ({hosts_failure})"
+        detail = f"decoded by this package, since the host could not ({their_failure})"
         whole = _as_png(picture.image, picture.image.info.get("exif"))
         return whole, Repair("backend_fallback", name, detail)
     whole = _as_png(picture.image, Image.open(io.BytesIO(picture.salvage.data)).info.get("exif"))

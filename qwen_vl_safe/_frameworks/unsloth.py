@@ -46,12 +46,12 @@ def _downloads_it_itself(module: ModuleType, source: object) -> bool:
     return is_http(source) and hasattr(module, "_check_fetchable_url")
 
 
-def _load_image(module: ModuleType, source: Any, hosts_load: Callable[[object], Any]) -> Any:
+def _load_image(module: ModuleType, source: Any, their_load: Callable[[object], Any]) -> Any:
     from qwen_vl_safe._frameworks.media import load_image
     from qwen_vl_safe._request.parts import unwrap
 
     def decode(file: WholeImage) -> Any:
-        image = hosts_load(file.open())
+        image = their_load(file.open())
         image.load()  # an RGB one has only been opened
         return image
 
@@ -64,7 +64,7 @@ def _load_image(module: ModuleType, source: Any, hosts_load: Callable[[object], 
         return load_image(module.fetch_remote_media_bytes(name).getvalue(), decode, name)
     if isinstance(name, str) and access.has_allow_list():
         return load_image(name, decode)
-    return hosts_load(source)
+    return their_load(source)
 
 
 def _fetch_video(call: Call) -> Any:
@@ -108,14 +108,14 @@ def _replace_readers(module: ModuleType) -> None:
         readers[name] = functools.partial(_read_video, module, readers[name])
 
 
-def _read_video(module: ModuleType, hosts_reader: Callable[..., Any], ele: dict[str, Any]) -> Any:
+def _read_video(module: ModuleType, their_reader: Callable[..., Any], ele: dict[str, Any]) -> Any:
     import torch
 
     from qwen_vl_safe._frameworks.media import load_video
 
     decoder = module.get_video_reader_backend()
     if decoder == "torchvision" and ele.keys() & {"video_start", "video_end"}:
-        return hosts_reader(ele)  # that reader has a rule of its own for a range
+        return their_reader(ele)  # that reader has a rule of its own for a range
 
     def read(video: AnyVideo) -> tuple[torch.Tensor, float]:
         first, last, total = module.calculate_video_frame_range(ele, video.num_frames, video.fps)

@@ -208,7 +208,7 @@ def _turns_by_exif(source: Any, job: Job) -> bool:
 
     A host that opened the image may have scaled its boxes by the stored size.
     """
-    if job.hosted and isinstance(unwrap(source), Image.Image):
+    if job.is_under_run and isinstance(unwrap(source), Image.Image):
         return job.options.exif_orientation is True
     return job.options.exif_orientation is not False
 

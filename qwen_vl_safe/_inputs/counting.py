@@ -33,7 +33,7 @@ from qwen_vl_safe._runtime.threads import usable_cores
 from qwen_vl_safe._sources.archives import member_in
 from qwen_vl_safe._sources.local import path_of
 from qwen_vl_safe._sources.names import is_inline, is_remote
-from qwen_vl_safe.errors import is_passing
+from qwen_vl_safe.errors import is_temporary
 
 _ROWS_IN_A_CHUNK, _ROWS_IN_STEP = 500, 25
 _WORTH_FORKING_S = 1.0
@@ -197,9 +197,9 @@ def _count(row: int, counter: Counter) -> Iterator[tuple[int, _Count] | None]:
             raise
         # Loading it will put the cause in the ledger. Mending any of its frames may save it.
         names = list(_files_of(records, most_frames=None))
-        may_pass = None in names or is_passing(error) or _stamp(files) != stamp
+        is_uncertain = None in names or is_temporary(error) or _stamp(files) != stamp
         files = "\0".join(filter(None, names))
-        yield row, (0, files, _UNCERTAIN if may_pass else _stamp(files))
+        yield row, (0, files, _UNCERTAIN if is_uncertain else _stamp(files))
 
 
 def _files_of(records: Sequence[Record], most_frames: int | None) -> Iterator[str | None]:

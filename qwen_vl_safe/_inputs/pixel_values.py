@@ -38,17 +38,17 @@ def preprocess(part: Any, call: Callable[..., Any], media: Any, kwargs: Mapping[
     """
     items = flattened(media)
     usage = None if why_unavailable() else usage_of(part, call, common_form(items), kwargs)
-    stand_in = None if usage is None else _confirmed(usage)
-    if usage is None or stand_in is None:
+    shortcut = None if usage is None else _confirmed(usage)
+    if usage is None or shortcut is None:
         return call(media, **kwargs)
     visuals = [_as_visual(item) for item in items]
-    if not all(map(stand_in.shape._replace(merge=usage.merge).fits, visuals)):
+    if not all(map(shortcut.shape._replace(merge=usage.merge).fits, visuals)):
         return call(media, **kwargs)
-    if usage.is_video or stand_in.has_other_keys:
+    if usage.is_video or shortcut.has_other_keys:
         result = usage.run_on_corners(items, kwargs)
     else:
-        result = stand_in.result_type({})
-    result.update(stand_in.outputs(visuals))
+        result = shortcut.result_type({})
+    result.update(shortcut.outputs(visuals))
     return result
 
 
@@ -110,7 +110,7 @@ def _as_visual(item: Any) -> Visual:
 
 
 @dataclass(frozen=True)
-class _StandIn:
+class _Shortcut:
     shape: PatchShape
     table: Floats
     names: tuple[str, str]  # of the values and of the grids
@@ -196,17 +196,17 @@ class Usage:
 
 
 @lru_cache(maxsize=32)
-def _confirmed(usage: Usage) -> _StandIn | None:
+def _confirmed(usage: Usage) -> _Shortcut | None:
     return result_of_trial(partial(_learned, usage), "the processor makes its own pixel_values")
 
 
-def _learned(usage: Usage) -> _StandIn | None:
+def _learned(usage: Usage) -> _Shortcut | None:
     from qwen_vl_safe._kernels.patches import PatchShape
 
     table, result = usage.learn()
     values = result[usage.names[0]]
     for merge in (usage.merge, 1):  # the patches come block by block, or else row by row
-        stand_in = _StandIn(
+        shortcut = _Shortcut(
             PatchShape(usage.side, merge, usage.depth),
             table,
             usage.names,
@@ -215,15 +215,15 @@ def _learned(usage: Usage) -> _StandIn | None:
             result_type=type(result),
             has_other_keys=set(result) != set(usage.names),
         )
-        if _matches_on_noise(usage, stand_in):
-            return stand_in
+        if _matches_on_noise(usage, shortcut):
+            return shortcut
     return None
 
 
-def _matches_on_noise(usage: Usage, stand_in: _StandIn) -> bool:
+def _matches_on_noise(usage: Usage, shortcut: _Shortcut) -> bool:
     items = usage.noise()
-    right, ours = usage.run(items), stand_in.outputs([_as_visual(item) for item in items])
-    if stand_in.has_other_keys and not usage.is_video:
+    right, ours = usage.run(items), shortcut.outputs([_as_visual(item) for item in items])
+    if shortcut.has_other_keys and not usage.is_video:
         ours = {**usage.run_on_corners(items, usage.settings), **ours}
     return set(right) - {"video_metadata"} == set(ours) and all(
         type(right[name]) is type(value)

@@ -101,7 +101,7 @@ class Loader:
                 else:
                     results.append(next(firsts))
             for result in results:
-                if isinstance(result.value, Clip) and os.environ.get(nesting.HOSTS_VARIABLE):
+                if isinstance(result.value, Clip) and os.environ.get(nesting.FRAMEWORKS_VARIABLE):
                     returned.remember(result.value, result.item.source)
                 self._report(result)
             return results
@@ -136,7 +136,7 @@ class Loader:
             if not self.goes_on_without_it():
                 self._note_refusal(item, error)
                 raise
-            media, repairs = self._stand_in(item, job, error)
+            media, repairs = self._placeholder_for(item, job, error)
         self._note(repairs)
         return Loaded(item, media, repairs)
 
@@ -147,7 +147,7 @@ class Loader:
         except MediaError as error:
             if not self.goes_on_without_it():
                 raise
-            media, repairs = self._stand_in(item, job, error)
+            media, repairs = self._placeholder_for(item, job, error)
             return Loaded(item, None if media is None else shape_of(media), repairs)
         return Loaded(item, shape, [])
 
@@ -200,7 +200,7 @@ class Loader:
         rendering = Rendering() if outer is None else outer.job.rendering
         return Job(
             *(self.options, self.rules, self.factor, threads, self._deadline(), self.backends),
-            hosted=bool(os.environ.get(nesting.HOSTS_VARIABLE)),
+            is_under_run=bool(os.environ.get(nesting.FRAMEWORKS_VARIABLE)),
             rendering=self.rendering or rendering,
         )
 
@@ -281,7 +281,7 @@ class Loader:
             return self.can_drop
         return self.options.on_unreadable == "placeholder"
 
-    def stand_in_repair(self, item: Item, error: MediaError) -> Repair:
+    def unreadable_repair(self, item: Item, error: MediaError) -> Repair:
         """The record of an unreadable item that was dropped or replaced."""
         cause = f"{type(error).__name__}: {cause_of(error)}"
         nesting.spare(name_source(error, item.source, str(item.place or "")))
@@ -289,16 +289,16 @@ class Loader:
             return Repair("dropped", item.source, cause, 1.0)
         return Repair("placeholder", item.source, cause, 1.0)
 
-    def _stand_in(
+    def _placeholder_for(
         self, item: Item, job: Job, error: MediaError
     ) -> tuple[Media | None, list[Repair]]:
         if self.options.on_unreadable == "drop":
-            return None, [self.stand_in_repair(item, error)]
+            return None, [self.unreadable_repair(item, error)]
         try:
             media = self._blank_handler(item).placeholder(job)
         except MediaError:  # the part's own sizes may be what was wrong with it
             media = self._blank_handler(item._replace(part={})).placeholder(job)
-        return media, [self.stand_in_repair(item, error)]
+        return media, [self.unreadable_repair(item, error)]
 
     def _blank_handler(self, item: Item) -> Handler:
         if item.kind != "audio":
@@ -352,7 +352,7 @@ def _tell_of_repairs(loaded: Loaded[Any]) -> None:
     if nesting.hear([Heard(each, _item_lost(each, loaded), line) for each in loaded.repairs]):
         return
     # A trainer may load one file many times in a step, at each place of a batch.
-    if not os.environ.get(nesting.HOSTS_VARIABLE) or is_news(item.source, summary):
+    if not os.environ.get(nesting.FRAMEWORKS_VARIABLE) or is_news(item.source, summary):
         _logger.warning("%s", line)
 
 

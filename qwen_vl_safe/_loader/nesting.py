@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # it imports NumPy, and hooks import this module before their
     from qwen_vl_safe._request.job import Job
 
 # ``run`` and ``install`` set these, for this process and those that it starts.
-HOSTS_VARIABLE, SKIP_VARIABLE = "QWEN_VL_SAFE_HOSTS", "QWEN_VL_SAFE_SKIP"
+FRAMEWORKS_VARIABLE, SKIP_VARIABLE = "QWEN_VL_SAFE_HOSTS", "QWEN_VL_SAFE_SKIP"
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def is_discarded(repairs: Sequence[Repair]) -> bool:
 
 def mention_skipping(error: MediaError) -> None:
     """Tells someone whose job is about to stop how it could go on, or why --skip did not help."""
-    if not os.environ.get(HOSTS_VARIABLE) or _open_records:
+    if not os.environ.get(FRAMEWORKS_VARIABLE) or _open_records:
         return
     if os.environ.get(SKIP_VARIABLE):
         hint = (

@@ -26,7 +26,7 @@ class Job:
     threads: int
     deadline: Deadline
     backends: tuple[str, ...]
-    hosted: bool = False  # under ``run`` or ``install``
+    is_under_run: bool = False  # under ``run`` or ``install``
     rendering: Rendering = Rendering()
     reads_on: bool = False  # a video stays open, and a read may ask for what follows the last
     verifies_jpegs: bool = (

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
-from qwen_vl_safe.errors import MediaError, MediaTimeoutError, is_passing, mark_passing
+from qwen_vl_safe.errors import MediaError, MediaTimeoutError, is_temporary, mark_temporary
 
 DOWNLOADING = "downloading"
 _LONGEST_WAIT_S = 1e6  # sockets and locks refuse an infinite timeout
@@ -49,7 +49,7 @@ class Deadline:
         It counts as passing for a download, and as lasting for a decoder.
         """
         error = MediaTimeoutError(f"timeout_s ({self.seconds:g} s) ran out while {doing}")
-        return mark_passing(error) if doing == DOWNLOADING else error
+        return mark_temporary(error) if doing == DOWNLOADING else error
 
     def check(self, doing: str) -> None:
         if self.passed():
@@ -72,6 +72,6 @@ def in_background(work: Callable[[], _Result]) -> futures.Future[_Result]:
 def result_by(outcome: futures.Future[_Result], deadline: Deadline, doing: str) -> _Result:
     if not futures.wait([outcome], deadline.remaining()).done:
         raise deadline.error(doing)
-    if isinstance(error := outcome.exception(), MediaError) and is_passing(error):
-        mark_passing(error)  # again, so that it is noted on this thread too
+    if isinstance(error := outcome.exception(), MediaError) and is_temporary(error):
+        mark_temporary(error)  # again, so that it is noted on this thread too
     return outcome.result()

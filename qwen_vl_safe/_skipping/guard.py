@@ -35,7 +35,7 @@ from qwen_vl_safe.errors import (
     drop_tracebacks,
     earlier_error,
     is_machine_fault,
-    is_passing,
+    is_temporary,
     safe_line,
     source_of,
     summary_of,
@@ -295,7 +295,7 @@ def _fault_of(error: Exception) -> Fault:
             if str(earlier) != str(error):
                 cause = f"{cause} (after {summary_of(earlier)})"
         source = None if source is None else describe(source)
-    return Fault.cleaned(type(error).__name__, source, cause, 1.0, is_passing(error))
+    return Fault.cleaned(type(error).__name__, source, cause, 1.0, is_temporary(error))
 
 
 def _if_fit_to_show(error: Exception | None) -> Exception | None:

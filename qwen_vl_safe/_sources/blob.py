@@ -15,7 +15,7 @@ from typing import IO, Any
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.process_cache import BoundedCache
 from qwen_vl_safe._runtime.signals import raise_lost_interrupt, uninterrupted
-from qwen_vl_safe.errors import DecodeError, is_machine_fault, mark_passing, with_cause_weighed
+from qwen_vl_safe.errors import DecodeError, is_machine_fault, mark_temporary, with_cause_weighed
 
 _FINGERPRINT_BYTES = 4096
 _LONGEST_TICK_S = 3  # of a file system's clock. FAT counts in steps of two seconds.
@@ -147,7 +147,7 @@ class FileBlob(Blob):
         # A recording that has only grown still holds what was read of it.
         grown = now.st_size > self.size and self._fingerprint() in (self.identity() or "")
         if self._path is not None and now.st_mtime_ns != self._status.st_mtime_ns and not grown:
-            raise mark_passing(DecodeError("the file was rewritten while it was being read"))
+            raise mark_temporary(DecodeError("the file was rewritten while it was being read"))
 
     def close(self) -> None:
         self._file.close()

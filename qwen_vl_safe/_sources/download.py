@@ -25,7 +25,7 @@ from qwen_vl_safe.errors import (
     MediaError,
     error_chain,
     is_machine_fault,
-    mark_passing,
+    mark_temporary,
     summary_of,
     with_cause_weighed,
 )
@@ -47,7 +47,7 @@ _IN_MEMORY_BYTES = 16 << 20
 _JITTER = random.SystemRandom()  # the shared generator belongs to the trainer's seed
 
 
-class PassingFaultError(Exception):
+class TemporaryFaultError(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, reason: str, retry_after_s: float = 0.0) -> None:
@@ -61,7 +61,7 @@ def printable(cause: BaseException) -> BaseException | None:
     return cause if all(word.isprintable() for word in words) else None
 
 
-def is_passing_status(code: int) -> bool:
+def is_temporary_status(code: int) -> bool:
     return code in _BUSY_STATUSES or (500 <= code < 600 and code not in _UNSUPPORTED_STATUSES)
 
 
@@ -90,7 +90,7 @@ def with_retries(
     while True:
         try:
             return attempt()
-        except PassingFaultError as fault:
+        except TemporaryFaultError as fault:
             if deadline.passed():
                 raise deadline.error(DOWNLOADING) from fault
             if progress() > furthest:
@@ -99,12 +99,14 @@ def with_retries(
                     continue
             failures += not fault.retry_after_s
             if failures == _ATTEMPTS:
-                raise mark_passing(DownloadError(f"{fault}, after {failures} attempts")) from fault
+                raise mark_temporary(
+                    DownloadError(f"{fault}, after {failures} attempts")
+                ) from fault
             back_off = _FIRST_PAUSE_S * 2 ** (failures - 1) * _JITTER.uniform(0.75, 1.25)
             pause = max(fault.retry_after_s, back_off)
             if pause >= min(patience_s, deadline.remaining()):
                 reason = f"{fault}; waiting {pause:.1f} s to try again would pass timeout_s"
-                raise mark_passing(DownloadError(reason)) from fault
+                raise mark_temporary(DownloadError(reason)) from fault
         sleep(pause)
         patience_s -= pause
 
@@ -132,7 +134,7 @@ class Spool:
             self.size += self._file.write(chunk)
         self._deadline.check(DOWNLOADING)
         if promised is not None and self.size < promised:
-            raise PassingFaultError(f"the body ended after {self.size:,} of {promised:,} bytes")
+            raise TemporaryFaultError(f"the body ended after {self.size:,} of {promised:,} bytes")
 
     def clear(self) -> None:
         self.size = self._file.seek(0)

@@ -20,9 +20,9 @@ from qwen_vl_safe._request.limits import check_download
 from qwen_vl_safe._runtime.deadline import DOWNLOADING, Deadline, in_background, result_by
 from qwen_vl_safe._sources.blob import Blob
 from qwen_vl_safe._sources.download import (
-    PassingFaultError,
+    TemporaryFaultError,
     chunks_of,
-    is_passing_status,
+    is_temporary_status,
     printable,
     requested_wait_s,
     spooled,
@@ -43,7 +43,7 @@ from qwen_vl_safe.errors import (
     VisionError,
     error_chain,
     is_machine_fault,
-    may_pass,
+    is_temporary_os_error,
     summary_of,
 )
 from qwen_vl_safe.options import Options
@@ -231,7 +231,7 @@ def _call(work: Callable[[], _Result], url: str, deadline: Deadline) -> _Result:
     """Calls the driver on a thread, since fsspec has no timeout that all its drivers honour."""
     try:
         return result_by(in_background(work), deadline, DOWNLOADING)
-    except (VisionError, PassingFaultError, RangesInDoubtError):
+    except (VisionError, TemporaryFaultError, RangesInDoubtError):
         raise
     except FileNotFoundError as error:
         raise MediaNotFoundError("no such object") from printable(error)
@@ -252,13 +252,13 @@ def _translated(error: Exception) -> Exception:
     for link in links:
         # This comes first, since aiohttp gives the cause of a short body the status 400.
         if _BROKEN_CONNECTIONS.intersection(kind.__name__ for kind in type(link).__mro__):
-            return PassingFaultError(summary_of(error))
+            return TemporaryFaultError(summary_of(error))
         if (answer := _answer_in(link)) is not None:
-            if is_passing_status(answer[0]):
-                return PassingFaultError(summary_of(error), requested_wait_s(*answer))
+            if is_temporary_status(answer[0]):
+                return TemporaryFaultError(summary_of(error), requested_wait_s(*answer))
             return DownloadError(summary_of(error))
-    if any(map(may_pass, links)):
-        return PassingFaultError(summary_of(error))
+    if any(map(is_temporary_os_error, links)):
+        return TemporaryFaultError(summary_of(error))
     return DownloadError(summary_of(error))
 
 

@@ -17,8 +17,8 @@ from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._sources.blob import Blob, MemoryBlob
 from qwen_vl_safe._sources.download import (
     CHUNK_BYTES,
-    PassingFaultError,
     Spool,
+    TemporaryFaultError,
     spooled,
     with_retries,
 )
@@ -79,7 +79,7 @@ def _open_by_ranges(client: Client, first_bytes: int) -> Blob:
                 on_failure.enter_context(blob)
                 if extent.size <= first_bytes or not blob.is_read_in_parts:
                     blob.extend_head(chunks)
-        except PassingFaultError:
+        except TemporaryFaultError:
             if blob is None:  # or else what is missing is fetched when it is needed
                 raise
         on_failure.pop_all()
@@ -123,7 +123,7 @@ def _download(client: Client) -> Blob:
         spool.clear()
         with client.answer() as response:
             if not _is_all_of_it(response):
-                raise PassingFaultError("the server sent only a part of it")
+                raise TemporaryFaultError("the server sent only a part of it")
             size, validator = _promised_bytes(response), _validator(response)
             spool.extend(response.iter_content(CHUNK_BYTES), size)
 

@@ -25,8 +25,8 @@ import urllib3.exceptions
 from qwen_vl_safe._runtime.deadline import DOWNLOADING, Deadline
 from qwen_vl_safe._sources.download import (
     CHUNK_BYTES,
-    PassingFaultError,
-    is_passing_status,
+    TemporaryFaultError,
+    is_temporary_status,
     printable,
     requested_wait_s,
 )
@@ -220,7 +220,7 @@ class Client(requests.Session):
         if (target := self._target) is not None:
             (request := target.request.copy()).headers.update(headers)
             response = self.send(request, timeout=timeout, **target.settings)
-            if response.ok or is_passing_status(response.status_code) or not target.is_redirected:
+            if response.ok or is_temporary_status(response.status_code) or not target.is_redirected:
                 return response
             response.close()
             self._target = None
@@ -239,7 +239,7 @@ class Client(requests.Session):
         self._crashes += code in _CRASHED
         if not self._has_ranges and self._crashes >= _CRASHES_THAT_BLAME_RANGES:
             raise RangesInDoubtError
-        if not (response.ok or is_passing_status(code) or code in (*_ABSENT, *_FORBIDDEN)):
+        if not (response.ok or is_temporary_status(code) or code in (*_ABSENT, *_FORBIDDEN)):
             raise RangesInDoubtError
 
 
@@ -261,8 +261,8 @@ def _skip_body_of_redirect(response: requests.Response, **_: Any) -> None:
 def _check_status(response: requests.Response) -> None:
     code = response.status_code
     status = f"HTTP {code} {safe_line((response.reason or '')[:60])}".strip()
-    if is_passing_status(code):
-        raise PassingFaultError(status, requested_wait_s(code, response.headers))
+    if is_temporary_status(code):
+        raise TemporaryFaultError(status, requested_wait_s(code, response.headers))
     if code in _ABSENT:
         raise MediaNotFoundError(status)
     if not 200 <= code < 300:
@@ -290,7 +290,7 @@ def _translating() -> Iterator[None]:
             raise DownloadError(f"the URL is not valid ({type(error).__name__})") from None
         if _is_lasting(cause) or type(error) is OSError:  # the latter: a CA bundle that is missing
             raise DownloadError(summary_of(cause)) from printable(cause)
-        raise PassingFaultError(summary_of(cause)) from printable(cause)
+        raise TemporaryFaultError(summary_of(cause)) from printable(cause)
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -27,8 +27,8 @@ from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.limits import check_download
 from qwen_vl_safe._runtime.deadline import DOWNLOADING, Deadline, in_background, result_by
 from qwen_vl_safe._sources.blob import Blob
-from qwen_vl_safe._sources.download import CHUNK_BYTES, PassingFaultError, with_retries
-from qwen_vl_safe.errors import DownloadError, mark_passing
+from qwen_vl_safe._sources.download import CHUNK_BYTES, TemporaryFaultError, with_retries
+from qwen_vl_safe.errors import DownloadError, mark_temporary
 from qwen_vl_safe.options import Options
 
 _BLOCK_BYTES = 1 << 15
@@ -60,7 +60,7 @@ class Remote(Protocol):
 
 
 def object_changed() -> DownloadError:
-    return mark_passing(DownloadError("the object changed while it was being read"))
+    return mark_temporary(DownloadError("the object changed while it was being read"))
 
 
 @dataclass
@@ -235,7 +235,9 @@ class RangedBlob(Blob):
                 with self._remote.stream(start, transfer.stop) as chunks:
                     self._receive(transfer, chunks)
                 if transfer.position == start and not transfer.is_cancelled:
-                    raise PassingFaultError(f"the body ended {transfer.stop - start:,} bytes early")
+                    raise TemporaryFaultError(
+                        f"the body ended {transfer.stop - start:,} bytes early"
+                    )
 
         with_retries(attempt, self._deadline, progress=lambda: transfer.position)
 

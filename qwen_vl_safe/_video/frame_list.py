@@ -39,7 +39,7 @@ from qwen_vl_safe.errors import (
     MediaError,
     MediaNotFoundError,
     cause_of,
-    is_passing,
+    is_temporary,
 )
 from qwen_vl_safe.repairs import Repair, refuse_past
 
@@ -259,7 +259,7 @@ def _refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], j
             refuse_past(job.options.max_damage, share, _failure_text(frames, failures))
         except DecodeError as error:
             # The error counts as passing if any frame's was.
-            raise error from next(filter(is_passing, failures.values()), failures[min(failures)])
+            raise error from next(filter(is_temporary, failures.values()), failures[min(failures)])
 
 
 def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:

@@ -9,7 +9,7 @@ import pytest
 from qwen_vl_safe import DecodeError, RequestError, install
 from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._frameworks.hooks import Hook
-from qwen_vl_safe._frameworks.install import hooks_of, host_names
+from qwen_vl_safe._frameworks.install import framework_names, hooks_of
 from qwen_vl_safe._frameworks.known import DISTRIBUTIONS
 from tests.support.calls import ROOT, command, python
 
@@ -56,7 +56,7 @@ def under_run(*arguments, flags=()):
     return done
 
 
-def test_run_adapts_a_host_in_every_process(site):
+def test_run_adapts_a_framework_in_every_process(site):
     done = under_run(site / "program.py")
     assert (done.stdout, done.stderr) == ("True False\n" * 2, "")
 
@@ -67,7 +67,7 @@ def test_install_does_so_too(site, when):
     assert (done.stdout, done.stderr) == ("True False\n" * 2, "")
 
 
-def test_only_the_hosts_that_are_named(site):
+def test_only_the_frameworks_that_are_named(site):
     assert under_run(site / "program.py", flags=["--hosts", "unsloth,transformers"]).stdout == (
         "False False\n" * 2
     )
@@ -76,14 +76,14 @@ def test_only_the_hosts_that_are_named(site):
 
 
 @pytest.mark.parametrize("hosts", ["trl", [], None, ["lerobot", 3], [[]]])
-def test_unknown_hosts(hosts):
+def test_unknown_frameworks(hosts):
     with pytest.raises(RequestError, match="llamafactory"):
         install(hosts=hosts)
     assert "QWEN_VL_SAFE_HOSTS" not in os.environ
 
 
-def test_hosts_go_by_the_names_that_check_has_for_them():
-    assert host_names(["swift", "qwen-vl-finetune"]) == ["qwen_vl_utils", "transformers"]
+def test_frameworks_go_by_the_names_that_check_has_for_them():
+    assert framework_names(["swift", "qwen-vl-finetune"]) == ["qwen_vl_utils", "transformers"]
 
 
 def test_nothing_is_imported_early_and_an_existing_sitecustomize_runs(site):
@@ -110,7 +110,7 @@ def test_threads_may_import_upstream_together():
 
 
 def test_the_table_names_every_package_that_is_hooked():
-    hooked = {hook.package for adapter in host_names("all") for hook in hooks_of(adapter)}
+    hooked = {hook.package for adapter in framework_names("all") for hook in hooks_of(adapter)}
     assert set(DISTRIBUTIONS) == hooked
 
 
@@ -135,7 +135,7 @@ def test_a_moved_hook_gives_one_warning(site, source, problem, monkeypatch):
     assert problem in hooks_of("lerobot")[0].misfit_in_source()
 
 
-def test_an_argument_that_the_adapter_does_not_know_goes_to_the_host(site):
+def test_an_argument_that_the_adapter_does_not_know_goes_to_the_framework(site):
     code = (
         "from lerobot.datasets.reader import decode_video_frames as decode\n"
         "for _ in 1, 2: print(decode('a.mp4', [0], 1, as_hdr=True))"
@@ -174,7 +174,7 @@ def test_an_adapters_verdict_and_a_machine_fault_stand(error):
         hooked_method(adapter)(2)
 
 
-def test_doctor_lists_hosts_and_survives_a_broken_library(site, monkeypatch, capsys):
+def test_doctor_lists_frameworks_and_survives_a_broken_library(site, monkeypatch, capsys):
     def broken(*_, **__):
         raise TypeError("reformat() got an unexpected keyword")
 

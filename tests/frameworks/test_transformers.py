@@ -81,7 +81,7 @@ def test_every_hook_fits_the_installed_version():
 
 
 @pytest.mark.parametrize("names", [media.GOOD_IMAGES, media.GOOD_VIDEOS])
-def test_good_files_give_the_hosts_bits(processor, files, adapt, names, tmp_path):
+def test_good_files_give_the_frameworks_bits(processor, files, adapt, names, tmp_path):
     paths = [files / name for name in names]
     if names == media.GOOD_VIDEOS and not torchcodec_works():
         if not backend_works("torchvision"):
@@ -158,7 +158,7 @@ def test_pyav_gives_each_frame_once_and_none_past_the_end(tmp_path, adapt, indic
     assert np.array_equal(ours, theirs) and metadata.frames_indices == their_metadata.frames_indices
 
 
-def test_every_kind_of_image_gives_the_hosts_bits(tmp_path, adapt):
+def test_every_kind_of_image_gives_the_frameworks_bits(tmp_path, adapt):
     on_torch = "Fast" if transformers.__version__ < "5" else ""
     budget = {"shortest_edge": 32 * 32, "longest_edge": 200 * 200}
     part = getattr(transformers, f"Qwen2VLImageProcessor{on_torch}")(patch_size=16, size=budget)
@@ -192,9 +192,9 @@ def inputs_for_lists(processor, *videos, **keywords):
 
 def test_a_lists_bad_frames_take_their_neighbours(processor, tmp_path, adapt):
     frames = media.frame_list(tmp_path)
-    theirs = inputs_for_lists(processor, stand_ins := media.spoil(frames))
+    theirs = inputs_for_lists(processor, mended := media.spoil(frames))
     ledger = adapt()
-    assert_same(inputs_for_lists(processor, stand_ins), theirs)
+    assert_same(inputs_for_lists(processor, mended), theirs)
     assert not media.ledger_lines(ledger, "repair")
     assert_same(inputs_for_lists(processor, frames), theirs)
     assert_same(inputs_for_lists(processor, [None, *frames[1:]]), theirs)
@@ -288,7 +288,7 @@ def test_other_families_take_the_one_pass_if_it_gives_their_bits(adapt, monkeypa
 
 @pytest.mark.filterwarnings("ignore:Palette images with Transparency")
 @pytest.mark.parametrize("seed", range(2))
-def test_every_kind_of_png_gives_the_hosts_bits(tmp_path, adapt, seed):
+def test_every_kind_of_png_gives_the_frameworks_bits(tmp_path, adapt, seed):
     datasets = pytest.importorskip("datasets")
     chance, paths = random.Random(seed), [str(tmp_path / f"{n}.png") for n in range(80)]
     for path in paths:
@@ -342,7 +342,7 @@ def test_a_mended_image_is_turned_as_the_whole_one_is(
 
 @pytest.mark.parametrize("name", ["load_image", "load_image_as_tensor"])
 @pytest.mark.parametrize("tag", [None, 1, 3, 6])
-def test_a_jpeg_comes_back_in_the_hosts_form(tmp_path, adapt, name, tag):
+def test_a_jpeg_comes_back_in_the_frameworks_form(tmp_path, adapt, name, tag):
     if not hasattr(image_utils, name):
         pytest.skip("this release lacks it")
     (exif := Image.Exif()).update({0x0112: tag} if tag else {})
@@ -429,7 +429,7 @@ def test_what_cannot_be_repaired(processor, tmp_path, adapt, monkeypatch, name):
     assert [line["kind"] for line in lines] == ["MediaNotFoundError", "DecodeError", "placeholder"]
 
 
-def test_forms_that_the_adapter_does_not_know_go_to_the_host(files, adapt):
+def test_forms_that_the_adapter_does_not_know_go_to_the_framework(files, adapt):
     ledger = adapt()
     assert image_utils.load_image(Image.new("L", (8, 8))).mode == "RGB"
     with pytest.raises(TypeError, match="Incorrect format"):

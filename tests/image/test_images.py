@@ -166,7 +166,7 @@ def sideways(jpeg):
     ("hosts", "options", "turned"),
     [("", {}, True), ("all", {}, False), ("all", {"exif_orientation": True}, True)],
 )
-def test_an_image_that_a_host_has_opened(sideways, monkeypatch, hosts, options, turned):
+def test_an_image_that_a_framework_has_opened(sideways, monkeypatch, hosts, options, turned):
     monkeypatch.setenv("QWEN_VL_SAFE_HOSTS", hosts)
     loaded, _ = image(Image.open(io.BytesIO(sideways)), options)
     assert loaded.size == ((112, 168) if turned else (168, 112))

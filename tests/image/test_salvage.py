@@ -31,11 +31,11 @@ def load(data, **options):
 
 
 @pytest.mark.parametrize("whole", WHOLE)
-@pytest.mark.parametrize("host_allows_truncation", [False, True])
-def test_from_every_source_form(images, server, monkeypatch, whole, host_allows_truncation):
+@pytest.mark.parametrize("program_allows_truncation", [False, True])
+def test_from_every_source_form(images, server, monkeypatch, whole, program_allows_truncation):
     from tests.support.server import reply
 
-    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", host_allows_truncation)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", program_allows_truncation)
     path, data = images(f"cut_half_{whole}"), images.bytes(f"cut_half_{whole}")
     text = base64.b64encode(data).decode()
     sources = [
@@ -54,7 +54,7 @@ def test_from_every_source_form(images, server, monkeypatch, whole, host_allows_
         [r.kind for r in repairs] == ["truncated"] and 0.2 < repairs[0].lost < 0.7
         for _, repairs in results
     )
-    assert ImageFile.LOAD_TRUNCATED_IMAGES is host_allows_truncation
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is program_allows_truncation
 
 
 @pytest.mark.parametrize("whole", WHOLE)
@@ -177,7 +177,7 @@ def test_interlaced_png_is_filled_from_its_coarser_passes(share):
 
 
 @pytest.mark.parametrize("format", ["BMP", "GIF", "TIFF"])
-def test_other_cut_formats_are_refused_whatever_the_host_has_set(images, monkeypatch, format):
+def test_other_cut_formats_are_refused_whatever_the_framework_has_set(images, monkeypatch, format):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     Image.open(images("plain.png")).save(buffer := io.BytesIO(), format)
     assert not load(buffer.getvalue())[1]

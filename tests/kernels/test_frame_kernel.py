@@ -133,7 +133,7 @@ def test_the_plain_path(kind, pair, layout, dtype):
     assert_like_torch(TorchFrames(), pixels, laid_out(pixels, layout), size, dtype)
 
 
-def test_the_host_programs_torch_modes_change_nothing():
+def test_the_programs_torch_modes_change_nothing():
     kernel = kernel_for(FASTEST)
     for width, mode in enumerate(
         (torch.autocast("cpu"), torch.inference_mode(), torch.device("meta")), 301

@@ -19,7 +19,7 @@ from qwen_vl_safe._loader import handlers
 from qwen_vl_safe._loader.cache import memory
 from qwen_vl_safe._sources import blob
 from qwen_vl_safe._video import files, frame_list
-from qwen_vl_safe.errors import mark_passing
+from qwen_vl_safe.errors import mark_temporary
 from tests.support.calls import chat, image, video
 from tests.support.encoding import encode
 from tests.support.server import stored
@@ -228,7 +228,7 @@ def test_what_a_temporary_fault_has_spoilt_is_not_kept(monkeypatch, photo, jpeg)
 
     def failing(source, *given, **named):
         if source is frames[2]:
-            raise mark_passing(safe.DecodeError("reading it failed"))
+            raise mark_temporary(safe.DecodeError("reading it failed"))
         return decode(source, *given, **named)
 
     with monkeypatch.context() as patch:

@@ -42,7 +42,7 @@ def test_one_deadline_covers_the_download(server, answer):
     [reset, reply(500), reply(503), reply(body=b"short", length=999)],
     ids=["reset", "500", "503", "short"],
 )
-def test_passing_faults_are_retried_with_back_off(server, jpeg, pauses, fault):
+def test_temporary_faults_are_retried_with_back_off(server, jpeg, pauses, fault):
     assert image(server.url("/heals", fault, fault, reply(body=jpeg())))[1] == []
     assert len(pauses) == 2 and pauses[0] < pauses[1]
     with pytest.raises(safe.DownloadError, match="after 4 attempts"):

@@ -10,7 +10,7 @@ import torch
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime import process_cache
-from qwen_vl_safe.errors import is_passing
+from qwen_vl_safe.errors import is_temporary
 from tests.support import stores
 from tests.support.calls import image, video
 from tests.support.server import Server, reply, stored
@@ -179,8 +179,8 @@ def test_an_object_that_was_replaced_since_its_folder_was_listed(tmp_path, video
         assert image(f"listed://{path}") == image(whole)
 
 
-@pytest.mark.parametrize(("status", "passes"), [(503, True), (400, False)])
-def test_the_status_inside_a_drivers_error(server, monkeypatch, pauses, status, passes):
+@pytest.mark.parametrize(("status", "temporary"), [(503, True), (400, False)])
+def test_the_status_inside_a_drivers_error(server, monkeypatch, pauses, status, temporary):
     """ossfs wraps either in EIO."""
     ossfs = pytest.importorskip("ossfs")
     stores.OSS(server, monkeypatch)
@@ -193,7 +193,7 @@ def test_the_status_inside_a_drivers_error(server, monkeypatch, pauses, status, 
     fsspec.register_implementation("wrapped", Subclass, clobber=True)
     with pytest.raises(safe.DownloadError) as raised:
         image("wrapped://clips/a.jpg")
-    assert is_passing(raised.value) == passes and len(pauses) == 3 * passes
+    assert is_temporary(raised.value) == temporary and len(pauses) == 3 * temporary
 
 
 def test_nginx_and_mirrors_behind_it(ten_minutes, tmp_path):

@@ -60,7 +60,7 @@ def share_lost(loaded):
 
 @pytest.mark.parametrize("codec", footage.ENCODERS)
 @pytest.mark.parametrize("damage", [footage.zeroed, footage.dropped, footage.repeated])
-def test_a_packet_that_still_decodes_does_not_stand_in(clip, codec, damage):
+def test_a_packet_that_still_decodes_replaces_no_frame(clip, codec, damage):
     data = clip(codec)
     start = inside(data, 37)
     loaded = load(damage(data, start, start + 4096), 24)

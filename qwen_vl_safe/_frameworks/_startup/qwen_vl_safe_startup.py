@@ -29,7 +29,7 @@ class _FirstImport:
             return None
         self._awaited = set()
         try:
-            from qwen_vl_safe._frameworks.install import adapt_hosts_in_environment
+            from qwen_vl_safe._frameworks.install import adapt_frameworks_in_environment
         except ImportError as error:
             sys.stderr.write(
                 f"qwen-vl-safe: {sys.executable} cannot import this package, "
@@ -37,7 +37,7 @@ class _FirstImport:
             )
             sys.path[:] = [folder for folder in sys.path if folder != _SHIM]
             return None
-        adapt_hosts_in_environment()
+        adapt_frameworks_in_environment()
         return importlib.util.find_spec(name)  # anew, for the hooks that were just added
 
 

@@ -53,11 +53,11 @@ def _as_displayed(image: object) -> object:
 
 
 def _regularize_images(call: Call) -> Any:
-    def by_host(image: object) -> Any:
+    def by_plugin(image: object) -> Any:
         return _images_in(call(images=[_as_displayed(image)]))[0]
 
     regularizer, empty = _regularizer(call, "images"), call(images=[])
-    images = [regularizer.load(image, by_host) for image in call["images"]]
+    images = [regularizer.load(image, by_plugin) for image in call["images"]]
     return {**empty, "images": images} if isinstance(empty, dict) else images
 
 
@@ -151,7 +151,7 @@ class _PyAV:
             source = os.fsdecode(source)
         if isinstance(source, (str, bytes)) and not kwargs and args in ((), ("r",)):
             container = Container(source)
-            if not container.streams[0].is_left_to_host:
+            if not container.streams[0].is_left_to_trainer:
                 return container
             container.close()
         with ExitStack() as files:

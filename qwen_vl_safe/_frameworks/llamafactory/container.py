@@ -40,9 +40,9 @@ class Stream:
         claimed = None if path is None else header_of(video, path)
         header = _true_header(video, claimed)
         self.frames, self.duration, self.time_base, self.average_rate = header[:4]
-        self.is_left_to_host = False
+        self.is_left_to_trainer = False
         if path is not None and claimed is not None and claimed.is_one_of_several:
-            self.is_left_to_host = _host_takes_another_stream(path)
+            self.is_left_to_trainer = _trainer_takes_another_stream(path)
         self.height, self.width = self.size = Size(video.height, video.width)
         self.selected: Sequence[int] = range(video.num_frames)
         self.resizes: Sequence[Size] | None = None  # None if the host is to resize the frames
@@ -80,7 +80,7 @@ def _error_s(video: AnyVideo, rate: Fraction) -> float:
     return abs(float(video.num_frames / rate) - video.duration_s)
 
 
-def _host_takes_another_stream(path: str) -> bool:
+def _trainer_takes_another_stream(path: str) -> bool:
     """It takes a file's first video stream, and our reader the one that a player shows."""
     try:
         with keeping_interrupts(), open(path, "rb") as file, open_container(file) as container:

@@ -17,7 +17,7 @@ from qwen_vl_safe._image.resize import image_kernel
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe.options import Options
 
-HostsWay = Callable[[object], Image.Image]  # the plugin's own, from an entry to its image
+PluginsWay = Callable[[object], Image.Image]  # the plugin's own, from an entry to its image
 
 _FINISHED = "_is_regularized"  # an attribute, and not in ``info``, so that copies do not have it
 _SIZED_BY_HEADER = ("JPEG", "MPO", "PNG", "WEBP")  # loading may turn a TIFF
@@ -55,21 +55,21 @@ class Regularizer:
         resizes: tuple[Size, ...] = outline.resizes
         return resizes if all(map(min, resizes)) else None
 
-    def load(self, image: object, by_host: HostsWay) -> Image.Image:
+    def load(self, image: object, by_plugin: PluginsWay) -> Image.Image:
         """Loads and resizes one entry of a list of images or frames."""
         if isinstance(image, Image.Image) and hasattr(image, _FINISHED):
             return image
         if (stored := stored_image(image)) is None:
-            return by_host(image)
+            return by_plugin(image)
 
         def decode(file: WholeImage) -> Image.Image:
-            image = self._by_kernel(file, by_host) or by_host(file.open())
+            image = self._by_kernel(file, by_plugin) or by_plugin(file.open())
             image.load()  # one that needs no resizing has only been opened
             return image
 
         return load_image(stored[0], decode, stored[1])
 
-    def _by_kernel(self, file: WholeImage, by_host: HostsWay) -> Image.Image | None:
+    def _by_kernel(self, file: WholeImage, by_plugin: PluginsWay) -> Image.Image | None:
         header, kernel = file.header(), image_kernel(Options())
         if kernel is None or header.mode not in ("RGB", "RGBA"):
             return None
@@ -90,7 +90,7 @@ class Regularizer:
         if image is None:
             # Pillow weighs colours by their alpha, which in most screenshots is opaque.
             if header.mode == "RGBA" and header.getchannel("A").getextrema() != (255, 255):
-                return by_host(header)
+                return by_plugin(header)
             rgb = header if header.mode == "RGB" else header.convert("RGB")
             image = kernel.resize(rgb, resizes[0])
         for size in resizes[1:]:

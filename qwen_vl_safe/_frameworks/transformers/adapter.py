@@ -69,11 +69,11 @@ def _load_equal_images_once(call: Call) -> Any:
 
     processor, images = call["self"], call["images"]
     part = getattr(processor, "image_processor", None)
-    are_the_hosts = all(
+    are_theirs = all(
         type(each).__module__.startswith("transformers.") for each in (processor, part)
     )
     makes_a_grid = "image_grid_thw" in getattr(part, "model_input_names", ())
-    if not (isinstance(images, list) and are_the_hosts and makes_a_grid and Options().reuse_bytes):
+    if not (isinstance(images, list) and are_theirs and makes_a_grid and Options().reuse_bytes):
         return call()
     fetch = functools.cache(processor.image_processor.fetch_images)
     return call(images=_with_sources_fetched(images, fetch))

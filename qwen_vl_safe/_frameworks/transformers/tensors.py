@@ -40,7 +40,7 @@ from qwen_vl_safe.options import Options
 Decoder = Callable[[str], torch.Tensor]  # from a path or base64 text to upright RGB, channels first
 # The host's ``_preprocess(part, media, **settings)``. It takes decoded and sampled tensors, and
 # resizes, normalises and cuts them into patches.
-HostsStage = Callable[..., Any]
+TheirStage = Callable[..., Any]
 
 # Settings under which a processor looks at nothing but a tensor's shape.
 _SHAPES_ONLY = {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False}
@@ -58,20 +58,20 @@ _STEP_VALUES = 1 << 16  # stay in the CPU's cache from their conversion to its c
 _logger = logging.getLogger("qwen_vl_safe")
 
 
-def decode_as(hosts_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
+def decode_as(their_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
     """The tensor that the host's decoder would give.
 
     It is None for an animation, which the host loads whole and its processor then refuses.
     """
-    if file.jpeg is not None and _decodes_like_pillow(hosts_decoder):
+    if file.jpeg is not None and _decodes_like_pillow(their_decoder):
         tensor = _decode_jpeg(file.jpeg)
         if tensor is not None:
             return tensor
-    if file.is_png and _drops_alpha(hosts_decoder):
+    if file.is_png and _drops_alpha(their_decoder):
         tensor = _decode_png(file)
         if tensor is not None:
             return tensor
-    decoded = hosts_decoder(file.path or _as_text(file.data))
+    decoded = their_decoder(file.path or _as_text(file.data))
     return decoded if decoded.ndim == 3 else None
 
 
@@ -213,7 +213,7 @@ def suits(part: object, media: object, settings: Mapping[str, Any]) -> bool:
     )
 
 
-def in_8_bits(stage: HostsStage, part: Any, media: Any, settings: dict[str, Any]) -> Any:
+def in_8_bits(stage: TheirStage, part: Any, media: Any, settings: dict[str, Any]) -> Any:
     """Videos of whole numbers in float32, as ``fetch_video`` gives, in the form for the kernel.
 
     Anything else is returned as it is. So is what the processor would resize, since it resizes
@@ -252,7 +252,7 @@ def _narrowed(video: torch.Tensor) -> torch.Tensor | None:
     return torch.from_numpy(narrow).view(video.shape)
 
 
-def in_one_pass(stage: HostsStage, part: Any, media: list[Any], settings: dict[str, Any]) -> Any:
+def in_one_pass(stage: TheirStage, part: Any, media: list[Any], settings: dict[str, Any]) -> Any:
     """What ``stage`` returns, bit for bit."""
     if settings.get("do_resize"):
         mode = _filter_of(stage, part, settings, is_video=media[0].ndim == 4)
@@ -288,7 +288,7 @@ def image_grids(part: Any, sizes: Sequence[Size]) -> torch.Tensor | None:
 
 
 def _resized_for(
-    stage: HostsStage,
+    stage: TheirStage,
     part: Any,
     media: list[torch.Tensor],
     settings: dict[str, Any],
@@ -302,7 +302,7 @@ def _resized_for(
 
 
 def _planned_sizes(
-    stage: HostsStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any]
+    stage: TheirStage, part: Any, media: list[torch.Tensor], settings: dict[str, Any]
 ) -> list[Size]:
     outlines = [_without_pixels(*item.shape[:-3], *item.shape[-2:]) for item in media]
     planned = stage(part, outlines, **{**settings, **_SHAPES_ONLY})
@@ -330,7 +330,7 @@ def _resized_picture(item: torch.Tensor, size: Size, mode: str) -> torch.Tensor:
 
 
 def _filter_of(
-    stage: HostsStage, part: Any, settings: dict[str, Any], is_video: bool
+    stage: TheirStage, part: Any, settings: dict[str, Any], is_video: bool
 ) -> str | None:
     """The filter with which we resize as this processor does, if there is one."""
     usage = type(part), repr(settings.get("resample", settings.get("interpolation")))
@@ -341,7 +341,7 @@ def _filter_of(
 
 
 def _try_filters(
-    stage: HostsStage, part: Any, settings: dict[str, Any], is_video: bool
+    stage: TheirStage, part: Any, settings: dict[str, Any], is_video: bool
 ) -> str | None:
     chance, media = np.random.default_rng(0), []
     for size in _TRIAL_SIZES:

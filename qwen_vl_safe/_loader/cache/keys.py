@@ -17,7 +17,7 @@ from PIL import Image, ImageFile
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._request.job import Job
 from qwen_vl_safe._runtime.signals import keeping_interrupts
-from qwen_vl_safe.errors import noting_passing_faults
+from qwen_vl_safe.errors import noting_temporary_faults
 from qwen_vl_safe.repairs import Repair
 
 _Value = TypeVar("_Value")
@@ -69,7 +69,7 @@ def judged(
     ``is_current`` is asked after the load: whether the source is still the one in the key.
     """
     # A library may swallow a signal handler's exception, and take it for damage.
-    with noting_passing_faults() as faults, keeping_interrupts():
+    with noting_temporary_faults() as faults, keeping_interrupts():
         result = load()
     # Which backend failed says more about this machine and moment than about the file.
     fell_back = any(repair.kind == "backend_fallback" for repair in result[1])

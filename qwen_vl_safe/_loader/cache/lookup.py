@@ -33,7 +33,7 @@ from qwen_vl_safe._sources.frame_folders import frames_in_folder
 from qwen_vl_safe._sources.names import describe, is_inline
 from qwen_vl_safe._sources.resolve import Opened, is_downloaded, open_source, whole_up_to
 from qwen_vl_safe._video import files
-from qwen_vl_safe.errors import MediaError, is_passing
+from qwen_vl_safe.errors import MediaError, is_temporary
 
 _Value = TypeVar("_Value")
 
@@ -267,4 +267,4 @@ def _identity(frame: Any, job: Job, in_process: bool) -> str | None:
         with open_source(source, job.options, job.deadline) as blob:
             return blob.identity_in_process() if in_process else blob.content_identity()
     except MediaError as error:  # the load meets it again, and repairs or refuses
-        return None if is_passing(error) else repr(error)
+        return None if is_temporary(error) else repr(error)

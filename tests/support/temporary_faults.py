@@ -1,6 +1,6 @@
 """One read error or one signal at each point of a load. The next load must be clean.
 
-python -m tests.support.passing_faults POINTS   # the most points for each source and fault
+python -m tests.support.temporary_faults POINTS   # the most points for each source and fault
 """
 
 import errno
@@ -24,7 +24,7 @@ from PIL import Image
 import qwen_vl_safe as safe
 from qwen_vl_safe._loader import nesting
 from qwen_vl_safe._runtime import process_cache
-from qwen_vl_safe.errors import is_passing
+from qwen_vl_safe.errors import is_temporary
 from tests.support.barcode import draw
 from tests.support.encoding import encode, remux
 
@@ -71,7 +71,7 @@ class ReadErrors:
 
     def is_right(self, error):
         """A load may also go on without the read, as a list does without one frame."""
-        return error is None or is_passing(error)
+        return error is None or is_temporary(error)
 
 
 class Signals:

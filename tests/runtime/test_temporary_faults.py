@@ -12,25 +12,25 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime.signals import keeping_interrupts
-from qwen_vl_safe.errors import is_passing, noting_passing_faults
-from tests.support import passing_faults
+from qwen_vl_safe.errors import is_temporary, noting_temporary_faults
+from tests.support import temporary_faults
 from tests.support.calls import image, video
 from tests.support.server import reply, reset, stall
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    return passing_faults.make_sources(tmp_path_factory.mktemp("passing_faults"))
+    return temporary_faults.make_sources(tmp_path_factory.mktemp("temporary_faults"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cached", [False, True], ids=["uncached", "cached"])
-@pytest.mark.parametrize("fault", passing_faults.FAULTS)
+@pytest.mark.parametrize("fault", temporary_faults.FAULTS)
 @pytest.mark.parametrize("name", ["mp4", "mkv", "ts", "frames", "members"])
 def test_a_slice_of_the_campaign(sources, tmp_path, name, fault, cached):
-    tried, problems = passing_faults.campaign(
+    tried, problems = temporary_faults.campaign(
         sources[name],
-        passing_faults.FAULTS[fault],
+        temporary_faults.FAULTS[fault],
         tmp_path / "cache" if cached else None,
         most_points=100 if fault == "EIO" else 12,
     )
@@ -38,7 +38,7 @@ def test_a_slice_of_the_campaign(sources, tmp_path, name, fault, cached):
 
 
 @pytest.mark.parametrize(
-    ("answer", "passes"),
+    ("answer", "temporary"),
     [
         *((reply(status), True) for status in (429, 500, 503, 522)),
         *((reply(status), False) for status in (403, 404, 501)),
@@ -47,15 +47,17 @@ def test_a_slice_of_the_campaign(sources, tmp_path, name, fault, cached):
         (reply(body=b"no image"), False),
     ],
 )
-def test_an_error_says_whether_it_may_pass_even_when_pickled(server, monkeypatch, answer, passes):
+def test_an_error_says_whether_it_is_temporary_even_when_pickled(
+    server, monkeypatch, answer, temporary
+):
     monkeypatch.setattr("qwen_vl_safe._sources.download.sleep", lambda _: None)
     with pytest.raises(safe.MediaError) as raised:
         image(server.url("/a", answer), {"timeout_s": 0.5 if answer is stall else 60})
     copy = pickle.loads(pickle.dumps(raised.value))
-    assert is_passing(raised.value) == is_passing(copy) == passes
+    assert is_temporary(raised.value) == is_temporary(copy) == temporary
 
 
-def test_a_stand_in_for_a_frame_that_failed_once_is_not_cached(sources, tmp_path, monkeypatch):
+def test_a_replacement_for_a_frame_that_failed_once_is_not_cached(sources, tmp_path, monkeypatch):
     frames, options, pread = sources["frames"], {"cache_dir": tmp_path}, os.pread
 
     def failing(descriptor, count, offset):
@@ -63,7 +65,7 @@ def test_a_stand_in_for_a_frame_that_failed_once_is_not_cached(sources, tmp_path
             raise OSError(errno.EIO, "Input/output error")
         return pread(descriptor, count, offset)
 
-    with monkeypatch.context() as patch, noting_passing_faults() as faults:
+    with monkeypatch.context() as patch, noting_temporary_faults() as faults:
         patch.setattr(os, "pread", failing)
         assert video(frames, options).kinds == ["frames_replaced"] and faults
     assert not video(frames, options).repairs

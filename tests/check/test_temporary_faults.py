@@ -40,7 +40,7 @@ def until_asked(server, path, then):
     return lambda handler: (then if server.requests[path] else LIMITED)(handler)
 
 
-def test_a_passing_fault_is_tried_again_at_the_end(folder, server, jpeg, capsys):
+def test_a_temporary_fault_is_tried_again_at_the_end(folder, server, jpeg, capsys):
     good = reply(body=jpeg())
     busy = server.url("/busy", reply(503, Retry_After="3600"))
     records = [

@@ -12,7 +12,7 @@ from PIL import Image
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks import lerobot
-from qwen_vl_safe._frameworks import media as host_media
+from qwen_vl_safe._frameworks import media as framework_media
 from qwen_vl_safe._frameworks.llamafactory.container import Container
 from qwen_vl_safe._frameworks.swift import adapter as swift
 from qwen_vl_safe._request.geometry import Size
@@ -110,8 +110,8 @@ def two_streams(path, shown):
 
 def test_the_first_of_several_streams_is_read_rightly_or_refused(tmp_path):
     (stream,) = Container(two_streams(tmp_path / "first.mkv", 0)).streams
-    assert (stream.is_left_to_host, stream.frames, stream.width) == (False, 10, 32)
-    assert Container(two_streams(tmp_path / "second.mp4", 1)).streams[0].is_left_to_host
+    assert (stream.is_left_to_trainer, stream.frames, stream.width) == (False, 10, 32)
+    assert Container(two_streams(tmp_path / "second.mp4", 1)).streams[0].is_left_to_trainer
     with pytest.raises(safe.InvalidElementError, match="several video streams"):
         Container(two_streams(tmp_path / "second.mkv", 1))
 
@@ -164,9 +164,9 @@ def test_lerobots_times_may_be_rounded_to_float32(tmp_path, lerobots):
 def test_a_bug_of_ours_is_not_taken_for_damage(tmp_path, monkeypatch):
     media.picture(0).save(path := str(tmp_path / "photo.jpg"))
     monkeypatch.setenv("QWEN_VL_SAFE_ON_UNREADABLE", "placeholder")
-    forbid(monkeypatch, host_media, "decode_image")
+    forbid(monkeypatch, framework_media, "decode_image")
     with pytest.raises(AttributeError):
-        host_media.load_image(path, lambda file: host_media.WholeImage.header(None))
+        framework_media.load_image(path, lambda file: framework_media.WholeImage.header(None))
 
 
 def test_swift_finds_and_names_its_images(tmp_path, monkeypatch):
