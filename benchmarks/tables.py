@@ -15,7 +15,7 @@ from qwen_vl_safe._cli.bench.results import Run, draw_chart, table
 from qwen_vl_safe._cli.bench.workload import INPUTS, Measurement, Result
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "docs/performance.md", ROOT / "benchmarks/README.md")
+PAGE = ROOT / "docs/reference/figures.md"
 CHART = ROOT / "docs/benchmark.png"
 
 
@@ -24,7 +24,7 @@ def shown(run: Run) -> list[Result]:
 
 
 def sections(run: Run) -> dict[str, str]:
-    """By the name that marks each one's place in the pages."""
+    """By the name that marks each one's place in the page."""
     paired = {each.workload: each for each in run.results if each.threads == 2}
     tables = {
         "loading": table(
@@ -99,17 +99,15 @@ def _beyond_output(entry: Measurement | None) -> str:
 
 
 def publish(run: Run) -> None:
-    """Replaces what stands between <!-- NAME --> and <!-- end --> in the pages, and the chart."""
+    """Replaces what stands between <!-- NAME --> and <!-- end --> in the page, and the chart."""
     texts = sections(run)
-    for page in PAGES:
-        page.write_text(
-            re.sub(
-                r"(<!-- (\w+) -->).*?(<!-- end -->)",
-                lambda found: f"{found[1]}\n\n{texts[found[2]]}\n\n{found[3]}",
-                page.read_text(),
-                flags=re.DOTALL,
-            )
-        )
+    page = re.sub(
+        r"(<!-- (\w+) -->).*?(<!-- end -->)",
+        lambda found: f"{found[1]}\n\n{texts[found[2]]}\n\n{found[3]}",
+        PAGE.read_text(),
+        flags=re.DOTALL,
+    )
+    PAGE.write_text(page)
     draw_chart(shown(run), CHART)
 
 

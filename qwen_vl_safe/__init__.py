@@ -63,7 +63,7 @@ if TYPE_CHECKING:
     from qwen_vl_safe.vision_process import smart_nframes as smart_nframes
     from qwen_vl_safe.vision_process import to_rgb as to_rgb
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendUnavailableError",

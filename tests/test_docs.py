@@ -15,7 +15,11 @@ from qwen_vl_safe._cli.main import main
 from qwen_vl_safe._records.layouts import LAYOUTS
 from tests.support.calls import ROOT, python
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
+    ROOT / "benchmarks/README.md",
+]
 # What the examples take as given.
 PRELUDE = """
 import sys; sys.path.append({root!r})
@@ -40,6 +44,10 @@ model = make_model(processor)
 RUN_ELSEWHERE = re.compile(r"--ray|^qwen-vl-safe (run|bench)|ledger")
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def examples(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
@@ -51,9 +59,7 @@ def commands(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_examples(page, tmp_path, videos, images, request):
     for code in examples(page):
         compile(code, page.name, "exec")
@@ -80,7 +86,7 @@ def test_examples(page, tmp_path, videos, images, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name_of)
 def test_commands(page, tmp_path, images, monkeypatch):
     pytest.importorskip("transformers")
     from examples.tiny_qwen import make_processor
@@ -144,7 +150,7 @@ def test_each_layouts_example_gives_the_same_sample(tmp_path, images):
     assert len(samples) > len(LAYOUTS) and samples == samples[:1] * len(samples)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
@@ -156,5 +162,5 @@ def test_links(page):
 
 def test_the_architecture_names_every_package():
     packages = [path.parent.name for path in ROOT.glob("qwen_vl_safe/*/__init__.py")]
-    text = (ROOT / "docs/architecture.md").read_text()
+    text = (ROOT / "docs/maintainers/architecture.md").read_text()
     assert packages and [name for name in packages if f"`{name}`" not in text] == []

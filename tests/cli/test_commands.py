@@ -161,8 +161,8 @@ def test_time_to_model_inputs(images, upstream):
 
 def test_every_table_has_its_place_in_the_docs():
     run = Run.load(ROOT / "tests/stored/bench-v1.json")
-    pages = "".join(page.read_text() for page in tables.PAGES)
-    assert set(re.findall(r"<!-- (\w+) -->", pages)) == {*tables.sections(run), "end"}
+    page = tables.PAGE.read_text()
+    assert set(re.findall(r"<!-- (\w+) -->", page)) == {*tables.sections(run), "end"}
 
 
 def test_bench_never_times_a_cache_hit(videos, tmp_path, monkeypatch):
