@@ -1,13 +1,11 @@
 import importlib.util
 import io
-import json
 import os
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
@@ -18,7 +16,7 @@ from tests.support import awkward
 from tests.support.barcode import draw
 from tests.support.libraries import torchcodec_works
 from tests.support.server import Server
-from tests.support.sounds import make as make_sounds
+from tests.support.sounds import recordings
 
 settings.register_profile(
     "seeded",
@@ -36,46 +34,34 @@ def _own_cache_folder(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-class Corpus:
-    def __init__(self, folder):
-        self.folder = folder
-        self.truth = json.loads((folder / "truth.json").read_text())
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """Gives the folder of this name, which is the same one in all of xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent
 
-    def __call__(self, name):
-        return str(self.folder / name)
+    def folder(name):
+        (base / name).mkdir(exist_ok=True)
+        return base / name
 
-    def bytes(self, name):
-        return (self.folder / name).read_bytes()
-
-    def named(self, kind):
-        return [name for name, truth in self.truth.items() if truth["kind"] == kind]
-
-
-def _corpus(factory, name, make):
-    """Made once, and shared by all of xdist's workers."""
-    base = factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
-    with FileLock(f"{folder}.lock"):
-        if not (folder / "truth.json").exists():
-            folder.mkdir(exist_ok=True)
-            (folder / "truth.json").write_text(json.dumps(make(folder)))
-    return Corpus(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
-def videos(tmp_path_factory):
-    return _corpus(tmp_path_factory, "videos", awkward.make_videos)
+def videos(shared_folder):
+    return awkward.videos(shared_folder("videos"))
 
 
 @pytest.fixture(scope="session")
-def images(tmp_path_factory):
-    return _corpus(tmp_path_factory, "images", awkward.make_images)
+def images(shared_folder):
+    return awkward.images(shared_folder("images"))
 
 
 @pytest.fixture(scope="session")
-def sounds(tmp_path_factory):
+def sounds(shared_folder):
     pytest.importorskip("soxr")
-    return _corpus(tmp_path_factory, "sounds", make_sounds)
+    return recordings(shared_folder("sounds"))
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,10 @@
 import pytest
 
-from tests.support.sounds import make_formats
-
-SECONDS = 12
+from tests.support import sounds
 
 
 @pytest.fixture(scope="session")
-def formats(tmp_path_factory):
-    """The bytes of twelve seconds of music in each format, by name."""
+def formats(shared_folder):
+    """Twelve seconds of music in each format."""
     pytest.importorskip("soxr")
-    folder = tmp_path_factory.mktemp("formats")
-    return {name: (folder / name).read_bytes() for name in make_formats(folder, SECONDS)}
+    return sounds.formats(shared_folder("formats"), seconds=12)

@@ -22,9 +22,9 @@ ID3 = b"ID3\x04\0\0\0\0\x01\0" + bytes(128)
 
 @pytest.fixture
 def data(formats, name):
-    if name not in formats:
+    if name not in formats.truth:
         pytest.skip("its encoder is not installed")
-    return formats[name]
+    return formats.bytes(name)
 
 
 def assert_same(data, intact):
@@ -38,15 +38,15 @@ def pitch(second):
 
 @pytest.mark.parametrize("size", [0, 2_000_000_000, 999_999_999, 10**8, 0x7B98A000, 0x7FFFFFFF])
 def test_a_wav_with_a_made_up_size_is_whole(formats, size):
-    data = bytearray(formats["s16.wav"])
+    data = bytearray(formats.bytes("s16.wav"))
     at = data.index(b"data") + 4
     data[4:8], data[at : at + 4] = struct.pack("<I", size + 36), struct.pack("<I", size)
-    assert_same(bytes(data), formats["s16.wav"])
+    assert_same(bytes(data), formats.bytes("s16.wav"))
 
 
 @pytest.mark.parametrize("size", [3200, 1_234_568])
 def test_so_is_one_whose_two_sizes_disagree(formats, size):
-    data = formats["s16.wav"]
+    data = formats.bytes("s16.wav")
     at = data.index(b"data") + 4
     assert_same(data[:at] + struct.pack("<I", size) + data[at + 4 :], data)
 
@@ -58,7 +58,7 @@ def test_what_was_written_to_a_pipe_is_whole(data, name):
 
 def test_an_rf64_file_from_a_pipe_is_whole(formats):
     piped = encoded(*FORMATS["s16.wav"], seconds=12, pipe=True, muxing={"rf64": "always"})
-    assert_same(piped, formats["s16.wav"])
+    assert_same(piped, formats.bytes("s16.wav"))
 
 
 @pytest.mark.parametrize(
@@ -71,14 +71,14 @@ def test_bytes_after_the_end_are_no_damage(data, name):
 
 
 def test_bytes_before_an_mp3_are_no_damage(formats):
-    data = formats["128k.mp3"]
+    data = formats.bytes("128k.mp3")
     for head in (bytes(300), random.Random(0).randbytes(100_000)):
         assert_same(head + data, data)
 
 
 def test_tags_between_frames_are_no_damage(formats):
     """Each segment of a live stream starts with one."""
-    data = formats["stereo.aac"]
+    data = formats.bytes("stereo.aac")
     with av.open(io.BytesIO(data)) as container:
         at = [packet.pos for packet in container.demux()][100]
     assert_same(ID3 + data[:at] + ID3 + data[at:], data)
@@ -128,7 +128,7 @@ def test_joined_wavs_may_have_come_from_a_pipe_and_be_empty():
 
 
 def test_a_cut_file_leaves_a_gap_before_the_next(formats):
-    data, other = formats["s16.wav"], formats["u8.wav"]
+    data, other = formats.bytes("s16.wav"), formats.bytes("u8.wav")
     samples, (repair,) = heard(data[: len(data) // 2] + other)
     assert len(samples) == pytest.approx(24 * RATE, abs=0.15 * RATE)
     assert (repair.kind, repair.lost) == ("frames_replaced", pytest.approx(0.25, abs=0.01))
@@ -202,9 +202,9 @@ def test_a_zeroed_stretch_is_silence_in_its_place(data, start, end):
 
 def test_a_flipped_byte_in_a_lossless_file_is_not_noise(formats):
     for name in ("s16.flac", "mono.tta", "stereo.wv"):
-        data = bytearray(formats[name])
+        data = bytearray(formats.bytes(name))
         data[len(data) // 2] ^= 0x10
-        (samples, (repair,)), (intact, _) = heard(bytes(data)), heard(formats[name])
+        (samples, (repair,)), (intact, _) = heard(bytes(data)), heard(formats.bytes(name))
         assert repair.kind == "frames_replaced" and not samples[samples != intact].any()
 
 

@@ -46,9 +46,9 @@ def check_ranges(data, monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_range_is_that_slice_of_the_whole(formats, monkeypatch, name):
-    if name not in formats:
+    if name not in formats.truth:
         pytest.skip("its encoder is not installed")
-    check_ranges(formats[name], monkeypatch)
+    check_ranges(formats.bytes(name), monkeypatch)
 
 
 def test_so_is_one_with_pauses(monkeypatch):
@@ -57,7 +57,7 @@ def test_so_is_one_with_pauses(monkeypatch):
 
 @pytest.mark.parametrize("name", ["s16.wav", "s16.flac", "128k.mp3", "native.ogg", "stereo.aac"])
 def test_so_is_one_in_a_joined_or_damaged_file(formats, monkeypatch, name):
-    data = formats[name]
+    data = formats.bytes(name)
     check_ranges(encoded(*sounds.FORMATS[name], seconds=7) + data, monkeypatch)
     check_ranges(zeroed(data, len(data) // 4, len(data) // 3), monkeypatch)
 
@@ -77,7 +77,7 @@ def test_a_join_is_found_in_a_file_that_is_too_large_to_search(muxer, seconds):
 @pytest.mark.parametrize("byte_rate", [100, 500_000])
 @pytest.mark.parametrize("name", ["s16.wav", "ima.wav"])
 def test_a_wrong_byte_rate_does_not_move_a_range(formats, monkeypatch, name, byte_rate):
-    data = formats[name]
+    data = formats.bytes(name)
     check_ranges(data[:28] + byte_rate.to_bytes(4, "little") + data[32:], monkeypatch)
 
 
@@ -91,5 +91,5 @@ def test_common_formats_are_not_decoded_up_to_the_range(formats, monkeypatch, na
             yield frame, *times
 
     monkeypatch.setattr(Decoder, "frames", counting)
-    heard(formats[name], 9, 9.5)
+    heard(formats.bytes(name), 9, 9.5)
     assert 0.5 <= sum(seconds) < 6

@@ -1,6 +1,7 @@
 """prepare_inputs and Collator with sound, on tiny Omni models."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_max_tokens_counts_the_sound(sounds, family):
 def test_a_record_with_audio_tags_and_a_video_without_sound(sounds, videos):
     processor = processor_for("Qwen2_5Omni")
     record = {"messages": [{"role": "user", "content": "<audio>Who?"}], "audios": ["mono.wav"]}
-    inputs = safe.prepare_inputs(processor, record, root=sounds.folder)
+    inputs = safe.prepare_inputs(processor, record, root=Path(sounds("mono.wav")).parent)
     assert inputs["feature_attention_mask"].sum() == 800
 
     silent = [turn("user", clip(videos, "plain.mp4"), "What?")]

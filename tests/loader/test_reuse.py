@@ -20,7 +20,7 @@ from qwen_vl_safe._loader.cache import memory
 from qwen_vl_safe._sources import blob
 from qwen_vl_safe._video import files, frame_list
 from qwen_vl_safe.errors import mark_temporary
-from tests.support.calls import chat, image, video
+from tests.support.calls import chat, count_calls, image, video
 from tests.support.encoding import encode
 from tests.support.server import stored
 
@@ -35,15 +35,7 @@ _DECODERS = (
 @pytest.fixture
 def decodes(monkeypatch):
     """A list that grows by one for each image or video that is decoded."""
-    calls = []
-
-    def count(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or original(*given))
-
-    for owner, name in _DECODERS:
-        count(owner, name)
-    return calls
+    return count_calls(monkeypatch, *_DECODERS)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_hugging_face_values(videos, images):
 def test_escapes_and_colons(videos, monkeypatch):
     monkeypatch.chdir(videos.folder)
     for source in (
-        "cam1:12:30.mp4",
+        Path(videos("cam1:12:30.mp4")).name,
         "file://" + videos("100%25 real%d.mp4"),
         "file://" + quote(videos("视频 テスト.mp4")),
     ):

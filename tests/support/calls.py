@@ -64,6 +64,19 @@ def command(*arguments, **keywords):
     return python("-m", "qwen_vl_safe", *arguments, **keywords)
 
 
+def count_calls(monkeypatch, *functions):
+    """A list that grows by one for each call of the functions, each given as (owner, name)."""
+    calls = []
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or original(*given))
+
+    for owner, name in functions:
+        count(owner, name)
+    return calls
+
+
 def forbid(monkeypatch, owner, name):
     """Fails the test if that is called. An Exception would only make another backend take over."""
     import pytest  # the campaigns and workers that import this module start faster without it

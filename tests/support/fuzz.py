@@ -27,16 +27,18 @@ TIMEOUT_S, HANG_S = 20, 60
 
 @keeping_scheduler()
 def corpus(folder):
-    truth = awkward.make_videos(folder)
+    truth = awkward.videos(folder).write_all()
     clips = [name for name in truth if truth[name]["kind"] == "valid"]
     encode(folder / "av1.mp4", range(50), codec="libsvtav1", options={"preset": "12", "g": "16"})
-    stills = [name for name, each in awkward.make_images(folder).items() if each["kind"] == "valid"]
+    stills = [
+        name for name, each in awkward.images(folder).write_all().items() if each["kind"] == "valid"
+    ]
     for suffix in ("gif", "bmp", "tiff"):
         Image.open(folder / "plain.png").save(folder / f"plain.{suffix}")
         stills.append(f"plain.{suffix}")
     heard = []
     if importlib.util.find_spec("soxr"):
-        heard = [*sounds.make(folder), *sounds.make_formats(folder)]
+        heard = [*sounds.recordings(folder).write_all(), *sounds.formats(folder).write_all()]
     return {"video": [*clips, "av1.mp4", "plain.gif"], "image": stills, "audio": heard}
 
 

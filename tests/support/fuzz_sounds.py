@@ -38,7 +38,7 @@ class Original(NamedTuple):
 
 def originals(folder):
     made = []
-    for name in sounds.make_formats(folder):
+    for name in sounds.formats(folder).write_all():
         samples, repairs = sounds.heard(data := (folder / name).read_bytes())
         assert not repairs, name
         made.append(Original(name, data, samples))

@@ -63,8 +63,8 @@ class Loads:
 
 
 def make_cases(folder, server):
-    parts = [{"video": folder / name} for name in awkward.make_videos(folder)]
-    parts += [{"image": folder / name} for name in awkward.make_images(folder)]
+    parts = [{"video": folder / name} for name in awkward.videos(folder).write_all()]
+    parts += [{"image": folder / name} for name in awkward.images(folder).write_all()]
     parts += [{"video": []}, {"video": "absent.mp4"}, {"video": b"FLV\x01" + bytes(range(256))}]
     parts += [{"video": [folder / "baseline.jpg", folder / "cut_half_baseline.jpg", "absent.jpg"]}]
     served = reply(body=(folder / "plain.mp4").read_bytes())

@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 import qwen_vl_safe as safe
+from tests.support.corpus import Corpus
 from tests.support.encoding import Pipe
 
 FPS, RATE = 25, 48000
@@ -194,25 +195,38 @@ def _picture(out, from_s, to_s):
     return packets + stream.encode()
 
 
-def make(folder):
+def recordings(folder):
+    corpus = Corpus(folder)
+
+    def add(name, kind, settings, picture_from=None):
+        corpus.add(name, lambda path: write(path, *settings, picture_from=picture_from), kind=kind)
+
     for name, settings in FILES.items():
-        write(folder / name, *settings)
+        add(name, "audio", settings)
     for name, settings in VIDEOS.items():
-        write(folder / name, *settings, picture_from=0)
-    return {name: {"kind": "audio" if name in FILES else "video"} for name in FILES | VIDEOS}
+        add(name, "video", settings, picture_from=0)
+    return corpus
 
 
-def make_formats(folder, seconds=8):
-    """Writes a file in each format for which this machine has an encoder."""
-    files = {name: encoded(*settings, seconds=seconds) for name, settings in FORMATS.items()}
+def formats(folder, seconds=8):
+    """A file in each format for which this machine has an encoder."""
+    corpus = Corpus(folder)
+
+    def add(name, encoder, *settings):
+        corpus.add(name, lambda _: encoder(*settings, seconds=seconds), kind="audio")
+
+    for name, settings in FORMATS.items():
+        add(name, encoded, *settings)
     if importlib.util.find_spec("soundfile"):
         for name, settings in BY_LIBSNDFILE.items():
-            files[name] = by_libsndfile(*settings, seconds=seconds)
+            add(name, by_libsndfile, *settings)
     if shutil.which("ffmpeg"):
         for name, codec in BY_FFMPEGS_COMMAND.items():
-            command = ["ffmpeg", "-v", "error", "-i", "-", "-c:a", codec, "-f", "ogg", "-"]
-            done = subprocess.run(command, input=files["s16.wav"], capture_output=True, check=True)
-            files[name] = done.stdout
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    return {name: {"kind": "audio"} for name in files}
+            add(name, _by_ffmpegs_command, codec)
+    return corpus
+
+
+def _by_ffmpegs_command(codec, *, seconds):
+    wav = encoded(*FORMATS["s16.wav"], seconds=seconds)
+    command = ["ffmpeg", "-v", "error", "-i", "-", "-c:a", codec, "-f", "ogg", "-"]
+    return subprocess.run(command, input=wav, capture_output=True, check=True).stdout

@@ -3,6 +3,7 @@
 import pickle
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_contract_unreadable_files(videos, only):
 @pytest.mark.parametrize("prefix", [b"", b"ID3\x04\0\0\0\0\0\0"], ids=["plain", "behind a tag"])
 def test_contract_playlists_open_nothing(videos, only, server, tmp_path, monkeypatch, prefix):
     url = server.url("/segment.ts", lambda handler: handler.send_error(404))
-    monkeypatch.chdir(videos.folder)
+    monkeypatch.chdir(Path(videos("plain.mp4")).parent)
     for name, text in {
         "list.m3u8": f"#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\n{url}\n#EXT-X-ENDLIST\n",
         "list.mp4": "ffconcat version 1.0\nfile plain.mp4\n",

@@ -40,7 +40,7 @@ GOOD = ["plain.mp4", "plain.mkv", "vp9.webm", "odd.mp4", "long.mp4"]
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
-    truth = awkward.make_videos(folder)
+    truth = awkward.videos(folder).write_all()
     encode(folder / "odd.mp4", range(88))  # 7 frames at 2 a second
     encode(folder / "long.mp4", [number % 1000 for number in range(3000)])
     media.plant(folder)
