@@ -1,7 +1,7 @@
 """One epoch of each trainer's data path: its real dataset, its tokenising and its collator.
 
-Each function runs in its host's environment. It takes the records' files, sets the host up with its
-own default budgets, and returns a function that yields the epoch's batches.
+Each function runs in its trainer's environment. It takes the records' files, sets the trainer up
+with its own default budgets, and returns a function that yields the epoch's batches.
 """
 
 import json

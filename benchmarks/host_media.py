@@ -16,7 +16,7 @@ from qwen_vl_safe._request.geometry import Size
 WEB_SIZES = (Size(480, 640), Size(640, 427), Size(375, 500), Size(768, 1024), Size(800, 1200))
 PHOTO, SCREEN, CLIP = Size(3024, 4032), Size(1080, 1920), Size(720, 1280)
 ROBOT_CAMERAS, ROBOT_FRAMES = ("front", "wrist"), 90
-# Qwen's special tokens, at their released numbers, which two of the hosts have built in.
+# Qwen's special tokens, at their released numbers, which two of the trainers have built in.
 FIRST_SPECIAL = 151_643
 SPECIALS = (
     "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start "
@@ -81,7 +81,7 @@ def records(folder, kinds, photos):
 
 
 def write_model(folder):
-    """In the host's own environment, so that its transformers can read the result."""
+    """In the trainer's own environment, so that its transformers can read the result."""
     import tokenizers
     import transformers
 

@@ -4,7 +4,7 @@
 
 It uses the environments that `make hosts` leaves in $HOST_ENVS, with this checkout's package, and
 the folder of qwen-vl-finetune that $QWEN_VL_FINETUNE names. Each side is a fork of one process that
-has imported the host. The two take turns on one core, after an epoch in which their batches must
+has imported the trainer. The two take turns on one core, after an epoch in which their batches must
 prove equal.
 """
 
@@ -148,7 +148,7 @@ def keep_to_one_core():
 
 
 def measure_here(host, arguments):
-    """In the host's environment, and in an empty folder."""
+    """In the trainer's environment, and in an empty folder."""
     keep_to_one_core()
     importlib.import_module(host.module)
     if any(row.kinds for row in host.rows):

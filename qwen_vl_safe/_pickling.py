@@ -2,7 +2,7 @@
 
 A pickle names a class or a function by its module. Public names give the package itself as theirs,
 so no move touches a pickle. Earlier releases gave the module in which each name then lay, and those
-paths are kept as stand-in modules.
+paths are kept as alias modules.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def public(definition: _Named) -> _Named:
 
 
 def register_former_paths() -> None:
-    """The stand-ins import nothing until a pickle asks one for a name."""
+    """The aliases import nothing until a pickle asks one for a name."""
     parents = {path.partition(".")[0] for path in _FORMER_PATHS} - {"_datasets"}  # which is real
     for path in {*_FORMER_PATHS, *parents}:
         module = module_from_spec(ModuleSpec(f"{_PACKAGE}.{path}", None, is_package=True))

@@ -78,7 +78,7 @@ class MediaError(VisionError):
     # Kept apart from the message for the ledger and the dataset check.
     _source: str | None = None
     _cause: str | None = None
-    _passing = False  # see ``is_temporary``
+    _passing = False  # see ``is_temporary``; pickles hold this name
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if is_temporary(self):  # a pickle leaves out the error's causes
@@ -142,7 +142,7 @@ def is_temporary_os_error(error: BaseException) -> bool:
 
 
 def with_cause_weighed(error: _Error, cause: BaseException) -> _Error:
-    """The error, marked as passing if the system's error behind it may pass."""
+    """The error, marked as temporary if the system's error behind it is."""
     return mark_temporary(error) if is_temporary_os_error(cause) else error
 
 
@@ -153,7 +153,7 @@ def is_temporary(error: BaseException) -> bool:
 
 @contextmanager
 def noting_temporary_faults() -> Iterator[list[MediaError]]:
-    """Lists the passing errors of the block, even those that it caught and repaired.
+    """Lists the temporary errors of the block, even those that it caught and repaired.
 
     If there are any, the block's result says nothing lasting about its source and must not be kept.
     """

@@ -167,7 +167,9 @@ def _judged(
     gaps = [max(0, min(last, end) - max(first, start)) for first, last in track.gaps]
     missing, wanted = sum(gaps) + mixdown.spoilt, max(0, end - start) + cut_off
     if missing:
-        detail = f"{missing / rate:.2f} s of its sound are missing or damaged; silence stands in"
+        detail = (
+            f"{missing / rate:.2f} s of its sound are missing or damaged; silence replaces them"
+        )
         notes.append(Note("frames_replaced", detail, missing / wanted))
     elif bad_packets:
         detail = f"{bad_packets} damaged packets of its sound are left out"

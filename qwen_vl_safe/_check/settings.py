@@ -33,24 +33,26 @@ from qwen_vl_safe.options import Options
 PathLike = str | os.PathLike[str]
 
 
-def trainer_for(host: str | None) -> Trainer:
-    if host is None:
+def trainer_for(name: str | None) -> Trainer:
+    if name is None:
         return OwnLoader()
-    if not isinstance(host, str) or host not in RULES:
-        raise RequestError(f"host must be one of {', '.join(RULES)}, not {host!r}")
-    rules: type[Trainer] = pkgutil.resolve_name(RULES[host])
+    if not isinstance(name, str) or name not in RULES:
+        raise RequestError(f"host must be one of {', '.join(RULES)}, not {name!r}")
+    rules: type[Trainer] = pkgutil.resolve_name(RULES[name])
     return rules()
 
 
 def trainer_and_inputs(
-    host: str | None, given: PathLike | Sequence[PathLike] | Json, config: PathLike | None = None
+    trainer_name: str | None,
+    given: PathLike | Sequence[PathLike] | Json,
+    config: PathLike | None = None,
 ) -> tuple[Trainer, Given, list[Path]]:
     """The trainer, the datasets to check, and the training YAML if there is one.
 
     A training YAML may be among the paths. If it is the only one, the datasets that it names are
     checked.
     """
-    trainer = trainer_for(host)
+    trainer = trainer_for(trainer_name)
     if isinstance(given, Mapping):
         return trainer, given, []
     inputs, configs = list[str](), [] if config is None else [Path(config)]

@@ -60,15 +60,16 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise RequestError("name a command, as in: qwen-vl-safe run -- torchrun train.py")
-    hosts = framework_names(name.strip() for name in arguments.hosts.split(","))
-    environment = {**os.environ, **variables_for(hosts, os.environ)}
+    frameworks = framework_names(name.strip() for name in arguments.hosts.split(","))
+    environment = {**os.environ, **variables_for(frameworks, os.environ)}
     if arguments.max_failure_rate is not None:
         environment[RATE_VARIABLE] = arguments.max_failure_rate
     set_skipping(environment, "always" if arguments.skip_always else arguments.skip)
     if arguments.max_failure_rate is not None and SKIP_VARIABLE not in environment:
         raise RequestError("--max-failure-rate needs --skip")
     if ledger := arguments.ledger or os.environ.get(LEDGER_VARIABLE):
-        environment[LEDGER_VARIABLE] = str(note_start(ledger, hosts))  # absolute, as it may chdir
+        # The path is absolute, since the command may change its folder.
+        environment[LEDGER_VARIABLE] = str(note_start(ledger, frameworks))
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would inherit that
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)

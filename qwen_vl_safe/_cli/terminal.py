@@ -44,7 +44,7 @@ def add_part_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_trainer_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
-    # ``run`` and ``install`` call them hosts.
+    # ``--hosts`` is the name that ``run`` has for this flag.
     parser.add_argument(
         "--for",
         "--hosts",

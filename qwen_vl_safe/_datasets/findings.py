@@ -22,7 +22,7 @@ RecordId = tuple[str | None, int]  # its input, if there are several, and its nu
 class Finding:
     """One problem. An "error" makes its record unusable; a "repaired" record still loads.
 
-    An "unchecked" record met a fault that may pass, such as a busy server, and may well be good.
+    An "unchecked" record met a temporary fault, such as a busy server, and may well be good.
     An error of the kind "malformed_file" or "unread_rest" is the file's, near that record.
     """
 

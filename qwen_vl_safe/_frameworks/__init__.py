@@ -1,9 +1,9 @@
-"""Puts this package to work inside other frameworks, called hosts, when asked to.
+"""Puts this package to work inside other frameworks, when asked to.
 
-A host's adapter is a table of hooks. It leaves sampling, sizes and return types to its host, and
+An adapter is a table of hooks. It leaves sampling, sizes and return types to its framework, and
 supplies only whole images, a video's timeline and its frames. Adapters are imported with their
-hosts, so they import ``media``, and with it torch, only on use.
+frameworks, so they import ``media``, and with it torch, only on use.
 
-A host's rules say what it accepts and how it sizes media, for ``check --for``. No host is imported
-to find that out.
+A framework's rules say what it accepts and how it sizes media, for ``check --for``. No framework is
+imported to find that out.
 """

@@ -1,4 +1,4 @@
-"""A host's frame list, under the rules of our own: a bad frame takes its nearest good neighbour."""
+"""A framework's frame list, under our rules: a bad frame takes its nearest good neighbour."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from qwen_vl_safe._video.concealing import as_stored, completed, donors, upright
 from qwen_vl_safe._video.frame_list import read_frames
 from qwen_vl_safe.repairs import Repair
 
-Frame = Any  # what a host loads: a Pillow image, a CHW tensor, or a URL that it will fetch later
+Frame = Any  # what a framework loads: a Pillow image, a CHW tensor, or a URL to fetch later
 
 _FRAMES_IN_A_PATCH = 2
 
@@ -25,7 +25,7 @@ def load_frames(
 ) -> list[Frame]:
     """The list as one item. ``load_frame`` loads through ``media``, and so raises our errors.
 
-    With ``one_size``, for a host that stacks the frames, they all get the first one's size.
+    With ``one_size``, for a framework that stacks the frames, they all get the first one's size.
     """
 
     def load(job: Job, repairs: list[Repair]) -> list[Frame]:
@@ -55,7 +55,7 @@ def load_frames(
 
 
 def grey_frames(frames: Sequence[object]) -> list[Image.Image]:
-    """The placeholder for a list. It is as long, since the host may have been told the length."""
+    """A placeholder as long as the list, since the framework may have been told the length."""
     return [grey_image()] * (len(frames) or _FRAMES_IN_A_PATCH)
 
 

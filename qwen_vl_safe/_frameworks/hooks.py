@@ -1,4 +1,4 @@
-"""A hook puts an adapter's function in front of one of the host's, once the host is imported."""
+"""A hook puts an adapter's function in front of one of a framework's, once that is imported."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def locate(name: str) -> ModuleSpec | None:
 
 
 class Call:
-    """One call of a hooked function. Calling it runs the host's code, with any changes given."""
+    """One call of a hooked function. Calling it runs the framework's code, with any changes."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Call:
         return self.function(*bound.args, **bound.kwargs)
 
     def __getitem__(self, name: str) -> Any:
-        """An argument. None if this version of the host has no such parameter."""
+        """An argument. None if this version of the framework has no such parameter."""
         return self._bound.arguments.get(name)
 
     def by_name(self) -> dict[str, Any]:
@@ -97,9 +97,9 @@ class Hook:
     optional: bool = False  # some of the supported versions lack it
     prepare: Callable[[ModuleType], None] | None = None  # other changes to the module
     uses: tuple[str, ...] = ()  # other names in the module that the adapter relies on
-    formerly: str | None = None  # the module's name in older versions of the host
-    steps_aside: bool = True  # if the adapter fails, the host's own function may be run instead
-    reads: Reads | None = None  # held to the allow-lists whenever the host's own function runs
+    formerly: str | None = None  # the module's name in older versions of the framework
+    steps_aside: bool = True  # if the adapter fails, the framework's own function may run instead
+    reads: Reads | None = None  # held to the allow-lists whenever the framework's own function runs
 
     @property
     def package(self) -> str:
@@ -118,9 +118,9 @@ class Hook:
         return next(filter(None, map(locate, self._module_names)), None)
 
     def misfit_in_source(self) -> str | None:
-        """Why the hook would not apply, from the host's source.
+        """Why the hook would not apply, from the framework's source.
 
-        Hosts are slow to import, or need a GPU.
+        Frameworks are slow to import, or need a GPU.
         """
         spec = self._locate()
         if spec is None or spec.origin is None:
@@ -188,7 +188,7 @@ class Hook:
         """A signature cannot show that a version returns another type, or lacks an attribute.
 
         An adapter's verdict on a file is a ``VisionError``. Any other error may be such a misfit,
-        and the host's own function settles that: if the input is at fault, it raises too.
+        and the framework's own function settles that: if the input is at fault, it raises too.
         """
         try:
             return self.adapter(call)
@@ -196,7 +196,7 @@ class Hook:
             stands = isinstance(error, VisionError) or is_machine_fault(error)
             if stands or error is call.their_own_error or not self.steps_aside:
                 raise
-            if self.reads is None and has_allow_list():  # the host's function may read anything
+            if self.reads is None and has_allow_list():  # their function may read anything
                 raise
             result = call()
             _warn_of_misfit(self.module, f"{self.function} gave {summary_of(error)}")

@@ -30,7 +30,7 @@ def install(
 ) -> None:
     """Make other frameworks load media through this package, here and in spawned workers.
 
-    No host is imported. Each is adapted when it is, or now if it has been. Calls add up.
+    No framework is imported. Each is adapted when it is, or now if it has been. Calls add up.
 
     Args:
         hosts: "all", or any of "qwen_vl_utils" (or "swift"), "transformers", "llamafactory",
@@ -42,7 +42,7 @@ def install(
             "always" does so in every DataLoader, whether or not its loop is seen to train.
 
     Raises:
-        RequestError: A host is unknown, none is named, or a setting for skipping is wrong.
+        RequestError: A framework is unknown, none is named, or a setting for skipping is wrong.
     """
     asked = framework_names(hosts)
     set_skipping(os.environ, skip)
@@ -54,12 +54,13 @@ def install(
 
 
 def adapt_frameworks_in_environment() -> None:
-    """What a process under ``run`` does when it first imports a host."""
+    """What a process under ``run`` does when it first imports a framework."""
     _adapt(_frameworks_in_environment())
 
 
-def framework_names(hosts: str | Iterable[str]) -> list[str]:
-    given = list(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else [hosts]
+def framework_names(frameworks: str | Iterable[str]) -> list[str]:
+    is_several = isinstance(frameworks, Iterable) and not isinstance(frameworks, str)
+    given = list(frameworks) if is_several else [frameworks]
     known = ("all", *ADAPTERS)
     if not given or any(name not in known for name in given):
         raise RequestError(f'hosts must be "all" or some of {", ".join(known[1:])}, not {given!r}')
@@ -85,12 +86,12 @@ def set_skipping(environment: MutableMapping[str, str], skip: settings.SkipMode)
     environment[SKIP_VARIABLE] = "always" if "always" in modes else "1"
 
 
-def variables_for(hosts: list[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """What to set in an environment, so that every Python process in it adapts these hosts."""
+def variables_for(frameworks: list[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """What to set in an environment, so that every Python process in it adapts these frameworks."""
     earlier = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
-    ours = [_STARTUP, SHIM] if UPSTREAM in hosts else [_STARTUP]
+    ours = [_STARTUP, SHIM] if UPSTREAM in frameworks else [_STARTUP]
     paths = [*ours, *(path for path in earlier if path not in (_STARTUP, SHIM))]
-    return {"PYTHONPATH": os.pathsep.join(paths), FRAMEWORKS_VARIABLE: ",".join(hosts)}
+    return {"PYTHONPATH": os.pathsep.join(paths), FRAMEWORKS_VARIABLE: ",".join(frameworks)}
 
 
 def _frameworks_in_environment() -> list[str]:
@@ -98,13 +99,13 @@ def _frameworks_in_environment() -> list[str]:
     return [name for name in names if name in ADAPTERS.values()]
 
 
-def _adapt(hosts: list[str]) -> None:
-    if UPSTREAM in hosts:
+def _adapt(frameworks: list[str]) -> None:
+    if UPSTREAM in frameworks:
         takeover.claim_names()
-    for host in hosts:
-        if host not in _adapted:
-            _adapted.add(host)
-            for hook in hooks_of(host):
+    for name in frameworks:
+        if name not in _adapted:
+            _adapted.add(name)
+            for hook in hooks_of(name):
                 hook.apply_on_import()
     if settings.skip_mode():
         switch.switch_on()

@@ -1,8 +1,8 @@
-"""Images and videos from the loader, in the forms that hosts ask for.
+"""Images and videos from the loader, in the forms that frameworks ask for.
 
-A host gets a whole image file, the stored one or a mended one, and decodes it in its own way. A
-video is opened so that its frames look as the host's own decoder would give them. Each load runs as
-one of the loader's items, and so is named, timed, logged and recorded.
+A framework gets a whole image file, the stored one or a mended one, and decodes it in its own way.
+A video is opened so that its frames look as the framework's own decoder would give them. Each load
+runs as one of the loader's items, and so is named, timed, logged and recorded.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def load_item(
 ) -> _Value:
     """``load`` adds its own repairs to the list; those of our public calls inside it are heard.
 
-    A host cannot take a part out of its prompt, so ``on_unreadable="drop"`` raises here.
+    A framework cannot take a part out of its prompt, so ``on_unreadable="drop"`` raises here.
     """
     loader = replace(make_loader(can_drop=False), rendering=rendering)
     item, takes_placeholder = Item(kind, {kind: source}), loader.goes_on_without_it()
@@ -76,9 +76,9 @@ def load_item(
 
 @dataclass
 class WholeImage:
-    """An image file for a host to decode, with our short cuts to the same pixels.
+    """An image file for a framework to decode, with our short cuts to the same pixels.
 
-    Those check a JPEG's scans as they go. One that the host decodes must be read again for that.
+    Those check a JPEG's scans as they go. One that the framework decodes must be read again.
     """
 
     data: bytes
@@ -126,7 +126,7 @@ def load_image(
     needs_pixels: bool = True,
     reuse_as: Hashable | None = None,
 ) -> _Value:
-    """What the host's ``decode`` makes of the source. ``name`` is for a source that is bytes.
+    """What the framework's ``decode`` makes of the source. ``name`` is for a source that is bytes.
 
     If ``decode`` raises or returns None, or the file is damaged, it gets a mended file next.
     Unless it ``needs_pixels``, a JPEG's scans are left for the load that does.
@@ -191,21 +191,21 @@ def _hold_to_limits(file: WholeImage, job: Job) -> None:
         job.deadline.check("loading an image")
         check_image_file(len(data), job.options)
         check_source_size(baseline.size, job.options)
-    elif data.startswith((SIGNATURE, png.SIGNATURE)):  # a host may know formats that we do not
+    elif data.startswith((SIGNATURE, png.SIGNATURE)):  # a framework may know formats that we do not
         image_header_size(data, job)
 
 
 def _mend(data: bytes, job: Job, name: str, their_failure: str) -> tuple[WholeImage, Repair]:
     """Makes an intact file.
 
-    It keeps the stored orientation and the EXIF tag, so that the host turns it exactly as it would
-    the original.
+    It keeps the stored orientation and the EXIF tag, so that the framework turns it exactly as it
+    would the original.
     """
     as_stored = replace(job.options, exif_orientation=False, resize="exact")
     job = replace(job, options=as_stored, verifies_jpegs=True)
     picture = decode_image(data, job, lambda size: size)
     if picture.salvage is None:
-        detail = f"decoded by this package, since the host could not ({their_failure})"
+        detail = f"decoded by this package, since the framework could not ({their_failure})"
         whole = _as_png(picture.image, picture.image.info.get("exif"))
         return whole, Repair("backend_fallback", name, detail)
     whole = _as_png(picture.image, Image.open(io.BytesIO(picture.salvage.data)).info.get("exif"))
@@ -218,7 +218,7 @@ def _as_png(image: Image.Image, exif: bytes | None = None) -> WholeImage:
 
 
 class GreyVideo(NamedTuple):
-    """The placeholder for a video. It has frames enough for a host that asks for a fixed number."""
+    """A video's placeholder, with frames enough for a framework that asks for a fixed number."""
 
     height: int = PLACEHOLDER_SOURCE.height
     width: int = PLACEHOLDER_SOURCE.width
@@ -239,7 +239,7 @@ AnyVideo = Video | GreyVideo
 
 
 class Header(NamedTuple):
-    """The fields of a PyAV stream from which hosts work out their sampling."""
+    """The fields of a PyAV stream from which frameworks work out their sampling."""
 
     frames: int  # 0 if the container does not say
     duration: int | Fraction | None  # in units of time_base
@@ -249,7 +249,7 @@ class Header(NamedTuple):
 
 
 def load_video(source: str | bytes, use: Callable[[AnyVideo], _Value], decoder: str) -> _Value:
-    """What ``use`` makes of the open video. ``decoder`` is the one that the host would use."""
+    """What ``use`` makes of the open video. ``decoder`` is the one that the framework would use."""
 
     def load(*_: object) -> _Value:
         with open_for_sampling(source) as video:
@@ -273,7 +273,7 @@ def release_of(distribution: str) -> tuple[int, ...]:
 
 
 def header_of(video: AnyVideo, source: str | bytes) -> Header:
-    """What PyAV would tell the host, unless the frames that are really there contradict it."""
+    """What PyAV would tell the framework, unless the frames that are really there contradict it."""
     claimed = _claimed_header(source) if isinstance(video, Video) else None
     if claimed is not None:
         agrees = claimed.frames == video.num_frames and claimed.duration

@@ -1,4 +1,4 @@
-"""Which of a host's sources an adapter takes on. The rest go to the host's own code."""
+"""Which of a framework's sources an adapter takes on. The rest go to the framework's own code."""
 
 from __future__ import annotations
 

@@ -98,7 +98,7 @@ def _fetch_video(call: Call) -> Any:
         return fetch(load_frames(source, load_frame))
     if not isinstance(source, str):
         return call()
-    # The host tries a second reader after any error. As one item, that is one refusal.
+    # The framework tries a second reader after any error. As one item, that is one refusal.
     return load_item("video", source, load_file, lambda: fetch(grey_frames(())))
 
 

@@ -206,7 +206,7 @@ def image_differences(source: Any, job: Job) -> list[str]:
 def _turns_by_exif(source: Any, job: Job) -> bool:
     """Whether to apply the EXIF tag.
 
-    A host that opened the image may have scaled its boxes by the stored size.
+    A framework that opened the image may have scaled its boxes by the stored size.
     """
     if job.is_under_run and isinstance(unwrap(source), Image.Image):
         return job.options.exif_orientation is True

@@ -163,7 +163,7 @@ def _bytes_behind(image: Image.Image, job: Job) -> Blob | None:
 class _WatchedCursor(Cursor):
     """Pillow decodes as it reads, so this is where the deadline can stop it.
 
-    It also notes a read past the end, which a host program can tell Pillow to overlook.
+    It also notes a read past the end, which a program can tell Pillow to overlook.
     """
 
     def __init__(self, blob: Blob, deadline: Deadline) -> None:

@@ -3,7 +3,7 @@
 Told not to resize, a processor of Qwen-VL's kind maps each 8-bit value of a channel to one
 float and reorders the result, copying the whole several times on the way. Here a ramp of all 256
 values goes through the processor once, which gives the map as a table. If the kernel with that
-table then matches the processor on noise, it stands in for the processor under those settings.
+table then matches the processor on noise, it replaces the processor under those settings.
 """
 
 from __future__ import annotations

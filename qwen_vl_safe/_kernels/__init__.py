@@ -1,6 +1,6 @@
 """The optional C extension, with the wrapper and the self-test of each of its kernels.
 
-A kernel stands in for a library call. Each process first tries it against that library, and uses
+A kernel replaces a library call. Each process first tries it against that library, and uses
 it only if the bits are the same. An install without a C compiler lacks the extension, ``_native``,
 so the modules that import it at their top are imported only once ``why_unavailable`` allows.
 """

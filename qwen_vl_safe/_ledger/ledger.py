@@ -52,7 +52,7 @@ class Fault:
     source: str | None
     cause: str
     lost: float
-    passing: bool = False  # a busy server or a failed read, so the record may well be good
+    passing: bool = False  # a temporary fault, by its stored name; the record may well be good
 
     @classmethod
     def cleaned(

@@ -16,10 +16,10 @@ _folders: dict[str, Path] = {}
 _counts: dict[tuple[Path, int], LoadCount] = {}  # by folder and process: a fork needs its own
 
 
-def note_start(folder: str, hosts: Sequence[str]) -> Path:
+def note_start(folder: str, frameworks: Sequence[str]) -> Path:
     """Leave a line even if nothing is ever loaded, which ``report`` can then point out."""
     path = prepare_folder(folder)
-    ledger_in(path).write(event="run", hosts=list(hosts))
+    ledger_in(path).write(event="run", hosts=list(frameworks))
     return path
 
 

@@ -108,7 +108,7 @@ class Handler(Protocol):
         """The shape that ``load`` would give, and the damage that this much scrutiny finds."""
 
     def placeholder(self, job: Job) -> Media:
-        """A grey or silent stand-in of this kind, which keeps its slot in the prompt valid."""
+        """Something grey or silent of this kind, which keeps its slot in the prompt valid."""
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _changed_pixel_limits(module: ModuleType) -> dict[str, Any]:
 
 
 def replacement_for(name: str) -> Callable[..., Any] | None:
-    """The function that a host program has put in the place of one of ours, if any."""
+    """The function that a program has put in the place of one of ours, if any."""
     module = _vision_process()
     function: Callable[..., Any] = getattr(module, name)
     return None if function is module._ORIGINALS[name] else function
@@ -112,7 +112,7 @@ def require_positive(**values: object) -> None:
 
 
 def _backends_and_reader(options: Options) -> tuple[tuple[str, ...], CustomReader | None]:
-    """The order of the backends, and the host program's own reader if it has set one."""
+    """The order of the backends, and the program's own reader if it has set one."""
     module = _vision_process()
     backends, name = options.backends or BACKEND_NAMES, module.get_video_reader_backend()
     forced, readers = module.FORCE_QWENVL_VIDEO_READER, module.VIDEO_READER_BACKENDS

@@ -1,6 +1,6 @@
 """Carries a call's state across code that is not ours.
 
-Frameworks wrap our functions. ``process_vision_info`` may call a host's ``fetch_video``, which
+Frameworks wrap our functions. ``process_vision_info`` may call a framework's ``fetch_video``, which
 calls ours again and passes on none of our own keywords. That inner call is nested: it works for the
 item that the outer call is loading. A context variable names that item, so the inner call finds its
 options, deadline and threads there.
@@ -32,7 +32,7 @@ from qwen_vl_safe._runtime.signals import uninterrupted
 from qwen_vl_safe.errors import MediaError, add_advice
 from qwen_vl_safe.repairs import OnRepair, Repair
 
-if TYPE_CHECKING:  # it imports NumPy, and hooks import this module before their host has started
+if TYPE_CHECKING:  # it imports NumPy, and hooks import this module before their framework starts
     from qwen_vl_safe._request.job import Job
 
 # ``run`` and ``install`` set these, for this process and those that it starts.

@@ -39,7 +39,7 @@ class Frames:
     Attributes:
         data: uint8 TCHW, upright and at source size.
         seconds: When each is really shown, counted from the video's first frame.
-        indices: The frames really used. Where one is damaged, its nearest intact one stands in.
+        indices: The frames really used. Where one is damaged, its nearest intact one is used.
     """
 
     data: torch.Tensor
@@ -151,7 +151,7 @@ class Video:
 
 
 def read_resized(video: Video, indices: Iterable[SupportsIndex], sizes: Sequence[Size]) -> Frames:
-    """``Video.read`` for a host that has Pillow resize each frame to these sizes in turn.
+    """``Video.read`` for a framework that has Pillow resize each frame to these sizes in turn.
 
     Each frame is resized as it is decoded, and the cache stores the result.
     """

@@ -1,4 +1,4 @@
-"""Handlers for what a host program has replaced in ``vision_process``."""
+"""Handlers for what a program has replaced in ``vision_process``."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _RESIZING_FOR: ContextVar[tuple[Sizing, Job] | None] = ContextVar("resizing_for"
 
 @dataclass(frozen=True)
 class PassThroughReader:
-    """A host's wrapper of our reader, which its adapter knows to return our result untouched.
+    """A framework's wrapper of our reader, which its adapter knows to return our result untouched.
 
     Each frame can then be resized as it is decoded, and they are never all held at source size.
     """
@@ -68,7 +68,7 @@ class Replacements:
 
     @property
     def allow_threads(self) -> bool:
-        """Whether nothing is replaced. A host's replacement may not be safe on threads."""
+        """Whether nothing is replaced. A framework's replacement may not be safe on threads."""
         return self.reader is None and not self.fetchers
 
     def frame_fetcher(self, request: FrameListRequest) -> FrameFetcher | None:
@@ -81,7 +81,7 @@ class Replacements:
 
 @dataclass(frozen=True)
 class ReplacedFetcher:
-    """Loads through a host's own function, which gets the part unparsed.
+    """Loads through a framework's own function, which gets the part unparsed.
 
     It may know forms that we do not.
     """

@@ -11,7 +11,7 @@ from qwen_vl_safe.options import Options
 
 @dataclass(frozen=True)
 class Rendering:
-    """How decoded frames become RGB. An adapter departs from the defaults to match its host."""
+    """How decoded frames become RGB. An adapter changes the defaults to match its framework."""
 
     upright: bool = True  # apply the display matrix
     # As PyAV's ``to_ndarray``, wherever that reads the colour tags rightly.

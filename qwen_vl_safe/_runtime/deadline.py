@@ -46,7 +46,7 @@ class Deadline:
     def error(self, doing: str) -> MediaTimeoutError:
         """The timeout's error.
 
-        It counts as passing for a download, and as lasting for a decoder.
+        It counts as temporary for a download, and as lasting for a decoder.
         """
         error = MediaTimeoutError(f"timeout_s ({self.seconds:g} s) ran out while {doing}")
         return mark_temporary(error) if doing == DOWNLOADING else error

@@ -156,7 +156,7 @@ def measure_frame_list(
 def read_frames(
     frames: Sequence[Any], job: Job, read: Callable[[int], _Result]
 ) -> tuple[dict[int, _Result], list[Repair]]:
-    """What ``read`` gives for each good frame, by position, for a host that does the decoding."""
+    """What ``read`` gives for each good frame, by position, for a framework that decodes them."""
     _padded_count(frames, job)
     failures: dict[int, MediaError] = {}
     results = {at: _attempt(frames, at, failures, read) for at in range(len(frames))}
@@ -258,12 +258,12 @@ def _refuse_if_too_few(frames: Sequence[Any], failures: dict[int, MediaError], j
             share = len(failures) / len(frames)
             refuse_past(job.options.max_damage, share, _failure_text(frames, failures))
         except DecodeError as error:
-            # The error counts as passing if any frame's was.
+            # The error counts as temporary if any frame's was.
             raise error from next(filter(is_temporary, failures.values()), failures[min(failures)])
 
 
 def _replacement_repairs(frames: Sequence[Any], failures: dict[int, MediaError]) -> list[Repair]:
     if not failures:
         return []
-    detail = f"{_failure_text(frames, failures)}; their nearest good frames stand in"
+    detail = f"{_failure_text(frames, failures)}; their nearest good frames are used"
     return [Repair("frames_replaced", describe(frames), detail, len(failures) / len(frames))]

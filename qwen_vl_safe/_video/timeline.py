@@ -9,7 +9,7 @@ works on the timeline alone, and knows nothing of files.
 Damage never shifts an index. A frame that is missing or spoiled keeps its place and is marked as
 lost, so frame 100 is the same picture whether or not frame 50 survives. Frames that a cut has taken
 from the end are only counted, in ``missing_tail``. If a sampled frame is lost, the nearest good one
-stands in and a note says so; if too many are lost, the video is refused.
+replaces it and a note says so; if too many are lost, the video is refused.
 
 A timeline is the best knowledge so far. Decoding may show more frames to be lost, or show that the
 count was wrong. The reader then replaces its timeline, and the caller plans again.
@@ -130,7 +130,7 @@ def replacement_notes(
     if not replaced:
         return []
     detail = (
-        f"{replaced} of {len(used)} sampled frames were damaged; the nearest good ones stand in"
+        f"{replaced} of {len(used)} sampled frames were damaged; the nearest good ones are used"
     )
     return [Note("frames_replaced", detail, float(timeline.lost[first : last + 1].mean()))]
 

@@ -1,4 +1,4 @@
-"""Good files that tempt a loader to differ from its host, and cut ones to plant among them."""
+"""Good files that tempt a loader to differ from its framework, and cut ones to plant among them."""
 
 import json
 import struct
@@ -63,7 +63,7 @@ def frame_list(folder, count=6):
 
 
 def spoil(frames):
-    """Remove frame 0 and make frame 3 a web page. Returns the list of frames that stand in."""
+    """Remove frame 0 and make frame 3 a web page. Returns the list as it is repaired."""
     Path(frames[0]).unlink()
     Path(frames[3]).write_text("<html><body>404</body></html>")
     return [frames[1], *frames[1:3], frames[2], *frames[4:]]

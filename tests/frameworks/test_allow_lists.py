@@ -99,10 +99,10 @@ def test_lerobots_own_reader(files, tmp_path, monkeypatch):
 
 def test_an_adapter_that_does_not_fit_does_not_step_aside(monkeypatch):
     monkeypatch.setenv("QWEN_VL_SAFE_ALLOWED_HOSTS", "listed")
-    vars(module := ModuleType("host")).update(load=lambda source: "read anyway")
+    vars(module := ModuleType("framework")).update(load=lambda source: "read anyway")
     with pytest.raises(RequestError, match="cannot be held to allowed_hosts.*no longer takes path"):
-        Hook("host", "load", ("path",), lambda call: call())._apply(module)
-    monkeypatch.setitem(sys.modules, "host", module)
-    Hook("host", "load", ("source",), lambda call: call["source"].gone)._apply(module)
+        Hook("framework", "load", ("path",), lambda call: call())._apply(module)
+    monkeypatch.setitem(sys.modules, "framework", module)
+    Hook("framework", "load", ("source",), lambda call: call["source"].gone)._apply(module)
     with pytest.raises(AttributeError):
         module.load("a.jpg")

@@ -1,4 +1,4 @@
-"""How adapters reach a program. The host here is a small stand-in, so no process imports torch."""
+"""How adapters reach a program. The framework here is a small fake, so no process imports torch."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ from tests.support.calls import ROOT, command, python
 VIDEO_UTILS = """
 class FrameTimestampError(ValueError): pass
 def decode_video_frames(video_path, timestamps, tolerance_s, backend=None, as_hdr=False):
-    return "the host's"
+    return "the framework's"
 """
 PROGRAM = """
 import multiprocessing, sys
@@ -141,15 +141,15 @@ def test_an_argument_that_the_adapter_does_not_know_goes_to_the_framework(site):
         "for _ in 1, 2: print(decode('a.mp4', [0], 1, as_hdr=True))"
     )
     done = under_run("-c", code)
-    assert done.stdout == "the host's\n" * 2 and done.stderr.count("was given as_hdr") == 1
+    assert done.stdout == "the framework's\n" * 2 and done.stderr.count("was given as_hdr") == 1
 
 
 def hooked_method(adapter, decorator=""):
-    module = ModuleType("host")
+    module = ModuleType("framework")
     parameters = {"": "self, ", "@staticmethod": "", "@classmethod": "cls, "}[decorator]
-    exec(f"class Host:\n  {decorator}\n  def half({parameters}n): return 1 / n", vars(module))
-    Hook("host", "Host.half", ("n",), adapter)._apply(module)
-    return module.Host().half
+    exec(f"class Framework:\n  {decorator}\n  def half({parameters}n): return 1 / n", vars(module))
+    Hook("framework", "Framework.half", ("n",), adapter)._apply(module)
+    return module.Framework().half
 
 
 @pytest.mark.parametrize("decorator", ["", "@staticmethod", "@classmethod"])
@@ -162,7 +162,7 @@ def test_an_adapter_that_fails_on_this_version_steps_aside(caplog):
     with pytest.raises(ZeroDivisionError):
         half(0)
     assert not caplog.text
-    assert half(2) == half(2) == 0.5 and caplog.text.count("Host.half gave TypeError") == 1
+    assert half(2) == half(2) == 0.5 and caplog.text.count("Framework.half gave TypeError") == 1
 
 
 @pytest.mark.parametrize("error", [DecodeError, MemoryError])

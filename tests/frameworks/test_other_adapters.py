@@ -1,4 +1,4 @@
-"""The parts of the other adapters that need no host. The real hosts run in real/."""
+"""The parts of the other adapters that need no framework. The real frameworks run in real/."""
 
 import pickle
 import sys
@@ -132,7 +132,7 @@ def lerobots(monkeypatch):
     def decode_video_frames(
         video_path, timestamps, tolerance_s, backend=None, return_uint8=False, is_depth=False
     ):
-        return "the host's"
+        return "the framework's"
 
     lerobot._timestamp_error.cache_clear()
     names = {"decode_video_frames": decode_video_frames, "FrameTimestampError": FrameTimestampError}
@@ -143,7 +143,7 @@ def test_lerobot(videos, lerobots):
     (decode, timestamp_error), path = lerobots, videos("cut50_faststart.mp4")
     assert codes_of(frames := decode(path, [1.0, 0.04], 1e-4, return_uint8=True)) == [25, 1]
     assert decode(path, [1.0, 0.04], 1e-4).equal(frames / 255.0)
-    assert decode(path, [0.0], 1e-4, is_depth=True) == "the host's"
+    assert decode(path, [0.0], 1e-4, is_depth=True) == "the framework's"
     with pytest.raises(timestamp_error, match="cut50_faststart.mp4.*damaged") as raised:
         decode(path, [5.0], 1e-4)
     assert isinstance(pickle.loads(pickle.dumps(raised.value)), safe.MediaError)

@@ -1,4 +1,4 @@
-"""The adapter beside the host's own code. Whole programs under `run` are in real/."""
+"""The adapter beside the framework's own code. Whole programs under `run` are in real/."""
 
 import base64
 import io
@@ -27,7 +27,9 @@ from tests.support.server import reply, stall
 transformers = pytest.importorskip("transformers")
 image_utils = pytest.importorskip("transformers.image_utils")
 video_utils = pytest.importorskip("transformers.video_utils")
-needs_torchcodec = pytest.mark.skipif(not torchcodec_works(), reason="the host needs torchcodec")
+needs_torchcodec = pytest.mark.skipif(
+    not torchcodec_works(), reason="the framework needs torchcodec"
+)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,7 @@ def test_good_files_give_the_frameworks_bits(processor, files, adapt, names, tmp
     paths = [files / name for name in names]
     if names == media.GOOD_VIDEOS and not torchcodec_works():
         if not backend_works("torchvision"):
-            pytest.skip("the host has no decoder")
+            pytest.skip("the framework has no decoder")
         paths = [tmp_path / name for name in names]  # it misreads rotation and colour tags
         for path in paths:
             encode(path, range(media.FRAMES))

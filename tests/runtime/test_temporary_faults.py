@@ -1,4 +1,4 @@
-"""A fault that passes leaves nothing behind, and a signal handler's exception gets out."""
+"""A temporary fault leaves nothing behind, and a signal handler's exception gets out."""
 
 import ctypes
 import errno

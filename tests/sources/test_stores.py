@@ -1,4 +1,4 @@
-"""Each store through its real client library, against a stand-in on loopback."""
+"""Each store through its real client library, against a fake on loopback."""
 
 import io
 import os

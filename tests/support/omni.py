@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-# By its path, since a host may install a package named "examples".
+# By its path, since a framework may install a package named "examples".
 _TINY = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tiny_qwen.py"))
 FAMILIES = {"Qwen2_5Omni": 14, "Qwen3OmniMoe": 16}
 TOKENS = {

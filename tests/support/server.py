@@ -26,7 +26,7 @@ def reply(status=200, body=b"", length=True, **headers):
 def stored(body, etag='"1"', delay_s=0.0, longest_range=None, send=None):
     """As an object store answers: with ranges and a validator. It counts what it sends.
 
-    ``send`` stands in for ``reply``, to alter the answer.
+    ``send`` replaces ``reply``, to alter the answer.
     """
 
     def answer(handler):

@@ -1,4 +1,4 @@
-"""Stand-ins on loopback for the stores, each set up for its real client library."""
+"""Fakes of the stores on loopback, each set up for its real client library."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ def only_loopback(monkeypatch):
     look_up = socket.getaddrinfo
 
     def checked(host, *arguments, **keywords):
-        assert host == "127.0.0.1", f"{host} is not the stand-in"
+        assert host == "127.0.0.1", f"{host} is not the fake store"
         return look_up(host, *arguments, **keywords)
 
     monkeypatch.setattr(socket, "getaddrinfo", checked)

@@ -1,7 +1,7 @@
 """LLaMA-Factory 0.9.2 and later.
 
 Its plugins call ``av.open`` in four places: three decode a video, and one counts its tokens without
-decoding. All four get the same stand-in for the container, so they agree, and each keeps its rules.
+decoding. All four get our container in place of PyAV's, so they agree, and each keeps its rules.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _images_in(regularized: Any) -> list[Any]:
 
 
 def _as_displayed(image: object) -> object:
-    """The host would show what lies under transparency, and clip 16-bit grey to white."""
+    """The trainer would show what lies under transparency, and clip 16-bit grey to white."""
     from PIL import Image
 
     from qwen_vl_safe._image.colour import to_rgb
@@ -62,7 +62,7 @@ def _regularize_images(call: Call) -> Any:
 
 
 def _regularize_videos(call: Call) -> Any:
-    """Frame lists are loaded first, since the host refuses one that has a bad frame."""
+    """Frame lists are loaded first, since the trainer refuses one that has a bad frame."""
     from qwen_vl_safe._frameworks.frame_lists import load_frames
     from qwen_vl_safe._frameworks.llamafactory.images import finished
 
@@ -92,7 +92,7 @@ def _get_video_sample_indices(call: Call) -> Any:
 
 
 def _get_mm_token_metadata(call: Call) -> Any:
-    """Gives the host each image's grid from its header. The host would process every pixel."""
+    """Gives the trainer each image's grid from its header, or it would process every pixel."""
     from qwen_vl_safe._frameworks.llamafactory.images import image_grids
 
     plugin, images = call["self"], call["images"]
@@ -105,7 +105,7 @@ def _get_mm_token_metadata(call: Call) -> Any:
 
 
 def _process_messages(call: Call) -> Any:
-    """Has the host write each video's tokens and times by itself.
+    """Has the trainer write each video's tokens and times by itself.
 
     For Qwen3-VL it takes video N's times for turn N, and the first video's length for all of them.
     """
@@ -113,7 +113,7 @@ def _process_messages(call: Call) -> Any:
 
     messages, videos, tag = call["messages"], call["videos"], call.module.VIDEO_PLACEHOLDER
     counts = [message["content"].count(tag) for message in messages]
-    is_mismatch = sum(counts) != len(videos)  # which the host reports
+    is_mismatch = sum(counts) != len(videos)  # which the trainer reports
     if not videos or is_mismatch or (len(videos), counts[0]) == (1, 1):
         return call()
     alone = [{"role": "user", "content": tag}]

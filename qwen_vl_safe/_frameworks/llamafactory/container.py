@@ -22,7 +22,7 @@ from qwen_vl_safe._runtime.signals import keeping_interrupts
 from qwen_vl_safe._video.pyav.versions import open_container
 from qwen_vl_safe.errors import DecodeError, InvalidElementError, is_machine_fault, summary_of
 
-_RENDERING = Rendering(pyavs_own_colours=True)  # the host's bits, but upright
+_RENDERING = Rendering(pyavs_own_colours=True)  # the trainer's bits, but upright
 _NTSC = Fraction(1000, 1001)  # 29.97 frames a second, for 30
 _ROUNDING_S, _HARMLESS_S = 0.002, 0.1
 
@@ -45,10 +45,10 @@ class Stream:
             self.is_left_to_trainer = _trainer_takes_another_stream(path)
         self.height, self.width = self.size = Size(video.height, video.width)
         self.selected: Sequence[int] = range(video.num_frames)
-        self.resizes: Sequence[Size] | None = None  # None if the host is to resize the frames
+        self.resizes: Sequence[Size] | None = None  # None if the trainer is to resize the frames
 
     def select(self, indices: Sequence[int], resizes: Sequence[Size] | None) -> Sequence[int]:
-        """Notes what to decode, and returns the indices for the host to go on with."""
+        """Notes what to decode, and returns the indices for the trainer to go on with."""
         self.selected, self.resizes = indices, resizes
         return indices
 
@@ -56,7 +56,7 @@ class Stream:
 def _true_header(video: AnyVideo, claimed: Header | None) -> Header:
     """The header that the same frames would have in an MP4.
 
-    Without a count of frames, as in Matroska, the host would take only the first ones.
+    Without a count of frames, as in Matroska, the trainer would take only the first ones.
     """
     if claimed is not None and claimed.frames == video.num_frames and claimed.duration:
         drift_s = _error_s(video, claimed.average_rate)  # of index / rate, which the model is told
@@ -130,7 +130,7 @@ class Container:
         def read(*_: object) -> Frames:
             return read_resized(video, indices, resizes) if isinstance(video, Video) else grey()
 
-        with closing(self):  # the host leaves that to the garbage collector
+        with closing(self):  # the trainer leaves that to the garbage collector
             frames = load_item("video", self._source, read, grey, counted=False)
         pixels = dict(zip(indices, frames.data, strict=True))
 

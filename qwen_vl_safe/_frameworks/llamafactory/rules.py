@@ -160,7 +160,7 @@ class LlamaFactory(Trainer):
         return Path(self.config.get("dataset_dir", path.parent)), None
 
     def objections_to_order(self, path: Path, table: TableFile) -> Iterator[Flaw]:
-        """Finds the media columns that are empty where one of the host's workers starts to read.
+        """Finds the media columns that are empty where one of the trainer's workers starts to read.
 
         Each worker converts one stretch of the file, and takes the columns' types from its start.
 

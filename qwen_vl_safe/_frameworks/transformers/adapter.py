@@ -26,7 +26,7 @@ def _load_image(call: Call) -> Any:
     from qwen_vl_safe._frameworks.media import load_image
 
     def decode(file: WholeImage) -> Any:
-        # The host would copy the pixels twice: to turn them upright, and to make them RGB.
+        # The framework would copy the pixels twice: to turn them upright, and to make them RGB.
         return file.upright() or call(image=file.open())
 
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
@@ -118,7 +118,7 @@ def _decode_image_column(call: Call) -> Any:
 
 
 def _downloaded_cell(call: Call) -> tuple[bytes, str] | None:
-    """By the host's own means, which have its tokens, unless an allow-list needs ours."""
+    """By the framework's own means, which have its tokens, unless an allow-list needs ours."""
     url = call["value"].get("path")
     if not isinstance(url, str):
         return None
@@ -143,7 +143,7 @@ def _decode_nested_example(call: Call) -> Any:
 
 
 def _make_batched_videos(call: Call) -> Any:
-    """Given each conversation's videos, the host loses an empty frame list or fails on it.
+    """Given each conversation's videos, the framework loses an empty frame list or fails on it.
 
     It also takes a list's frames for video files, unless that list is the first video of all.
     """
@@ -189,7 +189,7 @@ def _decode_and_sample_videos(call: Call) -> Any:
 
 
 def _fetch_videos(call: Call) -> Any:
-    """Loads a processor's videos. The host's own method fails without a decoder that it knows."""
+    """Loads a processor's videos. Its own method fails without a decoder that it knows."""
     from transformers import video_utils
 
     from qwen_vl_safe._frameworks.media import release_of

@@ -148,7 +148,7 @@ def _to_the_video_processor(call: Call) -> Any:
 
 
 def _hook(module: str, method: str, needs: tuple[str, ...], adapter: Callable[[Call], Any]) -> Hook:
-    """It never steps aside, since the host's own function would give the wrong frames."""
+    """It never steps aside, since the framework's own function would give the wrong frames."""
     module = f"transformers.models.{module}"
     return Hook(module, method, ("self", *needs), adapter, optional=True, steps_aside=False)
 

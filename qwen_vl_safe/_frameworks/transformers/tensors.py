@@ -38,8 +38,8 @@ from qwen_vl_safe.errors import summary_of
 from qwen_vl_safe.options import Options
 
 Decoder = Callable[[str], torch.Tensor]  # from a path or base64 text to upright RGB, channels first
-# The host's ``_preprocess(part, media, **settings)``. It takes decoded and sampled tensors, and
-# resizes, normalises and cuts them into patches.
+# The framework's ``_preprocess(part, media, **settings)``. It takes decoded and sampled tensors,
+# and resizes, normalises and cuts them into patches.
 TheirStage = Callable[..., Any]
 
 # Settings under which a processor looks at nothing but a tensor's shape.
@@ -59,9 +59,9 @@ _logger = logging.getLogger("qwen_vl_safe")
 
 
 def decode_as(their_decoder: Decoder, file: WholeImage) -> torch.Tensor | None:
-    """The tensor that the host's decoder would give.
+    """The tensor that the framework's decoder would give.
 
-    It is None for an animation, which the host loads whole and its processor then refuses.
+    It is None for an animation, which the framework loads whole and its processor then refuses.
     """
     if file.jpeg is not None and _decodes_like_pillow(their_decoder):
         tensor = _decode_jpeg(file.jpeg)
@@ -79,7 +79,7 @@ def _decode_jpeg(jpeg: Jpeg) -> torch.Tensor | None:
     orientation, stored = _certain_orientation(exif_of(jpeg.data)), jpeg.rgb_size()
     if orientation is None or stored is None:
         return None
-    channels = 3 if orientation == UPRIGHT else 4  # the former is the host's own layout
+    channels = 3 if orientation == UPRIGHT else 4  # the former is the framework's own layout
     pixels = np.empty((*orientation.size(stored), channels), np.uint8)
     return _as_tensor(pixels) if jpeg.decode_into(pixels, orientation) else None
 
@@ -88,7 +88,7 @@ def _decode_png(file: WholeImage) -> torch.Tensor | None:
     """Only what every decoder reads alike: plain 8-bit values, and no turn."""
     try:
         header = file.header()
-    except ValueError:  # its text is too long for Pillow, though not for the host's decoder
+    except ValueError:  # its text is too long for Pillow, though not for the framework's decoder
         return None
     if "Raw profile type exif" in header.info:
         return None
@@ -105,7 +105,7 @@ def _decode_png(file: WholeImage) -> torch.Tensor | None:
 
 
 def _certain_orientation(block: bytes) -> Orientation | None:
-    """What an EXIF block says, or None if the host's reader might see another orientation."""
+    """What an EXIF block says, or None if the framework's reader might see another orientation."""
     if not _TURNING_TAG.search(block):
         return UPRIGHT
     entry = _EXIF_ORIENTATION.search(block)
@@ -141,7 +141,7 @@ def _as_text(data: bytes) -> str:
 
 
 def stacked_frames(video_processor: Any, frames: Sequence[object]) -> torch.Tensor:
-    """A list of frames' sources as the TCHW tensor that the host would make of it."""
+    """A list of frames' sources as the TCHW tensor that the framework would make of it."""
     from torchvision.transforms.functional import pil_to_tensor
 
     as_tensor = getattr(video_processor, "process_image", pil_to_tensor)  # 4.57 has none

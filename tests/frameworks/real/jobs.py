@@ -77,12 +77,12 @@ def tagged(record):
 
 
 def train(command, folder, model):
-    """The inputs of each step. The overlay of an older host stays on the path."""
+    """The inputs of each step. The overlay of an older framework stays on the path."""
     path = shlex.quote(os.environ.get("PYTHONPATH", ""))
     script = f"set -o pipefail; export PYTHONPATH=$PYTHONPATH:{path}; {command} 2>&1 | tee log"
     calls = model_inputs(script, folder, model)
     misfits = [line for line in (folder / "log").read_text().splitlines() if "not fit" in line]
-    # The older hosts pin a transformers whose video loading we do not adapt. They do not use it.
+    # The older trainers pin a transformers whose video loading we do not adapt. They do not use it.
     is_older = tuple(map(int, version("transformers").split(".")[:2])) < (4, 57)
     assert all(is_older and "(transformers.video_" in line for line in misfits), misfits
     return calls

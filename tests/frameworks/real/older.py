@@ -1,4 +1,4 @@
-"""A tiny Qwen2-VL, in the form that the transformers of older hosts knows."""
+"""A tiny Qwen2-VL, in the form that the transformers of older frameworks knows."""
 
 import runpy
 from pathlib import Path

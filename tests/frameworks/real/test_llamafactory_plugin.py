@@ -34,7 +34,7 @@ def encode(request):
     vars(processor).update(BUDGETS)
 
     def run(images=(), videos=(), meanwhile=lambda: None):
-        images, videos = list(images), list(map(copy.copy, videos))  # the host appends to a list
+        images, videos = list(images), list(map(copy.copy, videos))  # the trainer appends to a list
         messages = [{"role": "user", "content": "<image>" * len(images) + "<video>" * len(videos)}]
         (message,) = plugin.process_messages(messages, images, videos, [], processor)
         ids = processor.tokenizer.encode(message["content"])

@@ -24,7 +24,7 @@ def process_mm_info(
     return_video_metadata=False,
     image_patch_size=14,
 ):
-    """Calls the audio and vision functions through this module, so that a host can replace them."""
+    """Calls the audio and vision functions through this module, as a framework may patch it."""
     keywords = {"return_video_kwargs": return_video_kwargs}
     # An older release takes either of these two as a call for 0.0.14's results.
     if _home is _safe or return_video_metadata or image_patch_size != 14:
