@@ -58,6 +58,15 @@ def commands(page):
     return [line for line in ours if not RUN_ELSEWHERE.search(line)]
 
 
+def save_tiny_checkpoint(folder):
+    """transformers takes a local folder before a model of that name on the Hub."""
+    from examples.tiny_qwen import make_model, make_processor
+
+    processor = make_processor()
+    processor.save_pretrained(folder)
+    make_model(processor).save_pretrained(folder)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_examples(page, tmp_path, videos, images, request):
@@ -67,7 +76,11 @@ def test_examples(page, tmp_path, videos, images, request):
     program = "\n".join(code for code in examples(page) if not code.startswith(apart))
     if re.search(r"\bprocessor\b", program):
         pytest.importorskip("transformers")
-        program = WITH_PROCESSOR + program
+    if "from_pretrained(checkpoint)" in program:  # complete as pasted, so it is given no names
+        save_tiny_checkpoint(tmp_path / re.search(r'checkpoint = "(.*)"', program)[1])
+    else:
+        given = WITH_PROCESSOR if re.search(r"\bprocessor\b", program) else ""
+        program = PRELUDE.format(root=str(ROOT)) + given + program
     if "Trainer(" in program:
         pytest.importorskip("accelerate")
         pytest.importorskip("datasets")
@@ -81,7 +94,7 @@ def test_examples(page, tmp_path, videos, images, request):
     (tmp_path / "chats.jsonl").write_text(f"{json.dumps(CHAT)}\n" * 4)
     hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hub")}
     offline = os.environ | hub
-    done = python("-c", PRELUDE.format(root=str(ROOT)) + program, cwd=tmp_path, env=offline)
+    done = python("-c", program, cwd=tmp_path, env=offline)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
