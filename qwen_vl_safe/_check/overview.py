@@ -79,7 +79,7 @@ def _advice_on_archives(row: DatasetRow) -> Iterator[str]:
     folders.update(source.other_folders[:-1])  # the folder of shards, if that is what was named
     beside = sorted(each for folder in folders for each in folder.glob("*.[tzTZ]*"))
     root = source.root and Path(source.root).resolve()
-    lack = f"{row.tally.missing:,} of the paths in {source.name} are missing"
+    lack = f"{source.name} names files that are missing ({row.tally.missing:,})"
     for suffixes, remedy in (
         (_TO_UNPACK, "unpack it first"),
         (_OPEN_IN_PLACE, "give it as the root, with --root or a mix's `root`"),

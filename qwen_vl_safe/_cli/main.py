@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,13 +23,14 @@ _COMMANDS = {
     bench: "clip.mp4 photo.jpg",
     cache: "--clear /scratch/clips",
 }
+_HELP_COLUMNS = 78
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="qwen-vl-safe",
-        description="Load, inspect and check images and video for vision-language models.",
+        description="Load, inspect and check images, video and sound for Qwen models.",
         epilog="Loading options come from the QWEN_VL_SAFE_* environment variables.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -38,8 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(
             name,
             help=command.__doc__,
-            description=command.__doc__,
-            epilog=f"Example: qwen-vl-safe {name} {example}",
+            description=textwrap.fill(command.__doc__ or "", _HELP_COLUMNS),
+            epilog=f"Example: qwen-vl-safe {name} {example}".rstrip(),
+            # A wrapped example could not be pasted into a shell.
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)

@@ -173,9 +173,9 @@ def test_bench_never_times_a_cache_hit(videos, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["run", "check", "report", "preview", "doctor", "bench", "cache"])
 def test_the_example_in_a_commands_help_is_accepted(name, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setattr(f"qwen_vl_safe._cli.{name}.execute", lambda _: 7)
     with pytest.raises(SystemExit):
         main([name, "--help"])
-    example = capsys.readouterr().out.partition("Example: qwen-vl-safe ")[2]
+    (example,) = capsys.readouterr().out.partition("Example: qwen-vl-safe ")[2].splitlines()
     assert main(example.split()) == 7
