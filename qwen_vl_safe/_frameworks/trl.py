@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ ONLINE_TRAINERS = {
     f"trl.trainer.{name.lower()}_trainer": f"{name}Trainer" for name in ("GRPO", "RLOO")
 }
 ROLLOUT = "_generate_and_score_completions"
+
+
+def has_online_trainer() -> bool:
+    return any(module in sys.modules for module in ONLINE_TRAINERS)
 
 
 def parts_in(row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

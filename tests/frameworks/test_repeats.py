@@ -1,5 +1,7 @@
 """What `run` does for frames and pictures that reach a processor from the program's own hands."""
 
+import copy
+import random
 import re
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._frameworks.transformers import adapter, metadata, tensors
+from qwen_vl_safe._image.twins import original_of
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._loader import returned
 from tests.frameworks import media
@@ -177,3 +180,75 @@ def test_a_repeated_image_is_decoded_and_resized_once(tmp_path, monkeypatch, suf
             assert len(resized) == 4  # as loaded, as edited, as loaded again, and by path
         monkeypatch.setattr("qwen_vl_safe._frameworks.media._hold_to_limits", None)
         assert torch.equal(values()[1], pixels)
+
+
+@pytest.fixture
+def for_grpo(monkeypatch):
+    monkeypatch.setattr(adapter, "has_online_trainer", lambda: True)
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs) and list(ours) == list(theirs)
+    for name, value in theirs.items():
+        assert type(ours[name]) is type(value), name
+        assert value == ours[name] if isinstance(value, list) else (value == ours[name]).all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_batch_with_equal_rows_gives_the_processors_own_result(tmp_path, for_grpo, seed):
+    paths = [str(tmp_path / f"{number}.jpg") for number in range(3)]
+    for number, path in enumerate(paths):
+        media.picture(number, (90 + 70 * number, 100)).save(path)
+    table = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+    processor = make_processor()
+
+    def result():
+        chance = random.Random(seed)
+        prompts = [chance.choices(range(3), k=chance.randint(1, 2)) for _ in range(3)]
+        rows = chance.choices(prompts, k=7)
+        load = paths.__getitem__ if seed % 2 else lambda number: table[number]["image"]
+        images = copy.deepcopy([list(map(load, row)) for row in rows])
+        texts = [IMAGE * len(row) + chance.choice(["Who?", "Who?", "And where?"]) for row in rows]
+        if seed % 4 == 2:
+            images[-1][0].paste(0, (0, 0, 30, 30))
+        if seed % 4 == 3:  # the images still come in turn
+            texts[0], texts[-1] = texts[0] + IMAGE, texts[-1].replace(IMAGE, "", 1)
+        padded = {"padding": True, "padding_side": "left"}
+        settings = [{}, {**padded, "return_tensors": "pt"}, {**padded, "return_tensors": "np"}]
+        return processor(text=texts, images=images, **settings[seed % 3])
+
+    theirs = result()
+    with applied(adapter.HOOKS):
+        for _ in range(2):
+            assert_same(ours := result(), theirs)
+            ours["pixel_values"][:] = 0
+
+
+@needs_kernels
+def test_the_generations_of_a_prompt_cost_one_copy_of_its_image(tmp_path, for_grpo, monkeypatch):
+    processor = make_processor()
+    if not hasattr(processor, "prepare_inputs_layout"):
+        pytest.skip("this release has no call that all processors share")
+    media.picture(1, (333, 250)).save(path := str(tmp_path / "a.jpg"))
+    table = datasets.Dataset.from_dict({"image": [path]}).cast_column("image", datasets.Image())
+    with applied(adapter.HOOKS):
+        images = copy.deepcopy([[image] for image in table[[0] * 8]["image"]])
+        batches, run = [], tensors.in_one_pass
+        monkeypatch.setattr(
+            tensors, "in_one_pass", lambda *given: batches.append(len(given[2])) or run(*given)
+        )
+        inputs = processor(text=[IMAGE] * 8, images=images)
+    assert batches == [1] and len(inputs["image_grid_thw"]) == 8
+    assert len({id(original_of(image)) for (image,) in images}) == 1
+    assert inputs["input_ids"][0] is not inputs["input_ids"][1]
+
+
+def test_a_caller_never_gets_the_tensor_that_a_processor_shares(under_run, tmp_path):
+    processor = make_processor()
+    if not hasattr(processor, "prepare_inputs_layout"):
+        pytest.skip("this release loads them in its image processor")
+    media.picture(1, (333, 250)).save(path := str(tmp_path / "a.jpg"))
+    before = processor(text=[IMAGE], images=[path])["pixel_values"]
+    processor.image_processor.fetch_images(path).numpy()[:] = 0
+    processor.prepare_inputs_layout(images=[path])[0][0].numpy()[:] = 0
+    assert torch.equal(processor(text=[IMAGE], images=[path])["pixel_values"], before)

@@ -6,12 +6,14 @@ import functools
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
 from qwen_vl_safe._frameworks.access import Reads, vetted_for
 from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import is_data_url, is_http, local_path, stored_image
+from qwen_vl_safe._frameworks.trl import has_online_trainer
 
 if TYPE_CHECKING:
     from qwen_vl_safe._frameworks.media import AnyVideo, WholeImage
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 _READ_BY_YT_DLP = ("www.youtube.com", "youtube.com")
 _IMAGE, _IMAGE_CELL = Reads("image", "image"), Reads("value", "image", by_fsspec=True)
 _TORCHVISION_DROPS_VIDEO_IN = (0, 26)
+_IS_FOR_A_PROCESSOR = ContextVar("is_for_a_processor", default=False)
 
 
 def _load_image(call: Call) -> Any:
@@ -38,12 +41,20 @@ def _load_image(call: Call) -> Any:
 def _load_image_as_tensor(call: Call) -> Any:
     from qwen_vl_safe._frameworks.media import load_image
     from qwen_vl_safe._frameworks.transformers.tensors import decode_as
+    from qwen_vl_safe._loader.cache.copies import seal
+
+    stays_inside = _IS_FOR_A_PROCESSOR.get()
+
+    def decode(file: WholeImage) -> Any:
+        tensor = decode_as(call.function, file)
+        if tensor is not None and stays_inside:
+            seal(tensor)
+        return tensor
 
     if not (_takes_image(call) and call.sets_only("image", "timeout")):
         return call()
     with _with_its_timeout(call):
-        decode = functools.partial(decode_as, call.function)
-        return load_image(call["image"], decode, reuse_as="load_image_as_tensor")
+        return load_image(call["image"], decode, reuse_as=("load_image_as_tensor", stays_inside))
 
 
 def _takes_image(call: Call) -> bool:
@@ -63,11 +74,13 @@ def _with_its_timeout(call: Call) -> AbstractContextManager[None]:
     return stalling_after(call["timeout"])
 
 
-def _load_equal_images_once(call: Call) -> Any:
+def _process_repeats_once(call: Call) -> Any:
     """What a processor loads never reaches its caller, so equal sources may share one tensor."""
     from qwen_vl_safe.options import Options
 
     processor, images = call["self"], call["images"]
+    if not hasattr(processor, "prepare_inputs_layout"):  # an older release loads them later
+        return call()
     part = getattr(processor, "image_processor", None)
     are_theirs = all(
         type(each).__module__.startswith("transformers.") for each in (processor, part)
@@ -76,7 +89,15 @@ def _load_equal_images_once(call: Call) -> Any:
     if not (isinstance(images, list) and are_theirs and makes_a_grid and Options().reuse_bytes):
         return call()
     fetch = functools.cache(processor.image_processor.fetch_images)
-    return call(images=_with_sources_fetched(images, fetch))
+    token = _IS_FOR_A_PROCESSOR.set(True)
+    try:
+        fetched = _with_sources_fetched(images, fetch)
+    finally:
+        _IS_FOR_A_PROCESSOR.reset(token)
+    from qwen_vl_safe._frameworks.transformers.equal_rows import run_on_distinct_rows
+
+    arguments = call.by_name() | {"images": fetched}
+    return run_on_distinct_rows(processor, arguments, functools.partial(call, images=fetched))
 
 
 def _with_sources_fetched(images: object, fetch: Callable[[str], object]) -> object:
@@ -95,6 +116,9 @@ def _decode_image_column(call: Call) -> Any:
     from PIL import ExifTags, ImageOps
 
     from qwen_vl_safe._frameworks.media import load_image
+    from qwen_vl_safe._image.twins import twin_of
+    from qwen_vl_safe._loader.cache.copies import is_self_contained
+    from qwen_vl_safe.options import Options
 
     mode = getattr(call["self"], "mode", None)
 
@@ -112,7 +136,12 @@ def _decode_image_column(call: Call) -> Any:
         if file.jpeg is None and not file.is_png:
             return call(value={"path": file.path, "bytes": None if file.path else file.data})
         image = open_upright(file)
-        return image if mode in (None, image.mode) else image.convert(mode)
+        if mode not in (None, image.mode):
+            image = image.convert(mode)
+        # TRL asks for an image once for each generation, copies each, and only a processor looks.
+        if has_online_trainer() and Options().reuse_bytes and is_self_contained(image):
+            return twin_of(image)
+        return image
 
     return load_image(stored[0], decode, name=stored[1], reuse_as=("Image column", mode))
 
@@ -339,9 +368,9 @@ HOOKS = (
     # It only saves time. What it loads goes through the hooks above, which step aside themselves.
     Hook(
         "transformers.processing_utils",
-        "ProcessorMixin.prepare_inputs_layout",
+        "ProcessorMixin.__call__",
         ("self", "images"),
-        _load_equal_images_once,
+        _process_repeats_once,
         optional=True,
         steps_aside=False,
     ),

@@ -1,7 +1,7 @@
 """Resizes a picture once, however often a processor is given it.
 
 A processor gets decoded pixels, which its caller may have changed since they were loaded. So a
-repeat is told by comparing them all with a copy.
+repeat is told by comparing them all with a copy, unless they are sealed.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from qwen_vl_safe._loader.cache.copies import is_sealed
 from qwen_vl_safe._loader.cache.keys import Result
 from qwen_vl_safe._loader.cache.memory import Visit
 from qwen_vl_safe._request.geometry import Size
@@ -24,12 +25,14 @@ _SAMPLED_BYTES = 64
 class _Picture:
     """A key. It looks at the caller's memory until ``detach`` gives it a copy."""
 
-    def __init__(self, hint: object, memory: NDArray[np.uint8]) -> None:
+    def __init__(self, hint: object, memory: NDArray[np.uint8], sealed: bool) -> None:
         self._hint = hint
         self._data: bytes | memoryview = memory.data
+        self._sealed_at = memory.ctypes.data if sealed else None  # ``_data`` keeps it in use
 
     def detach(self) -> None:
-        self._data = bytes(self._data)
+        if self._sealed_at is None:
+            self._data = bytes(self._data)
 
     def __hash__(self) -> int:
         return hash(self._hint)
@@ -37,6 +40,8 @@ class _Picture:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Picture) or self._hint != other._hint:
             return False
+        if self._sealed_at is not None and self._sealed_at == other._sealed_at:
+            return True
         one, another = self._data, other._data
         if isinstance(another, bytes):
             one, another = another, one
@@ -58,7 +63,7 @@ def resized_once(
     visit = Visit(hint, options.reuse_bytes, key_bytes=len(memory))
     if not visit.needs_a_key:
         return visit.load(lambda: (resize(item, size, mode), []))[0]
-    key = _Picture(hint, memory)
+    key = _Picture(hint, memory, is_sealed(item))
 
     def load() -> Result[torch.Tensor]:
         key.detach()

@@ -28,9 +28,11 @@ from qwen_vl_safe._frameworks.transformers.repeats import resized_once
 from qwen_vl_safe._image import libjpeg
 from qwen_vl_safe._image.jpeg import Jpeg
 from qwen_vl_safe._image.png_rows import read_rows
+from qwen_vl_safe._image.twins import original_of
 from qwen_vl_safe._inputs.pixel_values import preprocess
 from qwen_vl_safe._kernels import why_unavailable
 from qwen_vl_safe._kernels.reference import interpolate
+from qwen_vl_safe._loader.cache.copies import seal
 from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
 from qwen_vl_safe._runtime.trials import result_of_trial
@@ -194,7 +196,11 @@ def _channels_first(image: object) -> torch.Tensor | None:
             return None
         from qwen_vl_safe._kernels.pillow_memory import pixels_of
 
-        return _as_tensor(np.require(pixels_of(image), requirements="W"))
+        original = original_of(image)
+        view = _as_tensor(np.require(pixels_of(original), requirements="W"))
+        if original is not image:
+            seal(view)
+        return view
     is_rgb = isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) == 3
     return image if is_rgb and _is_8_bit(image) else None
 

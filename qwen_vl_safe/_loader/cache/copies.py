@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from PIL import Image
 
+from qwen_vl_safe._image import twins
 from qwen_vl_safe._loader.handlers import Sound
 from qwen_vl_safe._runtime.tensors import is_tensor
 from qwen_vl_safe._video.clip import Clip
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 # An image in any other format goes on using its decoder or its file once it is loaded.
 _SELF_CONTAINED = ("Image", "JpegImageFile", "PngImageFile")
 _BYTES_A_PIXEL = 4  # the most that Pillow takes
+_SEALED = "_qwen_vl_safe_sealed"
+
+
+def seal(tensor: torch.Tensor) -> None:
+    """Promises that its memory never reaches a caller, and so needs no copy."""
+    setattr(tensor, _SEALED, True)
+
+
+def is_sealed(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, _SEALED)
 
 
 def held_bytes(value: object) -> int | None:
@@ -32,7 +43,7 @@ def held_bytes(value: object) -> int | None:
         return value.nbytes
     if is_tensor(value):
         return value.untyped_storage().nbytes()
-    if isinstance(value, Image.Image) and _is_self_contained(value):
+    if isinstance(value, Image.Image) and is_self_contained(value):
         metadata = (each for each in value.info.values() if isinstance(each, (str, bytes)))
         return value.width * value.height * _BYTES_A_PIXEL + sum(map(len, metadata))
     return None
@@ -51,7 +62,9 @@ def copy_of(value: Any) -> Any:
     if isinstance(value, Sound):
         return value._replace(samples=value.samples.copy())
     if isinstance(value, Image.Image):
-        return _copy_of_image(value)
+        return twins.copy_of(value)
+    if is_tensor(value) and is_sealed(value):
+        return value
     if is_tensor(value):  # its layout decides which of torch's routines get it
         layout = (value.storage_offset(), value.shape, value.stride())
         return value.new_empty(0).set_(_copy_of_storage(value), *layout)
@@ -74,18 +87,7 @@ def _clip_as(clip: Clip, dtype: DTypeLike) -> Clip:
     return replace(clip, frames=frames, metadata=metadata, seconds=list(clip.seconds))
 
 
-def _is_self_contained(image: Image.Image) -> bool:
+def is_self_contained(image: Image.Image) -> bool:
     is_loaded = not getattr(image, "tile", None)
     is_still = not getattr(image, "is_animated", False)
     return type(image).__name__ in _SELF_CONTAINED and is_loaded and is_still
-
-
-def _copy_of_image(image: Image.Image) -> Image.Image:
-    """Pillow's own ``copy`` loses the class, the format and the file's name."""
-    twin = object.__new__(type(image))
-    for name, value in vars(image).items():
-        vars(twin)[name] = copy.deepcopy(value) if isinstance(value, (dict, list)) else value
-    twin.im, twin.readonly = image.im.copy(), 0
-    twin.palette = image.palette and image.palette.copy()
-    twin._exif = None  # it is read from ``info`` again
-    return twin
