@@ -165,7 +165,8 @@ def test_each_layouts_example_gives_the_same_sample(tmp_path, images):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    text = re.sub(r'<img src="(.*?)"', r"](\1)", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
