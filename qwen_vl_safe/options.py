@@ -218,6 +218,20 @@ class Options:
         object.__setattr__(self, name, tuple(dict.fromkeys(map(os.fspath, items))))
 
 
+_last_default: tuple[dict[Any, Any], Options] | None = None  # after the environment that gave it
+
+
+def default_options() -> Options:
+    """What ``Options()`` gives. It is made again only when the environment has changed."""
+    global _last_default
+    # The dict behind ``os.environ`` is compared in the time that it takes to look up one variable.
+    environment = getattr(os.environ, "_data", os.environ)
+    last = _last_default
+    if last is None or last[0] != environment:
+        last = _last_default = (dict(environment), Options())
+    return last[1]
+
+
 def _left_unset_in_version_1(state: dict[str, Any]) -> list[str]:
     """The fields of an older pickle that hold their default of the time.
 

@@ -5,7 +5,7 @@ import pytest
 
 import qwen_vl_safe as safe
 from qwen_vl_safe._runtime import threads
-from qwen_vl_safe.options import BACKEND_NAMES
+from qwen_vl_safe.options import BACKEND_NAMES, default_options
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,16 @@ def test_an_empty_allow_list_variable_allows_nothing(monkeypatch, tmp_path, jpeg
     assert safe.Options().allowed_hosts == ()
     with pytest.raises(safe.MediaError, match="allowed_folders"):
         safe.fetch_image({"image": path})
+
+
+def test_the_default_options_are_kept_until_the_environment_changes(monkeypatch):
+    first = default_options()
+    assert first == safe.Options() and default_options() is first
+    monkeypatch.setenv("QWEN_VL_SAFE_MAX_DAMAGE", "0.125")
+    assert default_options().max_damage == 0.125
+    monkeypatch.setenv("QWEN_VL_SAFE_MAX_DAMAGE", "much")
+    for _ in range(2):
+        with pytest.raises(safe.RequestError, match="QWEN_VL_SAFE_MAX_DAMAGE"):
+            default_options()
+    monkeypatch.delenv("QWEN_VL_SAFE_MAX_DAMAGE")
+    assert default_options() == first
