@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.access import Reads
 from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import local_path
+from qwen_vl_safe._runtime.imports import when_imported
+from qwen_vl_safe._runtime.kept_threads import KeptThreads
 from qwen_vl_safe.errors import InvalidElementError
 from qwen_vl_safe.options import Options
 
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from qwen_vl_safe.repairs import Repair
 
 _MODULE = "lerobot.datasets.video_utils"
+_READER_MODULE = "lerobot.datasets.dataset_reader"
 _NEEDED = ("video_path", "timestamps", "tolerance_s", "backend")
 _VIDEO = Reads("video_path", "video", by_fsspec=True)
 _TORCHCODEC_TURNS_FROM = (0, 11)
@@ -78,6 +83,16 @@ def _rendering(decoder: str | None) -> Rendering:
     return replace(rendering_of(decoder), upright=turns)
 
 
+def _keep_camera_threads(_: ModuleType) -> None:
+    """LeRobot starts a thread for each camera of each sample. We have it use them again."""
+
+    def replace_pool(reader: ModuleType) -> None:
+        if vars(reader).get("ThreadPoolExecutor") is ThreadPoolExecutor:
+            vars(reader)["ThreadPoolExecutor"] = KeptThreads
+
+    when_imported(_READER_MODULE, replace_pool)
+
+
 @functools.cache
 def _timestamp_error() -> type[Exception]:
     """An error that is both ours and LeRobot's, so that code which catches either still works."""
@@ -98,6 +113,7 @@ HOOKS = (
         "decode_video_frames",
         _NEEDED,
         _decode_video_frames,
+        prepare=_keep_camera_threads,
         uses=("FrameTimestampError",),
         reads=_VIDEO,
     ),

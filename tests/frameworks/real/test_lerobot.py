@@ -68,6 +68,22 @@ for path in pathlib.Path(os.environ["ROOT"]).rglob("*.mp4"):
         pathlib.Path("checked").touch()
 """
 
+KEEPS_THREADS = """
+import os, threading, torch, qwen_vl_safe
+qwen_vl_safe.install(hosts="all")
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+dataset = LeRobotDataset("me/robot", root=os.environ["ROOT"])
+started, start = [], threading.Thread.start
+threading.Thread.start = lambda thread: (started.append(thread), start(thread))
+here = [dataset[index] for index in range(len(dataset))]
+assert len(started) <= len(dataset.meta.video_keys)
+forked = torch.utils.data.DataLoader(dataset, None, num_workers=1, timeout=60)
+for ours, theirs in zip(here, forked, strict=True):
+    assert all(ours[key].equal(theirs[key]) for key in dataset.meta.video_keys)
+open("checked", "w").close()
+"""
+
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
@@ -115,5 +131,11 @@ def test_a_dataset_with_a_cut_video_is_read_through(recorded, tmp_path):
 
 def test_each_of_its_readers_is_held_to_the_allowed_folders(recorded, tmp_path):
     (tmp_path / "read.py").write_text(HELD_TO_A_LIST)
+    shell("python read.py", tmp_path, ROOT=str(recorded))
+    assert (tmp_path / "checked").exists()
+
+
+def test_the_cameras_threads_serve_every_sample_and_survive_a_fork(recorded, tmp_path):
+    (tmp_path / "read.py").write_text(KEEPS_THREADS)
     shell("python read.py", tmp_path, ROOT=str(recorded))
     assert (tmp_path / "checked").exists()
