@@ -3,10 +3,12 @@
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train.py OUTPUT
 qwen-vl-safe report OUTPUT/ledger
 
-OUTPUT/check.html shows what the model is taught. If OUTPUT holds a checkpoint, the run goes on.
+It trains on GPUs if there is one for each process, and otherwise on the CPU. OUTPUT/check.html
+shows what the model is taught. If OUTPUT holds a checkpoint, the run goes on.
 """
 
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -47,6 +49,7 @@ def check(output, processor):
 def evaluate(mix, model, processor):
     prompts = ChatDataset(mix, processor, add_generation_prompt=True, **BUDGET)
     batch = Collator(processor)(list(prompts))
+    batch = {name: values.to(model.device) for name, values in batch.items()}
     tokens = model.eval().generate(**batch, max_new_tokens=80, do_sample=False)
     new_tokens = tokens[:, batch["input_ids"].shape[1] :]
     asked, right = Counter(), Counter()
@@ -66,14 +69,15 @@ def is_right(text, answer):
 
 
 def train(output):
+    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])  # one for each rank
     arguments = TrainingArguments(
         output_dir=str(output),
         max_steps=120,
         per_device_train_batch_size=1,  # one pack
         learning_rate=1e-2,
         dataloader_num_workers=2,
-        use_cpu=True,
-        ddp_backend="gloo",
+        use_cpu=not has_gpus,
+        ddp_backend="nccl" if has_gpus else "gloo",
         logging_steps=10,
         save_steps=55,
         report_to=[],
