@@ -20,12 +20,13 @@ from qwen_vl_safe._datasets.findings import (
     UNREAD_REST,
     Finding,
     RecordId,
+    Severity,
     Totals,
     record_at,
 )
 from qwen_vl_safe._datasets.lerobot import LeRobotFolder
 from qwen_vl_safe._datasets.rows import Row
-from qwen_vl_safe._datasets.tasks import Severity, Workload
+from qwen_vl_safe._datasets.tasks import Workload
 from qwen_vl_safe._ledger.ledger import cause_group
 from qwen_vl_safe.errors import without_secrets
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from qwen_vl_safe._check import mending
 from qwen_vl_safe._check.settings import CheckSettings
-from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.findings import Copy
 from qwen_vl_safe._datasets.tasks import AudioTask, Measure, MediaTask, Problem, Verdict
 from qwen_vl_safe._frameworks.rules import Measured, RejectedError, with_pillow
 from qwen_vl_safe._image.decode import MORE_PAGES

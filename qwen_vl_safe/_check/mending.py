@@ -18,7 +18,7 @@ import av
 import numpy as np
 
 from qwen_vl_safe._check.outputs import Draft, stopping_on_faults
-from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.findings import Copy
 from qwen_vl_safe._datasets.tasks import MediaTask
 from qwen_vl_safe._formats import GAP_STEPS
 from qwen_vl_safe._image.decode import Picture

@@ -10,8 +10,15 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_safe._datasets.findings import BatchResult, Finding, Outcome, RecordId, Tally, Totals
-from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.findings import (
+    BatchResult,
+    Copy,
+    Finding,
+    Outcome,
+    RecordId,
+    Tally,
+    Totals,
+)
 from qwen_vl_safe._ledger import jsonlines
 from qwen_vl_safe.errors import RequestError
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import sys
 import textwrap
@@ -10,18 +11,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from qwen_vl_safe import __version__
-from qwen_vl_safe._cli import bench, cache, check, doctor, preview, report, run
 from qwen_vl_safe.errors import MediaError, VisionError
 
 # Each command, with the arguments of an example.
 _COMMANDS = {
-    run: "--skip --ledger ledger -- python train.py",
-    check: "train.jsonl --html train.html --write-clean clean.jsonl",
-    report: "ledger",
-    preview: "train.jsonl --record 3",
-    doctor: "",
-    bench: "clip.mp4 photo.jpg",
-    cache: "--clear /scratch/clips",
+    "run": "--skip --ledger ledger -- python train.py",
+    "check": "train.jsonl --html train.html --write-clean clean.jsonl",
+    "report": "ledger",
+    "preview": "train.jsonl --record 3",
+    "doctor": "",
+    "bench": "clip.mp4 photo.jpg",
+    "cache": "--clear /scratch/clips",
 }
 _HELP_COLUMNS = 78
 _INTERRUPTED = 130
@@ -35,20 +35,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command, example in _COMMANDS.items():
-        name = command.__name__.rpartition(".")[2]
+    words = sys.argv[1:] if argv is None else argv
+    for name in _commands_needed_for(words):
+        command = importlib.import_module(f"qwen_vl_safe._cli.{name}")
         subparser = subparsers.add_parser(
             name,
             help=command.__doc__,
             description=textwrap.fill(command.__doc__ or "", _HELP_COLUMNS),
-            epilog=f"Example: qwen-vl-safe {name} {example}".rstrip(),
+            epilog=f"Example: qwen-vl-safe {name} {_COMMANDS[name]}".rstrip(),
             # A wrapped example could not be pasted into a shell.
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
     _outlive_readers()
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # file names can be in any encoding
     try:
@@ -59,6 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nqwen-vl-safe: interrupted", file=sys.stderr)
         return _INTERRUPTED
+
+
+def _commands_needed_for(words: Sequence[str]) -> Sequence[str]:
+    """Importing the other commands would take longer than most of them need for their work."""
+    if words and words[0] in _COMMANDS:
+        return words[:1]
+    return list(_COMMANDS)
 
 
 class _Pipe(io.FileIO):

@@ -6,8 +6,6 @@ import argparse
 import sys
 from typing import Any
 
-from tqdm import tqdm
-
 from qwen_vl_safe._frameworks.known import RULES
 
 _PART_FLAGS = {
@@ -86,6 +84,8 @@ def counted_media(count: int) -> str:
 
 class Progress:
     def __init__(self, total: int, unit: str) -> None:
+        from tqdm import tqdm  # slow to import, and most commands show no progress
+
         self._total = total
         self._bar = tqdm(
             total=total,

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from qwen_vl_safe._datasets.rows import Copy
-from qwen_vl_safe._datasets.tasks import Severity
 from qwen_vl_safe._pickling import public
 
+if TYPE_CHECKING:  # ``report`` reads findings, and should start without NumPy and Pillow
+    from qwen_vl_safe._records.record import Address
+
 Depth = Literal["quick", "load", "full"]
+Severity = Literal["error", "repaired", "unchecked"]
 # Kinds of finding that are about a whole file, and cost no record that was read.
 MALFORMED_FILE, UNREAD_REST = "malformed_file", "unread_rest"
 _MOST_EXAMPLES, _MOST_COLUMNS = 3, 60
@@ -34,6 +36,13 @@ class Finding:
     line: int | None = None  # in a text file, from 1
     episodes: tuple[int, ...] = ()  # in a LeRobot dataset, those affected
     dataset: str | None = None  # which input, if there are several
+
+
+class Copy(NamedTuple):
+    """An intact file that takes a damaged source's place."""
+
+    address: "Address"
+    path: str
 
 
 class Outcome(NamedTuple):

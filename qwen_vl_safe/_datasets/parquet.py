@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from qwen_vl_safe._datasets.arrow_rows import rows_of
-from qwen_vl_safe._datasets.findings import CleanSelection, CopyFormat
-from qwen_vl_safe._datasets.rows import Copy, Row, with_copies
+from qwen_vl_safe._datasets.findings import CleanSelection, Copy, CopyFormat
+from qwen_vl_safe._datasets.rows import Row, with_copies
 from qwen_vl_safe.errors import BackendUnavailableError, RequestError
 
 MAGIC = b"PAR1"

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qwen_vl_safe._datasets.findings import Copy
 from qwen_vl_safe._records.cells import decoded
 from qwen_vl_safe._records.record import Address
 
@@ -40,13 +41,6 @@ class Flaw(NamedTuple):
     detail: str
     rest_unread: bool = False
     record: int | None = None  # if it is not the one that was read last
-
-
-class Copy(NamedTuple):
-    """An intact file that takes a damaged source's place."""
-
-    address: Address
-    path: str
 
 
 def with_copies(record: Any, copies: Iterable[Copy]) -> Any:

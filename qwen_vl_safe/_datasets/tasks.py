@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from qwen_vl_safe._datasets.rows import Copy
+from qwen_vl_safe._datasets.findings import Copy, Severity
 from qwen_vl_safe._records.boxes import BoxSpace
 from qwen_vl_safe._records.record import Address, Box, Record
 from qwen_vl_safe._request.geometry import Shape
 from qwen_vl_safe._request.kinds import Kind
 
-Severity = Literal["error", "repaired", "unchecked"]
 Fault = tuple[str, str]  # the kind and detail of a problem that is found without loading
 
 
