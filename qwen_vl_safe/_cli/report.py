@@ -141,8 +141,9 @@ def _report_lines(tally: _Tally, everything: bool) -> Iterator[str]:
         skips, repairs = counted(records["Skips"], "skip"), counted(records["Repairs"], "repair")
         yield f"{refusals}{skips} and {repairs}."
     causes = Causes()
-    for problem in {(p.heading, p.identity, p.kind): p for p in problems}.values():
-        causes.add(problem.heading, problem.kind, problem.cause, "")
+    distinct = {(p.heading, p.identity, p.kind): p for p in problems}.values()
+    for cause, count in Counter((p.heading, p.kind, p.cause) for p in distinct).items():
+        causes.add(*cause, example="", count=count)
     yield from causes.lines(with_examples=False, most=None if everything else _MOST_CAUSES)
     for title, may_be_good in (("Records to mend", False), ("Records to check again", True)):
         listed = [problem for problem in problems if problem.may_be_good == may_be_good]
