@@ -117,18 +117,27 @@ class Mixdown:
         self._length(self.end)
         channels = _channels_of(block)[:, self._unwanted : self._unwanted + self._queued]
         self._unwanted = self._queued = 0
-        if not (channels.min() > -_LOUDEST and channels.max() < _LOUDEST):
+        is_float = block.format.name.startswith(("flt", "dbl"))
+        if is_float and not (channels.min() > -_LOUDEST and channels.max() < _LOUDEST):
             is_sound = np.abs(channels) < _LOUDEST
             self.spoilt += int((~is_sound).any(axis=0).sum())
             channels = np.where(is_sound, channels, np.float32(0))
         if self._clips:
             channels = channels.clip(-1, _LARGEST_16_BIT)
-        mono = channels[0].copy()
-        for channel in channels[1:]:  # several times faster than numpy's mean of so few
-            mono += channel
-        mono /= len(channels)
+        mono = _mean_of(channels)
         mono = mono if self._resampler is None else self._resampler.resample_chunk(mono)
         self._runs[-1][1].extend(mono.data)
+
+
+def _mean_of(channels: Samples) -> Samples:
+    """Several times faster than NumPy's mean of so few rows."""
+    if len(channels) == 1:
+        return np.ascontiguousarray(channels[0])
+    mono: Samples = channels[0] + channels[1]
+    for channel in channels[2:]:
+        mono += channel
+    mono /= len(channels)
+    return mono
 
 
 def _channels_of(block: av.AudioFrame) -> Samples:
