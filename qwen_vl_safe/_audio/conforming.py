@@ -8,7 +8,7 @@ import av
 
 from qwen_vl_safe._video.pyav.filters import FilterChain
 
-_MOST_PLANES = 6  # 5.1; FFmpeg stores the planes of wider layouts in a way that PyAV can misread
+MOST_PLANES = 6  # 5.1; FFmpeg stores the planes of wider layouts in a way that PyAV can misread
 _UNKNOWN_TO_PYAV = ("s64", "s64p")
 
 
@@ -27,7 +27,7 @@ class Conformer:
 
     def __init__(self, first: av.AudioFrame) -> None:
         self._target = self._current = _shape_of(first)
-        is_wide = first.format.is_planar and first.layout.nb_channels > _MOST_PLANES
+        is_wide = first.format.is_planar and first.layout.nb_channels > MOST_PLANES
         if is_wide or first.format.name in _UNKNOWN_TO_PYAV:
             self._target = self._current = self._target._replace(format="flt")
         self._chain: FilterChain | None = None

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import TypeAlias, cast
+from itertools import chain
+from typing import cast
 
 import av
 import av.stream
 
 from qwen_vl_safe._audio import amr
 from qwen_vl_safe._audio.losses import Decoded, DecodedPacket, around_holes, timed_by_pages
-from qwen_vl_safe._formats import sniffing
+from qwen_vl_safe._audio.skimming import Packet, Skimmer, is_speech_coded
+from qwen_vl_safe._formats import Readable, sniffing
 from qwen_vl_safe._formats.sound import Cut, Recording, ogg
 from qwen_vl_safe._formats.sound.recordings import starts_with_damage
 from qwen_vl_safe._runtime.deadline import Deadline
@@ -23,11 +26,14 @@ from qwen_vl_safe.errors import DecodeError, EmptyVideoError
 _READ_BYTES = 1 << 16
 # FFmpeg would search a WAV's samples for a hidden codec, for as long as 30 s of them take to load.
 _PLAIN_WAV = {"max_probe_packets": "1"}
+# Speech comes in packets of 2 kB, whose handling costs more than their samples. Larger ones take
+# longer to search, so a short file keeps those.
+_MONO_PCM = re.compile(rb"RIFF.{4}WAVEfmt .{4}\x01\0\x01\0", re.DOTALL)
+_LONG_MONO_WAV, _LONG_WAV_BYTES = {**_PLAIN_WAV, "max_size": str(1 << 14)}, 1 << 17
 _ROUNDED_DURATION_S = 0.15  # a header may count the encoder's padding
 _ZERO_TAIL_BYTES, _INDEX_BYTES = 512, 4096
 _TRIES_AT_ONE_BYTE = 3
 _PACKETS_A_CHECK = 16  # of the deadline
-_FIRST_OPUS_MUSIC_MODE = 16 << 3  # of a packet's first byte
 _TS_PACKET_SIZES = (188, 192, 204)
 
 # By FFmpeg's first name for each format:
@@ -44,8 +50,7 @@ _LENGTH_EXACT = ("flac", "wv", "tta", "ape", "tak")
 # The frames of these codecs have checksums. Unasked, FFmpeg decodes a damaged one to noise.
 _WITH_CHECKSUMS = ("flac", "tta", "wavpack", "ac3", "eac3")
 
-
-_Packet: TypeAlias = "av.Packet[av.AudioStream]"
+_Decode = Callable[[Packet], list[av.AudioFrame]]
 
 
 class Decoder:
@@ -56,7 +61,7 @@ class Decoder:
         file = recording.file
         # A cursor only reads, and asks for the size.
         self._input = DeferringCursor(cast(Blob, file), deadline, "reading the audio")
-        demuxing = _PLAIN_WAV if file.read(8, 4) == b"WAVE" else None
+        demuxing = _demuxing_for(file)
         try:
             self._container = open_container(
                 self._input, demuxing, buffer_size=_READ_BYTES, format=recording.raw_format
@@ -84,6 +89,7 @@ class Decoder:
         self._breaks_off = False
         self._first_packet: tuple[int, float | None] | None = None  # its position and time
         self._decoded_end = 0  # the byte after the last packet that could be decoded
+        self._latest: tuple[Packet, list[Decoded]] | None = None  # that packet, and its frames
 
     def _choose_stream(self) -> av.AudioStream:
         streams = [each for each in self._container.streams.audio if each.codec_context]
@@ -143,6 +149,11 @@ class Decoder:
     def states_exact_length(self) -> bool:
         return self.format in _LENGTH_EXACT and self.stated_end_s > 0
 
+    @property
+    def is_plain_aac(self) -> bool:
+        """The other profiles predict from the past, or count their noise from the start."""
+        return self._context.profile == "LC"
+
     def time_of_picture(self) -> float:
         """The time of the first frame, going by the header."""
         video = self._container.streams.best("video")
@@ -174,7 +185,8 @@ class Decoder:
 
     def frames(self) -> Iterator[Decoded]:
         """The frames from the current position on."""
-        packets, recording = self._decoded_packets(), self.recording
+        recording = self.recording
+        packets = self._decoded_packets(self._packets(), self._decoding())
         if self.format == "ogg":
             sought = self._first_packet is not None
             return timed_by_pages(packets, recording.file, self._unit_s, self._delay_s, sought)
@@ -182,15 +194,29 @@ class Decoder:
             return around_holes(packets, recording.holes, self.codec == "mp3")
         return (each for _, _, frames in packets for each in frames)
 
-    def _decoded_packets(self) -> Iterator[DecodedPacket]:
-        decode: Callable[[_Packet], list[av.AudioFrame]] = self._context.decode
+    def skimmed_frames(self, until_s: float) -> Iterator[Decoded]:
+        """The frames after the first, of which silence may stand for any before that time."""
+        assert self._latest is not None
+        first_packet, (_, *rest_of_packet) = self._latest
+        skimmer = Skimmer(self._context, self._unit_s, until_s / self._unit_s)
+        chosen = skimmer.chosen(first_packet, self._packets())
+        packets = self._decoded_packets(chosen, skimmer.decode)
+        later = (each for _, _, frames in packets for each in frames)
+        return chain(rest_of_packet, later)
+
+    def _decoding(self) -> _Decode:
         if self.codec in amr.CODECS:
-            decode = partial(amr.decode, self._context)
-        elif self._context.name == "libopus":
-            decode = self._decode_opus
+            return partial(amr.decode, self._context)
+        if self._context.name == "libopus":
+            return self._decode_opus
+        return self._context.decode
+
+    def _decoded_packets(
+        self, packets: Iterator[Packet], decode: _Decode
+    ) -> Iterator[DecodedPacket]:
         holes = {hole.at for hole in self.recording.holes}
         failures, lost_s, usual_bytes = 0, 0.0, 0
-        for packet in self._packets():
+        for packet in packets:
             size, position = packet.size, packet.pos
             if self._first_packet is None:
                 self._first_packet = position or 0, packet.pts and packet.pts * self._unit_s
@@ -210,7 +236,8 @@ class Decoder:
                     self._decoded_end = position + size
             if self.has_plain_samples and frames and position is not None:
                 self._time_by_bytes(frames[0], position, size)
-            timed = []
+            timed: list[Decoded] = []
+            self._latest = packet, timed
             for frame in frames:
                 pts = frame.pts
                 timed.append((frame, pts and pts * self._unit_s, lost_s))
@@ -224,24 +251,23 @@ class Decoder:
         assert self._first_packet is not None
         frame.pts = (position - self._first_packet[0]) // (size // frame.samples)
 
-    def _decode_opus(self, packet: _Packet) -> list[av.AudioFrame]:
+    def _decode_opus(self, packet: Packet) -> list[av.AudioFrame]:
         frames = self._context.decode(packet)
-        if packet.size:
-            self.has_met_speech_coding |= memoryview(packet)[0] < _FIRST_OPUS_MUSIC_MODE
+        self.has_met_speech_coding |= is_speech_coded(packet)
         if frames and not self._has_left_delay and packet.pts is not None and packet.duration:
             # A decoder apart from the stream leaves out the delay, but cannot mend the timestamp.
             frames[0].pts = packet.pts + packet.duration - frames[0].samples
             self._has_left_delay = True
         return frames
 
-    def _seconds_in(self, packet: _Packet, usual_bytes: int) -> float:
+    def _seconds_in(self, packet: Packet, usual_bytes: int) -> float:
         """A parser glues damaged bytes to a packet, and gives it the time of one frame."""
         seconds = (packet.duration or 0) * self._unit_s
         if self.recording.raw_format is None and 0 < 2 * usual_bytes < packet.size:
             return seconds * round(packet.size / usual_bytes)
         return seconds
 
-    def _packets(self) -> Iterator[_Packet]:
+    def _packets(self) -> Iterator[Packet]:
         """A demuxer gives up after 64 kB of damage, but goes on if it is asked again."""
         tries, failed_at = 0, -1
         while tries < _TRIES_AT_ONE_BYTE:
@@ -307,6 +333,13 @@ class Decoder:
 
     def close(self) -> None:
         self._container.close()
+
+
+def _demuxing_for(file: Readable) -> dict[str, str] | None:
+    head = file.read(0, 24)
+    if file.size > _LONG_WAV_BYTES and _MONO_PCM.match(head):
+        return _LONG_MONO_WAV
+    return _PLAIN_WAV if head[8:12] == b"WAVE" else None
 
 
 def _preference(stream: av.AudioStream) -> tuple[bool, int]:

@@ -2,7 +2,7 @@
 
 Elsewhere it would not. AAC and AC-3 add noise from a generator that has run since the start of the
 file, speech codecs adapt without end, and FFmpeg finds its place in a compressed WAV by a byte rate
-that writers often get wrong.
+that writers often get wrong. Some of those can be skimmed instead.
 """
 
 from __future__ import annotations
@@ -13,8 +13,11 @@ from itertools import chain
 
 import av
 
+from qwen_vl_safe._audio import skimming
+from qwen_vl_safe._audio.conforming import MOST_PLANES
 from qwen_vl_safe._audio.decoding import Decoder
 from qwen_vl_safe._audio.losses import Decoded
+from qwen_vl_safe._audio.skimming import SeekInDoubtError
 
 _SHORTEST_SEEK_S = 2.0
 # The seconds for which a decoder must run after a seek, by format and codec.
@@ -27,10 +30,8 @@ _RUN_UP_S = {
 # Below this rate, an MP3 frame may borrow from 255 earlier ones, which can each lend one byte.
 _LOW_MP3_RATE, _LOW_MP3_RUN_UP_S = 32000, 7.0
 _WITNESSES = 16
-
-
-class SeekInDoubtError(Exception):
-    """The track has to be opened again, and read from its start."""
+_SHORTEST_SKIM_S = 10.0
+_AAC_TRIAL_COST = 8  # skimming must spare so many times the range, to pay for its trial
 
 
 def seek(
@@ -59,6 +60,22 @@ def seek(
     if position > rate * (from_s - run_up_s * 0.9) or decoder.has_met_speech_coding:
         raise SeekInDoubtError
     return position, chain(ahead, frames)
+
+
+def skim(
+    decoder: Decoder, first: av.AudioFrame, start_s: float, from_s: float, until_s: float
+) -> Iterator[Decoded] | None:
+    """The frames after the first, with silence for some before ``from_s``; None if it stays."""
+    run_up_s = skimming.RUN_UP_S.get((decoder.format, decoder.codec))
+    end_s = decoder.stated_end_s - start_s
+    if run_up_s is None or decoder.recording.cut or not _SHORTEST_SKIM_S <= from_s < end_s:
+        return None
+    if decoder.codec == "aac":
+        if not decoder.is_plain_aac or first.layout.nb_channels > MOST_PLANES:
+            return None
+        if from_s < _AAC_TRIAL_COST * (min(until_s, end_s) - from_s):
+            return None
+    return decoder.skimmed_frames(start_s + from_s - run_up_s)
 
 
 def _run_up_s(decoder: Decoder, rate: int) -> float | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qwen_vl_safe._audio.mixing import Mixdown, Samples, resampled_length, soxr
-from qwen_vl_safe._audio.seeking import SeekInDoubtError
+from qwen_vl_safe._audio.skimming import SeekInDoubtError
 from qwen_vl_safe._audio.track import Track
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._request.job import Job

@@ -21,7 +21,7 @@ import av
 from qwen_vl_safe._audio.conforming import Conformer
 from qwen_vl_safe._audio.decoding import Decoder
 from qwen_vl_safe._audio.losses import Decoded, seconds_of
-from qwen_vl_safe._audio.seeking import seek
+from qwen_vl_safe._audio.seeking import seek, skim
 from qwen_vl_safe._formats import sniffing
 from qwen_vl_safe._formats.sound import Recording, raw
 from qwen_vl_safe._formats.sound.recordings import recordings_in
@@ -108,7 +108,7 @@ class Track:
         return self._decoder.states_exact_length
 
     def placed(self, from_s: float) -> Iterator[_Placed]:
-        """Each frame with its position. Those before ``from_s`` may be left out.
+        """Each frame with its position. Those before ``from_s`` may be left out, or silent.
 
         Positions count from the first frame of the picture, or without one from the first sample.
         """
@@ -138,14 +138,17 @@ class Track:
             self._start_s = (
                 decoder.time_of_picture() if picture.start_s is None else picture.start_s
             )
+        else:
+            self._start_s = decoder.time_of_start(time_s)
+        if len(self._recordings) > 1 or decoder.bad_packets:
             return chain([first], frames)
-        self._start_s = decoder.time_of_start(time_s)
-        if len(self._recordings) == 1 and not decoder.bad_packets:
+        if picture is None:
             landed = seek(decoder, self._start_s, from_s, self.rate)
             if landed is not None:
                 self._position = landed[0]
                 return landed[1]
-        return chain([first], frames)
+        skimmed = skim(decoder, frame, self._start_s, from_s, self._until_s)
+        return chain([first], skimmed or frames)
 
     def _frames_of(self, recording: Recording) -> Iterator[Decoded] | None:
         """Goes on to a later recording. None if it is unreadable, which leaves a gap or a cut."""

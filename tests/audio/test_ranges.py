@@ -8,7 +8,9 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from qwen_vl_safe import _audio_process
+from qwen_vl_safe import Options, _audio_process, fetch_audio
+from qwen_vl_safe._audio import skimming
+from qwen_vl_safe._audio.conforming import Conformer
 from qwen_vl_safe._audio.decoding import Decoder
 from tests.support import sounds
 from tests.support.footage import zeroed
@@ -93,3 +95,87 @@ def test_common_formats_are_not_decoded_up_to_the_range(formats, monkeypatch, na
     monkeypatch.setattr(Decoder, "frames", counting)
     heard(formats.bytes(name), 9, 9.5)
     assert 0.5 <= sum(seconds) < 6
+
+
+SKIMMED = {
+    "aac.mp4": ("mp4", "aac", 16000, "mono", 12_000),
+    "opus.webm": ("webm", "libopus", 48000, "stereo", 96_000),
+    "opus.mp4": ("mp4", "libopus", 48000, "mono", 96_000),
+    "ima.wav": sounds.FORMATS["ima.wav"],
+    "ms.wav": sounds.FORMATS["ms.wav"],
+}
+
+
+def skimmable(name, seconds):
+    return encoded(*SKIMMED[name], seconds=seconds, encoding={"aac_pns": "0"})
+
+
+@pytest.fixture
+def decoded_s(monkeypatch):
+    """The lengths of the frames that were placed, but for the silence that stands for a group."""
+    seconds, convert = [], Conformer.convert
+
+    def counting(conformer, frame):
+        if frame.to_ndarray().any():
+            seconds.append(frame.samples / frame.sample_rate)
+        return convert(conformer, frame)
+
+    monkeypatch.setattr(Conformer, "convert", counting)
+    return seconds
+
+
+def check_late_range(part, monkeypatch, decoded_s):
+    """Gives the seconds that were decoded for it."""
+
+    def load():
+        repairs, options = [], Options(reuse_bytes=0, max_damage=1)
+        return fetch_audio(part, options=options, on_repair=repairs.append), repairs
+
+    samples, repairs = load()
+    spent_s = sum(decoded_s)
+    monkeypatch.setattr(skimming, "RUN_UP_S", {})
+    expected, expected_repairs = load()
+    np.testing.assert_array_equal(samples, expected)
+    assert repairs == expected_repairs
+    return spent_s
+
+
+@pytest.mark.parametrize("name", SKIMMED)
+def test_a_late_range_is_reached_without_decoding_most_packets(monkeypatch, decoded_s, name):
+    part = {"audio": skimmable(name, 60), "audio_start": 57.3, "audio_end": 58}
+    assert check_late_range(part, monkeypatch, decoded_s) < 30
+
+
+@pytest.mark.parametrize("picture_from", [0, 0.4])
+def test_so_is_one_of_a_video_whose_sound_has_a_gap(tmp_path, monkeypatch, decoded_s, picture_from):
+    video = sounds.write(
+        tmp_path / "gap.webm",
+        *sounds.VIDEOS["opus.webm"],
+        seconds=30,
+        picture_from=picture_from,
+        keeps=lambda time_s: not 11 < time_s < 11.5,
+    )
+    part = {"video": video, "video_start": 27, "video_end": 28}
+    assert check_late_range(part, monkeypatch, decoded_s) < 15
+
+
+def test_speech_in_opus_is_decoded_from_the_start(monkeypatch, decoded_s):
+    data = encoded("webm", "libopus", 48000, "mono", 12_000, seconds=30)
+    part = {"audio": data, "audio_start": 28, "audio_end": 29}
+    assert check_late_range(part, monkeypatch, decoded_s) > 28
+
+
+def test_so_is_aac_with_generated_noise_in_the_range(monkeypatch, decoded_s):
+    monkeypatch.setattr(skimming, "_EARLY_TRIAL", 0)
+    data = encoded("mp4", "aac", 44100, "mono", 32_000, seconds=30)
+    part = {"audio": data, "audio_start": 28, "audio_end": 28.5}
+    assert check_late_range(part, monkeypatch, decoded_s) > 28
+
+
+@pytest.mark.parametrize("lost", [(0.3, 0.35), (0.5, 0.75), (0.93, 0.97)])
+@pytest.mark.parametrize("name", ["aac.mp4", "opus.webm"])
+def test_damage_before_a_late_range_counts_as_in_the_whole(monkeypatch, decoded_s, name, lost):
+    data = skimmable(name, 40)
+    sound_bytes = data.rfind(b"moov") if name.endswith("mp4") else len(data)
+    data = zeroed(data, *(int(share * sound_bytes) for share in lost))
+    check_late_range({"audio": data, "audio_start": 36, "audio_end": 38}, monkeypatch, decoded_s)

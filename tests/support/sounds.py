@@ -136,11 +136,13 @@ def write(path, codec, rate, layout, wave=None, *, seconds=8, picture_from=None,
     return str(path)
 
 
-def encoded(muxer, codec, rate, layout, bit_rate=None, *, seconds=8, pipe=False, muxing=None):
+def encoded(
+    muxer, codec, rate, layout, bit_rate=None, *, seconds=8, pipe=False, muxing=None, encoding=None
+):
     """The bytes of a file of ``music``."""
     wave, file = music(seconds, rate, av.AudioLayout(layout).nb_channels), io.BytesIO()
     with av.open(Pipe(file) if pipe else file, "w", muxer, container_options=muxing) as out:
-        out.mux(_sound(out, codec, rate, layout, wave, bit_rate))
+        out.mux(_sound(out, codec, rate, layout, wave, bit_rate, encoding))
     return file.getvalue()
 
 
@@ -165,8 +167,9 @@ def by_libsndfile(kind, subtype, endian, *, seconds=8, rate=16000):
     return file.getvalue()
 
 
-def _sound(out, codec, rate, layout, wave, bit_rate=None):
-    stream = out.add_stream(codec, rate=rate, layout=layout, options={"strict": "-2"})
+def _sound(out, codec, rate, layout, wave, bit_rate=None, encoding=None):
+    options = {"strict": "-2", **(encoding or {})}
+    stream = out.add_stream(codec, rate=rate, layout=layout, options=options)
     if bit_rate:
         stream.bit_rate = bit_rate
     packets = []
