@@ -41,6 +41,7 @@ bench: .venv/.test
 	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.dataset_check
+	$(BIN)/python -m benchmarks.sweep
 
 fuzz: .venv/.test
 	$(BIN)/python -m tests.support.fuzz 5000

@@ -60,26 +60,23 @@ def inputs_by_us(processor: Any, workload: Workload, options: Options) -> torch.
 
 
 def inputs_by_upstream(processor: Any, workload: Workload, upstream: Any) -> torch.Tensor:
-    """The recipe in Qwen3-VL's README."""
     conversation = _conversation(workload.part)
+    return _pixel_values(recipe_of_upstream(processor, conversation, workload.patch_size, upstream))
+
+
+def recipe_of_upstream(processor: Any, conversation: Any, patch_size: int, upstream: Any) -> Any:
+    """The recipe in Qwen3-VL's README."""
     text = processor.apply_chat_template(conversation, tokenize=False)
     images, videos, keywords = upstream.process_vision_info(
         conversation,
-        image_patch_size=workload.patch_size,
+        image_patch_size=patch_size,
         return_video_kwargs=True,
         return_video_metadata=True,
     )
     if videos:
         videos, keywords["video_metadata"] = map(list, zip(*videos, strict=True))
-    return _pixel_values(
-        processor(
-            text=text,
-            images=images,
-            videos=videos,
-            do_resize=False,
-            return_tensors="pt",
-            **keywords,
-        )
+    return processor(
+        text=text, images=images, videos=videos, do_resize=False, return_tensors="pt", **keywords
     )
 
 
