@@ -59,8 +59,10 @@ def adapt_frameworks_in_environment() -> None:
 
 
 def framework_names(frameworks: str | Iterable[str]) -> list[str]:
-    is_several = isinstance(frameworks, Iterable) and not isinstance(frameworks, str)
-    given = list(frameworks) if is_several else [frameworks]
+    if isinstance(frameworks, Iterable) and not isinstance(frameworks, str):
+        given = list(frameworks)
+    else:
+        given = [frameworks]
     known = ("all", *ADAPTERS)
     if not given or any(name not in known for name in given):
         raise RequestError(f'hosts must be "all" or some of {", ".join(known[1:])}, not {given!r}')
