@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageFile
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._frameworks.transformers import tensors
 from qwen_vl_safe._frameworks.transformers.adapter import HOOKS
 from qwen_vl_safe._image import libjpeg
 from qwen_vl_safe._kernels import why_unavailable
@@ -388,10 +389,12 @@ def test_every_jpeg_is_verified_as_it_is_decoded(tmp_path, adapt, monkeypatch, w
             path = tmp_path / f"{kind}{tag}.jpg"
             media.picture(0).convert(mode).save(path, exif=exif, **settings)
             theirs[path] = load_by(way, path)
+    is_tensor = way == "load_image_as_tensor"
+    is_ours = not is_tensor or tensors._decodes_like_pillow(image_utils.load_image_as_tensor)
     ledger = adapt()
     for path, right in theirs.items():
         with monkeypatch.context() as patch:
-            if not (way == "load_image_as_tensor" and "CMYK" in path.name):
+            if is_ours and not (is_tensor and "CMYK" in path.name):
                 forbid(patch, libjpeg, "read_scans")
             ours = load_by(way, path)
         assert type(ours) is type(right) and np.array_equal(ours, right)

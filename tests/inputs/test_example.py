@@ -41,7 +41,7 @@ def test_it_learns_past_bad_records_and_resumes_to_the_same_weights(tmp_path):
     launch = (
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = python(*launch.split(), script, ROOT / "examples", tmp_path, env=os.environ | loopback)
     assert done.returncode == 0, done.stderr[-5000:]
     assert 95 <= float(re.search(r"([\d.]+)% full", done.stdout)[1]) <= 100

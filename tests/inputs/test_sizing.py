@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import qwen_vl_safe as safe
+from qwen_vl_safe._frameworks.media import release_of
 from tests.inputs.real_templates import (
     by_transformers,
     make_processor,
@@ -15,6 +16,7 @@ from tests.inputs.real_templates import (
     transformers,
     turn,
 )
+from tests.support.libraries import torchcodec_works
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torchcodec")
 CAP = 1280 * 28 * 28
@@ -130,6 +132,8 @@ def test_defaults_for_one_kind(short_clips):
 def test_videos_as_the_processor_has_them(short_clips, version, settings, call):
     if "cap_pixels_per_frame" in settings | call and transformers.__version__.startswith("4."):
         pytest.skip("this transformers has no such setting")
+    if not torchcodec_works() and release_of("torchvision") >= (0, 26):
+        pytest.skip("transformers has no decoder")
     processor = make_processor(version, **settings)
     messages = [turn("user", *map(video, short_clips))]
     ours = safe.prepare_inputs(processor, messages, sizing="processor", **call)
