@@ -34,6 +34,14 @@ def test_each_run_stops_at_its_last_wanted_packet():
     ]
 
 
+def test_timestamps_in_doubt_make_a_run_go_on_but_not_past_a_keyframe():
+    doubted = layout(range(30), range(0, 30, 10), may_reorder=True)
+    assert [doubted.runs([frame])[0].stop for frame in (0, 7, 8, 9, 10, 29)] == [2, 9, 9, 9, 12, 29]
+    assert doubted.runs([9, 10]) == [DecodeRun(0, 9, {9: 9}), DecodeRun(10, 12, {10: 10})]
+    all_called_keyframes = layout(range(30), range(30), may_reorder=True)
+    assert all_called_keyframes.runs([9]) == [DecodeRun(9, 11, {9: 9})]
+
+
 def test_leading_frames_start_at_the_previous_keyframe():
     groups = layout(OPEN_GOPS, [0, 4])
     assert groups.runs([7]) == [DecodeRun(4, 8, {8: 7})]

@@ -22,6 +22,7 @@ UNKNOWN = -(2**62)  # in place of a timestamp or position that the container lac
 MAX_REORDER = 32  # no codec moves a frame further between decode order and display order
 MISSING = -1  # in place of the packet of a frame that the file has lost
 
+_LOOKAHEAD = 2  # packets
 _MOST_LOST_PER_FRAME = 20  # a longer gap is a jump of the clock, not a hole
 _IRREGULAR_SHARE = 0.1  # with gaps after more of the frames than this, the rate is variable
 
@@ -134,17 +135,30 @@ class Layout:
         """
         packets = list(map(self.packet_of.item, frames))
         starts = map(operator.sub, packets, map(self.timeline.depth.item, frames))
-        # A decoder that may reorder, in a file that shows no reordering: read on, to be sure.
-        lookahead = 2 if self.table.may_reorder and not self.reorders else 0
         runs: list[DecodeRun] = []
+        reached = 0  # the last wanted packet of the last run
         for start, packet, frame in sorted(zip(starts, packets, frames, strict=True)):
-            stop = min(packet + lookahead, len(self.table) - 1)
-            if runs and start <= max(runs[-1].start, runs[-1].stop - lookahead):
+            stop = self._stop_for(packet)
+            if runs and start <= reached:
                 runs[-1].wanted[packet] = frame
                 runs[-1] = runs[-1]._replace(stop=max(stop, runs[-1].stop))
             else:
                 runs.append(DecodeRun(start, stop, {packet: frame}))
+            reached = max(reached, packet)
         return runs
+
+    def _stop_for(self, packet: int) -> int:
+        """The last packet to decode, to be sure that this one is the frame that it is taken for.
+
+        If the decoder may reorder and the timestamps never do, they may be wrong, which the next
+        packets would show. None past a keyframe is shown earlier than this one.
+        """
+        if self.reorders or not self.table.may_reorder:
+            return packet
+        # An MP4 without a list of keyframes calls every frame one.
+        names_keyframes = len(self.keyframes) < len(self.table)
+        end = self.next_keyframe(packet) if names_keyframes else len(self.table)
+        return min(packet + _LOOKAHEAD, end - 1)
 
     def up_to_next_keyframe(self, run: DecodeRun) -> DecodeRun:
         return run._replace(stop=self.next_keyframe(max(run.wanted)) - 1)
@@ -154,7 +168,7 @@ class Layout:
         return bool(start == 0 or (packet >= start and self.pts[packet] >= self.pts[start]))
 
     def next_keyframe(self, packet: int) -> int:
-        gop = np.searchsorted(self.keyframes, packet, "right")
+        gop = self.keyframes.searchsorted(packet, "right")
         return int(self.keyframes[gop]) if gop < len(self.keyframes) else len(self.table)
 
     def with_damage(self, spans: Iterable[tuple[int, int]]) -> Layout:
