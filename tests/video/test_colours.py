@@ -2,6 +2,8 @@
 
 import platform
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 
 import av
 import numpy as np
@@ -57,3 +59,21 @@ def test_a_matrix_that_swscale_refuses(tmp_path):
         safe.fetch_frames(clip, [0], options=safe.Options(backends="pyav")) for clip in clips
     )
     assert plain.data.equal(refused.data)
+
+
+def test_a_video_keeps_its_colours_whichever_was_read_before(tmp_path):
+    """Each thread keeps a converter. 5 is the name for BT.601 that old PyAV takes for "as is"."""
+    kinds = [(BT709, LIMITED), (5, LIMITED), (BT709, FULL), (5, FULL), (UNSPECIFIED, LIMITED)]
+    clips = [
+        write_noise(tmp_path / f"{number}.mkv", "yuv420p", 48, *kind, "left")
+        for number, kind in enumerate(kinds)
+    ]
+
+    def read(clip):
+        return safe.fetch_frames(clip, [0], options=safe.Options(threads=1)).data
+
+    for before, clip in permutations(clips, 2):
+        with ThreadPoolExecutor(1) as new_thread:
+            alone = new_thread.submit(read, clip).result()
+        read(before)
+        assert read(clip).equal(alone)

@@ -52,6 +52,26 @@ _OPAQUE = 255
 _MOST_STRETCH = 4  # a pixel shape beyond this is a broken header
 
 
+class _Reformatters(threading.local):
+    """Each thread keeps its last reformatter, which is slow to set up.
+
+    PyAV's own, shared one keeps threads alive, which hang a forked child.
+    """
+
+    _colours: tuple[str, int, int, bool] | None = None
+    _reformatter: VideoReformatter
+
+    def suited_to(self, frame: av.VideoFrame, pyavs_own_colours: bool) -> VideoReformatter:
+        """Before 17, a reformatter goes on using the matrix of an earlier frame for BT.601."""
+        colours = (frame.format.name, frame.colorspace, frame.color_range, pyavs_own_colours)
+        if colours != self._colours:
+            self._reformatter, self._colours = VideoReformatter(), colours
+        return self._reformatter
+
+
+_REFORMATTERS = _Reformatters()
+
+
 class Converter:
     """Serves one video, from any number of threads.
 
@@ -65,8 +85,6 @@ class Converter:
     ) -> None:
         self.orientation: Orientation | None = None
         self._chroma_location, self._pyavs_own_colours = chroma_location, pyavs_own_colours
-        # PyAV's shared reformatter keeps threads alive, which hang a forked child.
-        self._local = threading.local()
 
     def observe(self, frame: av.VideoFrame) -> Orientation:
         if self.orientation is None:
@@ -77,12 +95,15 @@ class Converter:
         return self.observe(frame).apply(self._unturned(frame))
 
     def _unturned(self, frame: av.VideoFrame) -> Pixels:
-        return cast(Pixels, self._to_rgb(frame).to_ndarray())
+        rgb = self._to_rgb(frame)
+        (plane,) = rgb.planes
+        if plane.line_size != 3 * rgb.width:  # its rows are padded, or stored from the bottom up
+            return cast(Pixels, rgb.to_ndarray())
+        # ``to_ndarray`` gives the same, after it has built a table of all the formats.
+        return np.ndarray((rgb.height, rgb.width, 3), np.uint8, memoryview(plane))
 
     def _to_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
-        if not hasattr(self._local, "reformatter"):
-            self._local.reformatter = VideoReformatter()
-        reformatter: VideoReformatter = self._local.reformatter
+        reformatter = _REFORMATTERS.suited_to(frame, self._pyavs_own_colours)
         if self._pyavs_own_colours and not _pyav_misreads(frame):
             return reformatter.reformat(frame, format="rgb24", **ONE_THREAD)
         _use_a_known_matrix(frame)
