@@ -52,7 +52,7 @@ FRAMEWORKS = (
     Framework(
         "lerobot",
         adapter="lerobot",
-        hooks=("lerobot",),
+        hooks=("lerobot", "lerobot_reader"),
         packages=(("lerobot", "lerobot"),),
         rules="rules:LeRobot",
     ),

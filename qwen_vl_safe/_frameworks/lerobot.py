@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-from concurrent.futures import ThreadPoolExecutor
+import math
 from dataclasses import replace
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.access import Reads
 from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
 from qwen_vl_safe._frameworks.sources import local_path
-from qwen_vl_safe._runtime.imports import when_imported
-from qwen_vl_safe._runtime.kept_threads import KeptThreads
 from qwen_vl_safe.errors import InvalidElementError
 from qwen_vl_safe.options import Options
 
@@ -23,10 +20,10 @@ if TYPE_CHECKING:
     from qwen_vl_safe.repairs import Repair
 
 _MODULE = "lerobot.datasets.video_utils"
-_READER_MODULE = "lerobot.datasets.dataset_reader"
 _NEEDED = ("video_path", "timestamps", "tolerance_s", "backend")
 _VIDEO = Reads("video_path", "video", by_fsspec=True)
 _TORCHCODEC_TURNS_FROM = (0, 11)
+_FLOAT32_STEP_IN_ULPS = 2**29  # a Python float has 29 more bits
 _DECODERS = ("torchcodec", "pyav", "video_reader")
 
 
@@ -37,18 +34,18 @@ def _decode_video_frames(call: Call) -> Any:
         return call()
     if not call.sets_only(*_NEEDED, "return_uint8", "is_depth"):
         return call()
-    import numpy as np
-    import torch
-
     times = [float(time) for time in call["timestamps"]]
     if not times:
         return call()
     # LeRobot stores times as float32, and 0.4 compares them so. From 1,024 s on, the step between
     # two such numbers is more than its default tolerance.
-    tolerance_s = call["tolerance_s"] + float(np.spacing(np.float32(max(0.0, *times))))
+    tolerance_s = call["tolerance_s"] + math.ulp(max(0.0, *times)) * _FLOAT32_STEP_IN_ULPS
     frames = _frames_at(path, times, tolerance_s, call["backend"]).data
     if call["return_uint8"]:
         return frames
+    import numpy as np
+    import torch
+
     return torch.from_numpy(np.divide(frames.numpy(), 255, dtype=np.float32))  # in one pass
 
 
@@ -83,16 +80,6 @@ def _rendering(decoder: str | None) -> Rendering:
     return replace(rendering_of(decoder), upright=turns)
 
 
-def _keep_camera_threads(_: ModuleType) -> None:
-    """LeRobot starts a thread for each camera of each sample. We have it use them again."""
-
-    def replace_pool(reader: ModuleType) -> None:
-        if vars(reader).get("ThreadPoolExecutor") is ThreadPoolExecutor:
-            vars(reader)["ThreadPoolExecutor"] = KeptThreads
-
-    when_imported(_READER_MODULE, replace_pool)
-
-
 @functools.cache
 def _timestamp_error() -> type[Exception]:
     """An error that is both ours and LeRobot's, so that code which catches either still works."""
@@ -113,7 +100,6 @@ HOOKS = (
         "decode_video_frames",
         _NEEDED,
         _decode_video_frames,
-        prepare=_keep_camera_threads,
         uses=("FrameTimestampError",),
         reads=_VIDEO,
     ),

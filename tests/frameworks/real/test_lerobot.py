@@ -84,6 +84,26 @@ for ours, theirs in zip(here, forked, strict=True):
 open("checked", "w").close()
 """
 
+KEEPS_PATHS = """
+import os, pickle, pytest, qwen_vl_safe
+from lerobot.datasets.lerobot_dataset import LeRobotDatasetMetadata
+
+own = LeRobotDatasetMetadata.get_video_file_path
+qwen_vl_safe.install(hosts="all")
+meta = LeRobotDatasetMetadata("me/robot", root=os.environ["ROOT"])
+asked = [(episode, key) for episode in range(meta.total_episodes) for key in meta.video_keys] * 2
+first = [own(meta, *each) for each in asked]
+assert [meta.get_video_file_path(*each) for each in asked] == first
+column = f"videos/{meta.video_keys[0]}/file_index"
+meta.episodes = meta.episodes.map(lambda row, n: {column: n + 7}, True, keep_in_memory=True)
+for moved in (meta, pickle.loads(pickle.dumps(meta))):
+    paths = [moved.get_video_file_path(*each) for each in asked]
+    assert first != paths == [own(meta, *each) for each in asked]
+with pytest.raises(IndexError):
+    meta.get_video_file_path(meta.total_episodes, meta.video_keys[0])
+open("checked", "w").close()
+"""
+
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
@@ -137,5 +157,11 @@ def test_each_of_its_readers_is_held_to_the_allowed_folders(recorded, tmp_path):
 
 def test_the_cameras_threads_serve_every_sample_and_survive_a_fork(recorded, tmp_path):
     (tmp_path / "read.py").write_text(KEEPS_THREADS)
+    shell("python read.py", tmp_path, ROOT=str(recorded))
+    assert (tmp_path / "checked").exists()
+
+
+def test_a_videos_path_follows_the_table_of_episodes(recorded, tmp_path):
+    (tmp_path / "read.py").write_text(KEEPS_PATHS)
     shell("python read.py", tmp_path, ROOT=str(recorded))
     assert (tmp_path / "checked").exists()
