@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import UserList
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -203,7 +204,7 @@ def fetch_audio(inputs, file):
 @row("the last 5 s, Opus in WebM: the same", ("opus.webm", 10), ("opus.webm", 600))
 @row("the last 5 s, AAC in MP4: the same", ("aac.mp4", 10), ("aac.mp4", 600))
 def fetch_audio_range(inputs, file):
-    """A peer that seeks may give other samples than the whole file has there."""
+    """Nothing is compared: a peer that seeks may be off by a few samples, or in their last bit."""
     path, span = inputs.sound(*file), (file[1] - 6, file[1] - 1)
     peers = {"torchcodec": partial(by_torchcodec, path, *span)}
     if path.endswith((".wav", ".opus")):
@@ -287,8 +288,8 @@ def count_lengths(inputs, records):
 
     path, processor = inputs.dataset(records, inputs.image(THUMBNAIL)), inputs.processor
     peers = {"a loop over headers": lambda: [length(each) for each in records_in(path)]}
-    # A file's lengths would be kept on disk from the first round on.
-    return Case(lambda: safe.ChatDataset(records_in(path), processor).lengths, peers)
+    # The lengths of a file or a plain list would be kept on disk from the first round on.
+    return Case(lambda: safe.ChatDataset(UserList(records_in(path)), processor).lengths, peers)
 
 
 @row("Collator: 2 of 128 px; 16 of 0.3 MP", (THUMBNAIL, 2), (PHOTO, 16))
