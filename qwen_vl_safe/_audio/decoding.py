@@ -86,6 +86,7 @@ class Decoder:
         self.bad_packets = 0
         self.has_met_speech_coding = False  # in Opus, which then depends on all that came before
         self._has_left_delay = False
+        self._sample_bytes = 0  # of plain samples, in all channels; the first packet shows it
         self._breaks_off = False
         self._first_packet: tuple[int, float | None] | None = None  # its position and time
         self._decoded_end = 0  # the byte after the last packet that could be decoded
@@ -209,6 +210,8 @@ class Decoder:
             return partial(amr.decode, self._context)
         if self._context.name == "libopus":
             return self._decode_opus
+        if self.has_plain_samples:
+            return self._decode_whole_samples
         return self._context.decode
 
     def _decoded_packets(
@@ -249,7 +252,15 @@ class Decoder:
     def _time_by_bytes(self, frame: av.AudioFrame, position: int, size: int) -> None:
         """After a seek, FFmpeg goes by the header's byte rate, which may be wrong."""
         assert self._first_packet is not None
-        frame.pts = (position - self._first_packet[0]) // (size // frame.samples)
+        self._sample_bytes = self._sample_bytes or size // frame.samples
+        frame.pts = (position - self._first_packet[0]) // self._sample_bytes
+
+    def _decode_whole_samples(self, packet: Packet) -> list[av.AudioFrame]:
+        """FFmpeg would refuse all of a packet that is cut within a sample."""
+        surplus = packet.size % (self._sample_bytes or 1)
+        if 0 < surplus < packet.size:
+            return self._context.decode(av.Packet(bytes(packet)[:-surplus]))
+        return self._context.decode(packet)
 
     def _decode_opus(self, packet: Packet) -> list[av.AudioFrame]:
         frames = self._context.decode(packet)

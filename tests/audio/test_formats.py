@@ -1,6 +1,7 @@
 """Whole files that look damaged, damaged ones that look whole, and several files in one."""
 
 import io
+import math
 import random
 import struct
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import qwen_vl_safe as safe
+from qwen_vl_safe import _audio_process
 from qwen_vl_safe._audio.mixing import Mixdown
 from tests.support.calls import forbid
 from tests.support.footage import zeroed
@@ -241,3 +243,14 @@ def test_and_soon_if_its_header_does_not_tell(monkeypatch):
     with pytest.raises(safe.LimitError, match="max_output_bytes"):
         heard(bytes(data), max_output_bytes=1 << 29)
     assert 0 < max(positions) < 600 * 1000
+
+
+@pytest.mark.parametrize("name", ["s16.wav", "s24.wav", "s16.aiff"])
+@pytest.mark.parametrize("cut_bytes", [1000, 1001, 1002])
+def test_a_cut_within_a_sample_costs_only_that_sample(formats, monkeypatch, name, cut_bytes):
+    _, codec, rate, layout = FORMATS[name]
+    monkeypatch.setattr(_audio_process, "SAMPLE_RATE", rate)
+    sample_bytes = av.AudioLayout(layout).nb_channels * (3 if codec == "pcm_s24le" else 2)
+    whole, _ = heard(formats.bytes(name))
+    samples, _ = heard(formats.bytes(name)[:-cut_bytes])
+    np.testing.assert_array_equal(samples, whole[: -math.ceil(cut_bytes / sample_bytes)])
