@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from qwen_vl_safe._frameworks.sources import is_http
 from qwen_vl_safe._loader import nesting
-from qwen_vl_safe.options import Options
+from qwen_vl_safe.options import default_options
 
 if TYPE_CHECKING:
     from qwen_vl_safe._request.job import Job
@@ -37,7 +37,7 @@ class Reads(NamedTuple):
 
 def has_allow_list() -> bool:
     item = nesting.open_item()
-    options = Options() if item is None else item.job.options
+    options = default_options() if item is None else item.job.options
     return options.allowed_hosts is not None or options.allowed_folders is not None
 
 

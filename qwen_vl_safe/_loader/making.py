@@ -20,7 +20,7 @@ from qwen_vl_safe._loader.loader import Loader
 from qwen_vl_safe._loader.patched import CustomReader, Replacements
 from qwen_vl_safe._request.geometry import Rules
 from qwen_vl_safe.errors import RequestError
-from qwen_vl_safe.options import BACKEND_NAMES, Options
+from qwen_vl_safe.options import BACKEND_NAMES, Options, default_options
 from qwen_vl_safe.repairs import OnRepair
 
 
@@ -33,7 +33,7 @@ def make_loader(
 ) -> Loader:
     if options is None:
         outer = nesting.open_item()
-        options = Options() if outer is None else outer.job.options
+        options = default_options() if outer is None else outer.job.options
     if not isinstance(options, Options):
         raise RequestError(f"options must be an Options, not {type(options).__name__}")
     if on_repair is not None and not callable(on_repair):

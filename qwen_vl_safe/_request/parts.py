@@ -33,6 +33,8 @@ class Place(NamedTuple):
 
 
 def is_sequence(value: object) -> bool:
+    if type(value) in (list, dict, str):  # asking an abstract class takes ten times as long
+        return type(value) is list
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "OUS" and value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(
@@ -103,7 +105,7 @@ def placed_parts(conversations: Any) -> Iterator[tuple[Place, Any]]:
 
 def kind_of(part: object) -> Kind | None:
     """Whether the part is an image or a video; None otherwise. Sound is loaded only on request."""
-    if not isinstance(part, Mapping):
+    if not isinstance(part, (dict, Mapping)):  # the former is far quicker to ask
         return None
     for key, kind in _MEDIA_KEYS.items():
         if part.get(key) is not None:
@@ -165,6 +167,8 @@ def frames_in(source: Any) -> Sequence[Any] | None:
 
 def holds_media(part: object) -> bool:
     """Whether media lies, at any depth, in a part to which no chat template would give a slot."""
+    if type(part) is str or (type(part) is dict and _is_plain_text(part)):
+        return False
     waiting, seen = [part], set()
     while waiting:
         value = waiting.pop()
@@ -182,6 +186,10 @@ def holds_media(part: object) -> bool:
             elif _text(value.get("type")) not in _AUDIO_TYPES:
                 waiting += (inner for key, inner in value.items() if key not in _TEXT_KEYS)
     return False
+
+
+def _is_plain_text(part: dict[str, object]) -> bool:
+    return len(part) == 2 and "text" in part and _text(part.get("type")) == "text"
 
 
 def _is_media_part(value: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from qwen_vl_safe._frameworks.access import Reads, vetted
 from qwen_vl_safe._frameworks.hooks import Call, Hook, guard
-from qwen_vl_safe.options import Options
+from qwen_vl_safe.options import default_options
 
 if TYPE_CHECKING:
     from qwen_vl_safe._frameworks.llamafactory.images import Regularizer
@@ -125,7 +125,7 @@ def _process_messages(call: Call) -> Any:
 
 def _get_mm_inputs(call: Call) -> Any:
     inputs = call()
-    if Options().on_unreadable == "placeholder":
+    if default_options().on_unreadable == "placeholder":
         from qwen_vl_safe._frameworks.llamafactory.placeholders import fit_to_tokens
 
         batch = call["batch_ids"], call["self"], call["processor"]

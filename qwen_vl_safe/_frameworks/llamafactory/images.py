@@ -15,7 +15,7 @@ from qwen_vl_safe._image.colour import is_opaque
 from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._image.resize import image_kernel
 from qwen_vl_safe._request.geometry import Size
-from qwen_vl_safe.options import Options
+from qwen_vl_safe.options import default_options
 
 PluginsWay = Callable[[object], Image.Image]  # the plugin's own, from an entry to its image
 
@@ -70,7 +70,7 @@ class Regularizer:
         return load_image(stored[0], decode, stored[1])
 
     def _by_kernel(self, file: WholeImage, by_plugin: PluginsWay) -> Image.Image | None:
-        header, kernel = file.header(), image_kernel(Options())
+        header, kernel = file.header(), image_kernel(default_options())
         if kernel is None or header.mode not in ("RGB", "RGBA"):
             return None
         if header.format not in _SIZED_BY_HEADER or "transparency" in header.info:

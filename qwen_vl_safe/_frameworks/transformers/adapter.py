@@ -76,7 +76,7 @@ def _with_its_timeout(call: Call) -> AbstractContextManager[None]:
 
 def _process_repeats_once(call: Call) -> Any:
     """What a processor loads never reaches its caller, so equal sources may share one tensor."""
-    from qwen_vl_safe.options import Options
+    from qwen_vl_safe.options import default_options
 
     processor, images = call["self"], call["images"]
     if not hasattr(processor, "prepare_inputs_layout"):  # an older release loads them later
@@ -86,7 +86,9 @@ def _process_repeats_once(call: Call) -> Any:
         type(each).__module__.startswith("transformers.") for each in (processor, part)
     )
     makes_a_grid = "image_grid_thw" in getattr(part, "model_input_names", ())
-    if not (isinstance(images, list) and are_theirs and makes_a_grid and Options().reuse_bytes):
+    if not (
+        isinstance(images, list) and are_theirs and makes_a_grid and default_options().reuse_bytes
+    ):
         return call()
     fetch = functools.cache(processor.image_processor.fetch_images)
     token = _IS_FOR_A_PROCESSOR.set(True)
@@ -118,7 +120,7 @@ def _decode_image_column(call: Call) -> Any:
     from qwen_vl_safe._frameworks.media import load_image
     from qwen_vl_safe._image.twins import twin_of
     from qwen_vl_safe._loader.cache.copies import is_self_contained
-    from qwen_vl_safe.options import Options
+    from qwen_vl_safe.options import default_options
 
     mode = getattr(call["self"], "mode", None)
 
@@ -139,7 +141,7 @@ def _decode_image_column(call: Call) -> Any:
         if mode not in (None, image.mode):
             image = image.convert(mode)
         # TRL asks for an image once for each generation, copies each, and only a processor looks.
-        if has_online_trainer() and Options().reuse_bytes and is_self_contained(image):
+        if has_online_trainer() and default_options().reuse_bytes and is_self_contained(image):
             return twin_of(image)
         return image
 

@@ -69,7 +69,7 @@ def _identity(row: _Row) -> Hashable:
 
 
 def _identity_of_image(image: object) -> Hashable:
-    if isinstance(image, Image.Image):
+    if isinstance(image, Image.Image) and image.palette is None:  # each twin has its own
         original = original_of(image)
         if image.info.get("transparency") == original.info.get("transparency"):
             return id(original)

@@ -37,7 +37,7 @@ from qwen_vl_safe._request.geometry import Size
 from qwen_vl_safe._request.orientation import UPRIGHT, Orientation, Pixels, from_exif
 from qwen_vl_safe._runtime.trials import result_of_trial
 from qwen_vl_safe.errors import summary_of
-from qwen_vl_safe.options import Options
+from qwen_vl_safe.options import Options, default_options
 
 Decoder = Callable[[str], torch.Tensor]  # from a path or base64 text to upright RGB, channels first
 # The framework's ``_preprocess(part, media, **settings)``. It takes decoded and sampled tensors,
@@ -155,7 +155,7 @@ def takes_kernels(part: object) -> bool:
     return (
         type(part).__module__.startswith("transformers.")  # a user's subclass may do anything
         and hasattr(part, "rescale_and_normalize")  # the others work without torch
-        and Options().kernels
+        and default_options().kernels
         and not why_unavailable()
     )
 
@@ -264,7 +264,7 @@ def in_one_pass(stage: TheirStage, part: Any, media: list[Any], settings: dict[s
         mode = _filter_of(stage, part, settings, is_video=media[0].ndim == 4)
         if mode is None:
             return stage(part, media, **settings)
-        media = _resized_for(stage, part, media, settings, mode, Options())
+        media = _resized_for(stage, part, media, settings, mode, default_options())
     unsampled = {"do_sample_frames": False, "video_metadata": ()}  # that is behind us
 
     def run(items: Any, **_: Any) -> Any:
