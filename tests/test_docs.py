@@ -106,7 +106,7 @@ def test_commands(page, tmp_path, images, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     make_processor().save_pretrained("model")
-    monkeypatch.setenv("MODEL", "model")
+    monkeypatch.setenv("MODEL_DIR", "model")
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
     shutil.copy(images("baseline.jpg"), "photo.jpg")
     for name in ("train.jsonl", "chats.jsonl", "other.json"):

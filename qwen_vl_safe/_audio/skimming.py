@@ -34,6 +34,10 @@ RUN_UP_S = {
 _GROUP = 32  # more packets than the track looks ahead before it moves any
 _EARLY_TRIAL = 16  # trying this group spares the walk to most files that would fail in the range
 _FIRST_OPUS_MUSIC_MODE = 16 << 3  # of a packet's first byte
+_OPUS_FRAME_LENGTH = 0b11 << 3  # there too
+_AAC_CHANNEL_ELEMENTS = {0, 1}  # one channel, and a pair; a packet's first three bits name it
+if not hasattr(av.Packet, "has_sidedata"):  # PyAV 15 would not show that the format changes
+    del RUN_UP_S["mov", "aac"]
 
 
 class SeekInDoubtError(Exception):
@@ -53,6 +57,7 @@ class Skimmer:
         self._codec = context.codec.canonical_name
         self._last_frames: list[av.AudioFrame] = []  # of the latest packet that was decoded
         self._left_out: Packet | None = None  # it stands for its group
+        self._forms: set[int] = set()  # what the packets' first bytes have said of their format
         self._silence: av.AudioFrame | None = None
 
     def chosen(self, before: Packet, packets: Iterator[Packet]) -> Iterator[Packet]:
@@ -61,8 +66,7 @@ class Skimmer:
             group = list(islice(packets, _GROUP))
             if not group:
                 return
-            if self._codec == "opus" and any(map(is_speech_coded, group)):
-                raise SeekInDoubtError
+            self._require_one_format(group)
             joined = [before, *group]
             is_even = self._is_even(joined)
             if not is_even and _goes_back(joined):
@@ -91,6 +95,20 @@ class Skimmer:
             raise SeekInDoubtError from error
         self._last_frames = frames
         return frames
+
+    def _require_one_format(self, packets: list[Packet]) -> None:
+        """The decoder must see a change of format, and what it gives then depends on its past."""
+        if self._codec not in ("aac", "opus"):
+            return
+        first_bytes = {memoryview(packet)[0] for packet in packets if packet.size}
+        if self._codec == "opus":
+            self._forms |= {byte & _OPUS_FRAME_LENGTH for byte in first_bytes}
+            is_odd = min(first_bytes, default=_FIRST_OPUS_MUSIC_MODE) < _FIRST_OPUS_MUSIC_MODE
+        else:
+            self._forms |= {byte >> 5 for byte in first_bytes} & _AAC_CHANNEL_ELEMENTS
+            is_odd = any(packet.has_sidedata("new_extradata") for packet in packets)
+        if is_odd or len(self._forms) > 1:
+            raise SeekInDoubtError
 
     def _silence_at(self, pts: int | None) -> av.AudioFrame:
         samples = _GROUP * sum(frame.samples for frame in self._last_frames)

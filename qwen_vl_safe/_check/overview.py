@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # ``report`` starts without torch
 _OPEN_IN_PLACE = (".zip", ".tar")
 _TO_UNPACK = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _MOST_ARCHIVES = 3
+_LEAST_ROUNDED = 1000  # of the counts in a histogram
 _MODELS_BY_PATCH_SIZE = {14: "Qwen2-VL and Qwen2.5-VL", 16: "Qwen3-VL and later models"}
 
 
@@ -115,10 +116,11 @@ def quantiles(histogram: Counter[float]) -> str:
     values = sorted(histogram)
     reached = list(zip(values, accumulate(histogram[value] for value in values), strict=True))
     shares = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
-    return ", ".join(
+    figures = ", ".join(
         f"{name} {next(value for value, count in reached if count >= share * reached[-1][1]):,g}"
         for name, share in shares.items()
     )
+    return f"{figures} (to 3 digits)" if values[-1] >= _LEAST_ROUNDED else figures
 
 
 def place_of(finding: Finding) -> str:

@@ -116,14 +116,12 @@ def open_blob(blob: Blob, deadline: Deadline) -> Image.Image:
         return Image.open(io.BufferedReader(cursor))
     try:
         image = Image.open(cursor)  # type: ignore[arg-type]
-    except UnidentifiedImageError as error:
+    except (UnidentifiedImageError, ValueError) as error:
         if sniffing.is_jpeg_xl(head):
             raise DecodeError("it is JPEG XL, which this Pillow cannot read") from error
-        raise
-    except ValueError:
         if not head.startswith(png.SIGNATURE):
             raise
-        image = Image.open(io.BytesIO(png.without_large_metadata(blob.read())))
+        image = Image.open(io.BytesIO(png.without_refused_metadata(blob.read())))
     if image.format == "EPS":
         raise errors.DecodeError("it is PostScript, which would have to be run by Ghostscript")
     return image
@@ -143,7 +141,7 @@ def load(
     except ValueError:
         if image.format != "PNG":
             raise
-        image = open_blob(MemoryBlob(png.without_large_metadata(blob.read())), deadline)
+        image = open_blob(MemoryBlob(png.without_refused_metadata(blob.read())), deadline)
         image.load()
     overlooked = ImageFile.LOAD_TRUNCATED_IMAGES and image.format not in ("JPEG", "MPO", "PNG")
     if overlooked and getattr(cursor, "starved", False):

@@ -12,6 +12,12 @@ from qwen_vl_safe.errors import DecodeError
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf")
+_LARGE_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+_SPARE_CHUNKS = (
+    *(b"bKGD", b"cHRM", b"cICP", b"cLLI", b"cLLi", b"gAMA", b"hIST", b"mDCV", b"mDCv"),
+    *(b"oFFs", b"pHYs", b"sBIT", b"sPLT", b"sRGB", b"tIME"),
+)
+_ANIMATION_CHUNKS = {b"acTL", b"fcTL", b"fdAT"}
 _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _INFLATE_STEP = 1024
 # Adam7: each pass's first column and row, and its steps across and down.
@@ -51,6 +57,19 @@ def chunks_of(data: bytes) -> Iterator[_Chunk]:
         position = end + 4
 
 
+def is_ordinary(chunks: list[_Chunk]) -> bool:
+    """Whether it is one still that is not interlaced, with one unbroken run of pixel chunks."""
+    kinds = [chunk.kind for chunk in chunks]
+    if kinds[0] != b"IHDR" or kinds.count(b"IHDR") > 1 or kinds[-1] != b"IEND":
+        return False
+    if any(chunks[0].payload[12:13]):
+        return False
+    if b"IDAT" not in kinds or _ANIMATION_CHUNKS.intersection(kinds):
+        return False
+    first, count = kinds.index(b"IDAT"), kinds.count(b"IDAT")
+    return set(kinds[first : first + count]) == {b"IDAT"}
+
+
 def bits_per_pixel(description: memoryview) -> int:
     """From the payload of the IHDR chunk."""
     depth, colour = description[8:10]
@@ -65,12 +84,16 @@ def _assemble(header_chunks: list[_Chunk], compressed: bytes) -> bytes:
     )
 
 
-def without_large_metadata(data: bytes) -> bytes:
-    """Pillow refuses text and colour profiles over 1 MB, though the pixels do not need them."""
+def without_refused_metadata(data: bytes) -> bytes:
+    """Pillow refuses text and colour profiles over 1 MB, and any chunk with a wrong checksum.
+
+    The pixels need none of those that are left out here.
+    """
     kept, position = [SIGNATURE], len(SIGNATURE)
     for chunk in chunks_of(data):
         end = position + 12 + len(chunk.payload)
-        if chunk.kind not in (b"tEXt", b"zTXt", b"iTXt", b"iCCP"):
+        is_spare = chunk.kind in _SPARE_CHUNKS and chunk.whole
+        if not (chunk.kind in _LARGE_CHUNKS or (is_spare and not chunk.checksum_matches)):
             kept.append(data[position:end])
         position = end
     return b"".join(kept)
@@ -84,8 +107,9 @@ def salvage(data: bytes) -> Salvage | None:
     chunks = list(chunks_of(data))
     pixel_chunks = [chunk for chunk in chunks if chunk.kind == b"IDAT"]
     ended = chunks[-1].kind == b"IEND" and chunks[-1].whole
-    if ended and all(chunk.checksum_matches for chunk in pixel_chunks):
-        return None
+    checksums_match = all(chunk.checksum_matches for chunk in pixel_chunks)
+    if ended and checksums_match and is_ordinary(chunks):
+        return None  # its rows are counted as they are decoded
     header = [chunk for chunk in chunks if chunk.kind in _PIXEL_CHUNKS and chunk.checksum_matches]
     width, height, interlaced = struct.unpack_from(">II4xB", header[0].payload)
     passes = []
@@ -95,8 +119,8 @@ def salvage(data: bytes) -> Salvage | None:
         passes.append((len(range(y, height, down)) if columns else 0, stride))
     expected = sum(rows * stride for rows, stride in passes)
     raw, verified = _inflate(b"".join(chunk.payload for chunk in pixel_chunks), expected)
-    if verified and ended and len(raw) >= expected:
-        return None  # a careless writer's checksums, over data that zlib vouches for
+    if (verified or checksums_match) and ended and len(raw) >= expected:
+        return None  # zlib may vouch for the data under a careless writer's checksums
     if not verified:
         raw, _ = _inflate(_trusted_bytes(pixel_chunks, data), expected)
     good, whole_passes, rows_of_next = _whole_rows(len(raw), passes)

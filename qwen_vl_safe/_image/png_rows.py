@@ -27,7 +27,6 @@ from qwen_vl_safe._request.orientation import Pixels
 from qwen_vl_safe.errors import DecodeError, is_machine_fault, summary_of
 
 _MOST_BYTES = 1 << 28  # a deadline cannot stop this way of decoding
-_ANIMATION_CHUNKS = {b"acTL", b"fcTL", b"fdAT"}
 _NO_FILTER, _FILTERS = 0, set(range(5))
 # Filters work on whole bytes. For so many of them to a pixel: a bit depth and a colour type.
 _CARRIERS = {1: (8, 0), 2: (8, 4), 3: (8, 2), 4: (8, 6), 6: (16, 2), 8: (16, 6)}
@@ -67,18 +66,17 @@ class Rows:
 
 def read_rows(header: Image.Image, data: bytes, only_plain: bool = False) -> Rows | None:
     """``header`` was just opened on ``data``, and is within the job's limits."""
-    if not isinstance(header, PngImagePlugin.PngImageFile) or header.info.get("interlace"):
+    if not isinstance(header, PngImagePlugin.PngImageFile):
         return None
     if [tile[1] for tile in header.tile] != [(0, 0, *header.size)]:
         return None
     chunks = list(png.chunks_of(data))
-    kinds = [chunk.kind for chunk in chunks]
-    if not _is_one_still(kinds):
+    if not png.is_ordinary(chunks):
         return None
     is_plain = (
         header.tile[0][3] in _PLAIN_LAYOUTS
         and "transparency" not in header.info
-        and kinds[-2] == b"IDAT"  # a chunk after the pixels may hold an orientation
+        and chunks[-2].kind == b"IDAT"  # a chunk after the pixels may hold an orientation
     )
     if only_plain and not is_plain:
         return None
@@ -93,16 +91,6 @@ def read_rows(header: Image.Image, data: bytes, only_plain: bool = False) -> Row
         _logger.debug("a PNG is left to Pillow: %s", summary_of(error))
         return None
     return None if values is None else Rows(header, values, is_plain)
-
-
-def _is_one_still(kinds: list[bytes]) -> bool:
-    """Whether there is one header, and one unbroken run of pixel chunks."""
-    if kinds[0] != b"IHDR" or kinds.count(b"IHDR") > 1 or kinds[-1] != b"IEND":
-        return False
-    if b"IDAT" not in kinds or _ANIMATION_CHUNKS.intersection(kinds):
-        return False
-    first, count = kinds.index(b"IDAT"), kinds.count(b"IDAT")
-    return set(kinds[first : first + count]) == {b"IDAT"}
 
 
 def _decode(

@@ -142,6 +142,8 @@ def check_late_range(part, monkeypatch, decoded_s):
 
 @pytest.mark.parametrize("name", SKIMMED)
 def test_a_late_range_is_reached_without_decoding_most_packets(monkeypatch, decoded_s, name):
+    if name == "aac.mp4" and ("mov", "aac") not in skimming.RUN_UP_S:
+        pytest.skip("this PyAV would not show a change of format")
     part = {"audio": skimmable(name, 60), "audio_start": 57.3, "audio_end": 58}
     assert check_late_range(part, monkeypatch, decoded_s) < 30
 
@@ -170,6 +172,16 @@ def test_so_is_aac_with_generated_noise_in_the_range(monkeypatch, decoded_s):
     data = encoded("mp4", "aac", 44100, "mono", 32_000, seconds=30)
     part = {"audio": data, "audio_start": 28, "audio_end": 28.5}
     assert check_late_range(part, monkeypatch, decoded_s) > 28
+
+
+@pytest.mark.parametrize("change", ["channels", "length"])
+def test_so_is_sound_whose_format_changes_before_the_range(monkeypatch, decoded_s, change):
+    data = bytearray(skimmable("aac.mp4" if change == "channels" else "opus.mp4", 40))
+    with av.open(io.BytesIO(data)) as container:
+        position = [packet.pos for packet in container.demux(audio=0)][150]
+    data[position] ^= 1 << 5 if change == "channels" else 1 << 3
+    part = {"audio": bytes(data), "audio_start": 38, "audio_end": 38.5}
+    assert check_late_range(part, monkeypatch, decoded_s) > 35
 
 
 @pytest.mark.parametrize("lost", [(0.3, 0.35), (0.5, 0.75), (0.93, 0.97)])

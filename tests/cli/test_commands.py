@@ -109,6 +109,16 @@ def test_bench_takes_images_and_folders_of_frames(tmp_path, capsys, upstream):
     assert "results.json" in last and str(output) in last
 
 
+@pytest.mark.slow
+def test_bench_does_not_blame_us_for_what_upstream_cannot_load(tmp_path, upstream):
+    texture(Size(90, 120)).save(path := tmp_path / "cut.png")
+    path.write_bytes(path.read_bytes()[:-2000])
+    ours, theirs = measure(
+        Workload("cut", {"image": str(path)}), 1, 1, ["ours", "upstream"]
+    ).entries
+    assert ours.cpu_s and "truncated" in theirs.problem
+
+
 def test_bench_does_not_sample_a_folder(tmp_path, capsys):
     texture(Size(90, 120)).save(tmp_path / "0.jpg")
     assert main(["bench", str(tmp_path), "--nframes", "2"]) == 2

@@ -404,6 +404,15 @@ def test_every_jpeg_is_verified_as_it_is_decoded(tmp_path, adapt, monkeypatch, w
     assert media.files_named(ledger, "repair") == {path.name for path in theirs}
 
 
+def test_a_png_with_two_orientations_is_turned_as_the_framework_turns_it(tmp_path, adapt):
+    header, *rest = pngs.random_chunks(random.Random(0), 2, 8, 56, 28, False, extras=False)
+    blocks = [(b"eXIf", pngs.exif_block(tag)) for tag in (6, 1)]
+    (path := tmp_path / "twice.png").write_bytes(pngs.assemble([header, *blocks, *rest]))
+    theirs = load_by("load_image_as_tensor", path)
+    adapt()
+    assert torch.equal(load_by("load_image_as_tensor", path), theirs)
+
+
 def test_urls_and_base64(processor, files, adapt, server):
     data = (files / "photo.jpg").read_bytes()
     theirs = inputs_for(processor, files / "photo.jpg")

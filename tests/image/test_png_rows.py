@@ -146,3 +146,20 @@ def test_a_stream_that_inflates_to_far_more_than_its_rows_is_not_held():
     chunks = [(b"IHDR", description), (b"IDAT", zlib.compress(bytes(1 << 24))), (b"IEND", b"")]
     data = pngs.assemble(chunks)
     assert png_rows.read_rows(Image.open(io.BytesIO(data)), data) is None
+
+
+def test_an_interlaced_file_that_was_written_short_is_repaired():
+    header, *pixels, end = pngs.random_chunks(random.Random(0), 2, 8, 56, 56, True, extras=False)
+    rows = zlib.decompress(b"".join(body for _, body in pixels))
+    short = pngs.assemble([header, (b"IDAT", zlib.compress(rows[:-3000])), end])
+    repairs = []
+    safe.fetch_image({"image": short}, on_repair=repairs.append)
+    assert [repair.kind for repair in repairs] == ["truncated"]
+
+
+@pytest.mark.parametrize("kind", [b"iCCP", b"cLLI", b"pHYs"])
+def test_a_wrong_checksum_on_spare_metadata_costs_no_pixel(kind):
+    header, *rest = pngs.random_chunks(random.Random(0), 2, 8, 56, 56, False, extras=False)
+    spoilt = pngs.assemble([header, (kind, b"metadata!"), *rest]).replace(b"data!", b"data?")
+    right = safe.fetch_image({"image": pngs.assemble([header, *rest])})
+    assert safe.fetch_image({"image": spoilt}).tobytes() == right.tobytes()

@@ -34,8 +34,8 @@ _LEGEND = {
 _COLUMNS_LEGEND = (
     "Speed-up is in CPU time, over qwen_vl_utils (upstream) with its faster reader. Spread is how "
     "far the rounds differ. A cold call gets fresh memory. Error is the mean and the largest "
-    "distance from the right pixels, in levels of 255. Photos are not turned by EXIF here, since "
-    "upstream does not turn them."
+    "distance, in levels of 255, from a video decoded front to back or from upstream's image. "
+    "Photos are not turned by EXIF here, since upstream does not turn them."
 )
 # Version 2 adds Result.warm and Entry.cold_cpu_s, whose defaults are true of version 1.
 _FORMAT, _VERSION = "qwen-vl-safe-bench", 2

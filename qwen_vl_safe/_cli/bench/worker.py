@@ -29,7 +29,7 @@ from qwen_vl_safe._runtime import process_cache
 from qwen_vl_safe._runtime.deadline import Deadline
 from qwen_vl_safe._runtime.processes import Parent, child_pids
 from qwen_vl_safe._video.pyav.convert import Converter
-from qwen_vl_safe.errors import MediaTimeoutError, cause_of, summary_of
+from qwen_vl_safe.errors import MediaTimeoutError, cause_of, is_machine_fault, summary_of
 
 _WRONG_FRAME_ERROR = 1.0  # a frame's mean difference, of 255; 8-bit resizing stays under half that
 _LEAST_SAMPLE_S = 0.15  # a shorter call is repeated
@@ -172,7 +172,9 @@ class Bench:
             return front_to_back(self.workload.part["video"], wanted, self.plan.size)
         try:
             output, _ = contenders.load_upstream(self.workload, None, self.threads)
-        except ImportError:
+        except Exception as error:  # it is missing, or cannot load this; its own row says so
+            if is_machine_fault(error):
+                raise
             output, _ = contenders.load_ours(self.workload, self.threads, kernels=False)
         return dict(enumerate(as_frames(output).byte()))
 

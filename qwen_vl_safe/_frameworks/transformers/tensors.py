@@ -19,13 +19,13 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from qwen_vl_safe._formats.jpeg import exif_of
 from qwen_vl_safe._frameworks.frame_lists import load_frames
 from qwen_vl_safe._frameworks.media import WholeImage
 from qwen_vl_safe._frameworks.transformers.repeats import resized_once
-from qwen_vl_safe._image import libjpeg
+from qwen_vl_safe._image import libjpeg, png
 from qwen_vl_safe._image.jpeg import Jpeg
 from qwen_vl_safe._image.png_rows import read_rows
 from qwen_vl_safe._image.twins import original_of
@@ -90,9 +90,14 @@ def _decode_png(file: WholeImage) -> torch.Tensor | None:
     """Only what every decoder reads alike: plain 8-bit values, and no turn."""
     try:
         header = file.header()
-    except ValueError:  # its text is too long for Pillow, though not for the framework's decoder
+    except (
+        ValueError,
+        UnidentifiedImageError,
+    ):  # Pillow is stricter about metadata
         return None
-    if "Raw profile type exif" in header.info:
+    # Of several blocks, decoders differ in which they take.
+    blocks = sum(chunk.kind == b"eXIf" for chunk in png.chunks_of(file.data))
+    if blocks > 1 or "Raw profile type exif" in header.info:
         return None
     block = header.info.get("exif", b"")
     if not isinstance(block, bytes) or _certain_orientation(block) != UPRIGHT:
