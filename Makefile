@@ -36,12 +36,12 @@ bench: .venv/.test
 	$(WARM_MEMORY) $(BIN)/python -m benchmarks.repeated_work $(ARGS)
 	$(WARM_MEMORY) $(BIN)/python -m benchmarks.frames $(ARGS)
 	$(BIN)/python -m benchmarks.to_trainer $(ARGS)
-	$(BIN)/python -m benchmarks.pictures $(ARGS)
+	$(BIN)/python -m benchmarks.pictures $(ARGS) $(PNGS:%=--pngs %)
 	$(BIN)/python -m benchmarks.small_record $(ARGS)
 	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.dataset_check
-	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.sweep $(if $(REAL),--real $(REAL))
 
 fuzz: .venv/.test
 	$(BIN)/python -m tests.support.fuzz 5000

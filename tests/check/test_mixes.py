@@ -132,6 +132,8 @@ def test_files_of_one_name_are_cleaned_together():
     ],
 )
 def test_a_clean_copy_never_joins_or_replaces_its_input(given, clean, folder):
+    if clean.endswith(".yaml"):
+        pytest.importorskip("yaml")
     before = sorted(folder.rglob("*"))
     with pytest.raises(safe.RequestError, match="would be read as a part|would overwrite"):
         found(given, write_clean=clean)

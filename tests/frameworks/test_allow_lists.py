@@ -57,6 +57,8 @@ def test_transformers_and_datasets(name, files, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     if name.startswith(("an Audio", "a Video", "load_audio")) and not torchcodec_works():
         pytest.skip("needs torchcodec")
+    if name.startswith("load_audio_as"):
+        pytest.importorskip("soundfile")
     (downloads := tmp_path / "downloads").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(downloads))
     monkeypatch.setenv("QWEN_VL_SAFE_LEDGER", str(tmp_path / "ledger"))

@@ -257,8 +257,9 @@ def test_a_file_system_without_locks(cache, videos, monkeypatch, caplog):
     def refuse(*_):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
+    path = videos("frames_3.mp4")  # which takes a lock to write
     monkeypatch.setattr(fcntl, "flock", refuse)
-    assert not video(videos("frames_3.mp4")).repairs
+    assert not video(path).repairs
     assert "not fully usable" in caplog.text and not os.listdir(cache.path)
 
 
