@@ -131,14 +131,16 @@ def png_rows(sides, rounds: int, paths: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def family_rows(sides, rounds: int, photos: dict[str, str]) -> list[tuple[str, ...]]:
-    rows, verdicts = [], []
+    rows, verdicts, gains = [], [], []
     for family in FAMILIES:
         figures = [compare(sides, rounds, through_processor, p, family) for p in photos.values()]
         rows.append((family, *(cell(*each) for each in figures)))
         gain = statistics.geometric_mean(gain for _, gain in figures)
+        gains.append(gain)
         verdicts.append(targets.verdict(f"Photos under `run`: {family}", 1.8, gain))
     print(*table(("Family: gain, of ms", *photos), rows), "", sep="\n")
-    return verdicts
+    mean = statistics.geometric_mean(gains)
+    return [targets.verdict("Photos under `run`: all these families", 1.8, mean), *verdicts]
 
 
 def main() -> None:
