@@ -16,6 +16,7 @@ The decoder has no threads, since they would hang a child that is forked between
 from __future__ import annotations
 
 from collections import deque
+from typing import Any
 
 import av
 
@@ -99,6 +100,7 @@ class _PausingDecoder:
         self.stream, self._layout = stream, layout
         self._decoder = RunDecoder(stream, layout, start, skips=True)
         self._held: dict[int, av.VideoFrame] = {}  # by packet: the last frame read, and later ones
+        self._inspected: av.Packet[Any] | None = None  # the next to send, if it has been read
 
     def reaches(self, run: DecodeRun) -> bool:
         """Whether no wanted frame has been skipped or let go, and no seek would be quicker."""
@@ -123,11 +125,11 @@ class _PausingDecoder:
 
         held, self._held = self._held, {}
         receive(list(held.items()))
-        while not self._has_checked(run.stop):
+        while not self._has_given_all_to(run.stop):
             number = decoder.position
             if number == len(layout.table) or number > run.stop + MAX_REORDER:
                 return False  # a frame has not come out
-            packet = decoder.next_packet()
+            packet, self._inspected = self._next_packet(), None
             if packet is None:
                 return False
             is_needed = number in run.wanted or layout.pts.item(number) > last_pts
@@ -136,11 +138,15 @@ class _PausingDecoder:
                 receive(decoder.drain(number))
             if outcome.corrupt or outcome.out_of_order:
                 return False
-        return not undelivered and outcome.could_start_at(run.start)
+        if decoder.position == run.stop + 1 < len(layout.table):
+            self._inspected = self._next_packet()  # damage in the last one may show only here
+        is_surprised = outcome.corrupt or outcome.out_of_order
+        return not (undelivered or is_surprised) and outcome.could_start_at(run.start)
 
-    def _has_checked(self, stop: int) -> bool:
-        """Whether every frame up to that packet is out, and the packet after it inspected."""
+    def _next_packet(self) -> av.Packet[Any] | None:
+        return self._decoder.next_packet() if self._inspected is None else self._inspected
+
+    def _has_given_all_to(self, stop: int) -> bool:
+        """Whether every frame up to that packet is out."""
         decoder = self._decoder
-        if decoder.position < min(stop + 2, len(self._layout.table)):
-            return False
-        return all(number > stop for number in decoder.outcome.frameless)
+        return decoder.position > stop and all(each > stop for each in decoder.outcome.frameless)
