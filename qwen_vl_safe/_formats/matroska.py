@@ -161,6 +161,7 @@ def walk(blob: Readable, end_byte: int, declared: int, deadline: Deadline) -> St
     """``end_byte`` is about where the last packet ends, and ``declared`` is ``declared_bytes``."""
     breaks, blocks = [], []
     position, cluster = 0, None
+    last_start = None  # of the element that was just passed over
     while position + _LONGEST_HEADER <= blob.size:
         if position >= end_byte and position == declared:  # anything may follow the segment
             break
@@ -170,10 +171,11 @@ def walk(blob: Readable, end_byte: int, declared: int, deadline: Deadline) -> St
         if element.id in (_SEGMENT, _CLUSTER) and _fits(element, cluster):
             deadline.check("reading the video")
             position, cluster = element.start, element if element.id == _CLUSTER else None
+            last_start = None
         elif element.end is not None and _fits(element, cluster):
             if element.id in _BLOCKS:
                 blocks.append((position, element.end))
-            position = element.end
+            last_start, position = position, element.end
         else:
             if (
                 cluster is None
@@ -181,9 +183,12 @@ def walk(blob: Readable, end_byte: int, declared: int, deadline: Deadline) -> St
                 and not _follows_a_packet(position, end_byte)
             ):
                 break  # in the index or the tags, which no frame depends on
-            breaks.append(position)
-            found = occurrences(blob, _CLUSTER.to_bytes(4, "big"), position + 1, deadline)
-            position, cluster = next(found, blob.size), None
+            # An element that has lost bytes reaches into the clusters after it.
+            search_from = (last_start or position) + 1
+            found = occurrences(blob, _CLUSTER.to_bytes(4, "big"), search_from, deadline)
+            next_cluster = next(found, blob.size)
+            breaks.append(min(position, next_cluster))
+            position, cluster, last_start = next_cluster, None, None
     return Structure(breaks, blocks)
 
 

@@ -284,3 +284,15 @@ def test_short_gif_delays_count_as_in_browsers(tmp_path, delays_ms, shown_ms):
         assert opened.fps == pytest.approx(6000 / sum(shown_ms))
         assert list(opened.seconds) == pytest.approx(np.cumsum([0, *shown_ms[:-1]]) / 1000)
         assert opened.read([5, 2]).data[:, 0, 0, 0].tolist() == [200, 80]
+
+
+def test_a_matroska_block_that_has_lost_bytes_does_not_hide_the_hole(tmp_path):
+    data = footage.wrap(footage.film(tmp_path / "source.mp4", "av1", 72, gop=12), "mkv")
+    with av.open(io.BytesIO(data)) as container:
+        packets = [(packet.pos, packet.size) for packet in container.demux(video=0)]
+    (start, size), next_keyframe = packets[0], packets[24][0]
+    cluster = data.rfind(b"\x1f\x43\xb6\x75", 0, next_keyframe)
+    assert next_keyframe - cluster < 64
+    # What is left of the first block's stated size now takes in the start of that cluster.
+    with safe.open_video(footage.dropped(data, start + size // 5, cluster - size // 4)) as opened:
+        assert (opened.num_frames, opened.fps) == (72, 25)
