@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from pathlib import Path
@@ -89,10 +89,14 @@ class WorkSharingPool:
         self._pool = ThreadPoolExecutor(self.threads)
         with self._pool:
             futures = [self._pool.submit(self._then_idle, producer) for producer in producers]
-            for future in futures:
-                future.exception()  # the pool must stay open while any producer can offload work
-        for future in futures + self._side_work:
-            future.result()
+            wait(futures)  # the pool must stay open while any producer can offload work
+        futures += self._side_work
+        self._side_work.clear()
+        try:
+            while futures:
+                futures.pop(0).result()
+        finally:  # an error's traceback leads back here, and a cycle would keep its video frame
+            futures.clear()
 
     def offload(self, work: Callable[[], None]) -> None:
         if self._pool is not None and self._idle.acquire(blocking=False):

@@ -144,8 +144,11 @@ class GuardedReader:
                 receivers_errors.append(error)
                 raise
 
-        with guarding(receivers_errors):
-            self._reader.read(indices, watched)
+        try:
+            with guarding(receivers_errors):
+                self._reader.read(indices, watched)
+        finally:  # each one's traceback leads back here, and a cycle would keep its frame
+            receivers_errors.clear()
 
     def close(self) -> None:
         self._reader.close()
