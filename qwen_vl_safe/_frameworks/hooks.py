@@ -161,7 +161,9 @@ class Hook:
     def _apply(self, module: ModuleType) -> None:
         class_name, _, name = self.function.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
-        if not callable(original := getattr(owner, name, None)):
+        original = getattr(owner, name, None)
+        # Every class seems to have ``__call__``, since its metaclass does.
+        if not callable(original) or (name == "__call__" and name not in dir(owner)):
             self._go_without(self._misfit(None, ()))
             return
         signature = inspect.signature(original)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 from types import ModuleType
 
 import pytest
@@ -188,3 +189,10 @@ def test_doctor_lists_frameworks_and_survives_a_broken_library(site, monkeypatch
     assert "cannot be checked: TypeError: reformat()" in out and "pyarrow" in rows
     assert rows["lerobot"].endswith("the adapter fits") and "does not fit" in rows["llamafactory"]
     assert "qwen_vl_utils.py:\n  it stays in charge" in out
+
+
+def test_a_class_that_cannot_be_called_has_no_call_to_hook(caplog):
+    module = types.ModuleType("older")
+    module.Base = type("Base", (), {})
+    Hook("older", "Base.__call__", ("images",), lambda call: None, optional=True)._apply(module)
+    assert not caplog.text and not callable(module.Base())
