@@ -2,7 +2,6 @@
 
 import os
 import sys
-import types
 from types import ModuleType
 
 import pytest
@@ -192,7 +191,7 @@ def test_doctor_lists_frameworks_and_survives_a_broken_library(site, monkeypatch
 
 
 def test_a_class_that_cannot_be_called_has_no_call_to_hook(caplog):
-    module = types.ModuleType("older")
+    module = ModuleType("older")
     module.Base = type("Base", (), {})
     Hook("older", "Base.__call__", ("images",), lambda call: None, optional=True)._apply(module)
     assert not caplog.text and not callable(module.Base())
