@@ -103,7 +103,7 @@ class Skimmer:
         first_bytes = {memoryview(packet)[0] for packet in packets if packet.size}
         if self._codec == "opus":
             self._forms |= {byte & _OPUS_FRAME_LENGTH for byte in first_bytes}
-            is_odd = min(first_bytes, default=_FIRST_OPUS_MUSIC_MODE) < _FIRST_OPUS_MUSIC_MODE
+            is_odd = any(map(is_speech_coded, packets))
         else:
             self._forms |= {byte >> 5 for byte in first_bytes} & _AAC_CHANNEL_ELEMENTS
             is_odd = any(packet.has_sidedata("new_extradata") for packet in packets)

@@ -90,10 +90,7 @@ def _decode_png(file: WholeImage) -> torch.Tensor | None:
     """Only what every decoder reads alike: plain 8-bit values, and no turn."""
     try:
         header = file.header()
-    except (
-        ValueError,
-        UnidentifiedImageError,
-    ):  # Pillow is stricter about metadata
+    except (ValueError, UnidentifiedImageError):  # Pillow is stricter about metadata
         return None
     # Of several blocks, decoders differ in which they take.
     blocks = sum(chunk.kind == b"eXIf" for chunk in png.chunks_of(file.data))
